@@ -1,0 +1,116 @@
+"""What a program is made of.
+
+There is one kind of step. It combines its sources in their stated order, then stores the result,
+sends it, or both. A copy, a send, a receive and a fused receive-reduce-forward are all that step.
+
+A buffer is one block, or one block a rank, and each block is cut into ``Program.chunks`` chunks.
+The engine runs a phase once for each slice of the chunks, and all lanes of a rank finish one slice
+before any begins the next.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+
+class Buffer(enum.IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    SCRATCH = 2
+
+
+class Run(NamedTuple):
+    """Consecutive chunks, wrapping round the end of their buffer."""
+
+    buffer: Buffer
+    first: int
+    length: int = 1
+    move: int = 0
+    """Added to ``first`` on each turn of a `Repeat`."""
+
+
+class Peer(NamedTuple):
+    """The other end of a message. Messages match in order per sender, receiver and channel."""
+
+    rank: int
+    channel: int = 0
+    move: int = 0
+    """Added to ``rank``, modulo the group's size, on each turn of a `Repeat`."""
+
+
+class Position(NamedTuple):
+    """A step of the same phase and rank; ``step`` counts with repeats unrolled."""
+
+    lane: int
+    step: int
+
+
+Chunks = tuple[Run, ...]
+
+
+class Step(NamedTuple):
+    sources: tuple[Chunks | Peer, ...] = ()
+    into: Chunks = ()
+    to: tuple[Peer, ...] = ()
+    like: Chunks = ()
+    """The input or output chunks whose lengths the step's data has. Empty for a signal."""
+    after: tuple[Position, ...] = ()
+
+
+class Repeat(NamedTuple):
+    times: int
+    steps: tuple[Step, ...]
+
+
+Lane = tuple[Step | Repeat, ...]
+Phase = tuple[Lane, ...]
+
+
+class Chunk(NamedTuple):
+    buffer: Buffer
+    number: int
+
+
+class UnrolledStep(NamedTuple):
+    """A step with every chunk and peer spelt out."""
+
+    sources: tuple[tuple[Chunk, ...] | Peer, ...]
+    into: tuple[Chunk, ...]
+    to: tuple[Peer, ...]
+    like: tuple[Chunk, ...]
+    after: tuple[Position, ...]
+
+
+class Program(NamedTuple):
+    """One rank's share of a schedule. Scratch holds nothing from one phase to the next."""
+
+    rank: int
+    size: int
+    chunks: int
+    """Chunks in a block."""
+    lengths: tuple[int, int, int]
+    """Chunks in each `Buffer`."""
+    phases: tuple[Phase, ...]
+
+    def unroll(self, lane: Lane) -> list[UnrolledStep]:
+        steps: list[UnrolledStep] = []
+        for item in lane:
+            times, body = item if isinstance(item, Repeat) else (1, (item,))
+            steps += (self._on_turn(step, turn) for turn in range(times) for step in body)
+        return steps
+
+    def _on_turn(self, step: Step, turn: int) -> UnrolledStep:
+        def peer(start: Peer) -> Peer:
+            return Peer((start.rank + turn * start.move) % self.size, start.channel)
+
+        def chunks(runs: Chunks) -> tuple[Chunk, ...]:
+            return tuple(
+                Chunk(run.buffer, (run.first + turn * run.move + i) % self.lengths[run.buffer])
+                for run in runs
+                for i in range(run.length)
+            )
+
+        sources = tuple(peer(s) if isinstance(s, Peer) else chunks(s) for s in step.sources)
+        to = tuple(map(peer, step.to))
+        return UnrolledStep(sources, chunks(step.into), to, chunks(step.like), step.after)

@@ -1,0 +1,110 @@
+"""Every setting, in one table: an argument of `plait.init` and an environment variable each."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from plait.errors import UsageError
+
+
+def seconds(value: Any) -> float:
+    """Read a time limit: a positive number, its text, or a timedelta."""
+    try:
+        number = float(value.total_seconds() if hasattr(value, "total_seconds") else value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not number > 0:
+        raise ValueError("a positive number of seconds")
+    return number
+
+
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if (choice := str(value).lower()) not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return choice
+
+    return parse
+
+
+def _slice_bytes(value: Any) -> int:
+    if not str(value).isdecimal() or int(value) % 16:
+        raise ValueError("a number of bytes that is a multiple of 16")
+    return int(value)
+
+
+class Settings(NamedTuple):
+    transport: str = "auto"
+    peer_memory: str = "auto"
+    slice_bytes: int = 0
+    interface: str = ""
+    timeout: float = 1800.0
+    secret: str = ""
+    log: str = ""
+    trace: str = ""
+
+    def __repr__(self) -> str:
+        shown = self._asdict() | {"secret": "..." if self.secret else ""}
+        return f"Settings({shown})"
+
+
+class Setting(NamedTuple):
+    name: str
+    parse: Callable[[Any], Any]
+    help: str
+    must_agree: bool = False
+
+    @property
+    def variable(self) -> str:
+        return f"PLAIT_{self.name.upper()}"
+
+
+TABLE = (
+    Setting("transport", _one_of("auto", "tcp"), "`tcp` uses no shared memory.", must_agree=True),
+    Setting(
+        "peer_memory",
+        _one_of("auto", "off"),
+        "`off` stages all data, as where `process_vm_readv` is forbidden.",
+        must_agree=True,
+    ),
+    Setting(
+        "slice_bytes",
+        _slice_bytes,
+        "An upper limit on a slice, for tests and tuning; 0 leaves it to plait.",
+        must_agree=True,
+    ),
+    Setting(
+        "interface",
+        str,
+        "The network interface to listen on, if not the one that reaches the store.",
+    ),
+    Setting("timeout", seconds, "Seconds allowed for start-up, and by default for each call."),
+    Setting("secret", str, "The job's key. It protects the rendezvous as well as the data."),
+    Setting(
+        "log",
+        _one_of("debug", "info", "warning", "error"),
+        "Prints the `plait` logger to standard error from this level: `debug`, `info`, ...",
+    ),
+    Setting("trace", os.fspath, "A folder in which each rank leaves a trace for Perfetto."),
+)
+
+
+def resolve(arguments: Mapping[str, Any]) -> Settings:
+    """Take each setting from `arguments`, else from the environment, else its default."""
+    if unknown := sorted(set(arguments) - set(Settings._fields)):
+        known = ", ".join(Settings._fields)
+        raise UsageError(f"unknown setting {unknown[0]!r}; the settings are {known}")
+    values = {}
+    for setting in TABLE:
+        origin, value = setting.name, arguments.get(setting.name)
+        if value is None:
+            origin, value = setting.variable, os.environ.get(setting.variable, "").strip()
+        if value != "":
+            try:
+                values[setting.name] = setting.parse(value)
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"{origin}={value!r} is not valid: expected {error}") from None
+    return Settings(**values)
