@@ -1,0 +1,193 @@
+"""The verifier's third pass: run the steps on symbolic values, watching every access."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from plait.errors import ScheduleError
+from plait.schedule.collectives import Collective
+from plait.schedule.ordering import Event
+from plait.schedule.schedule import Schedule
+from plait.schedule.steps import Buffer, Chunk, Peer
+from plait.schedule.structure import name_chunk
+from plait.schedule.values import Value, Values, name_ranks
+
+
+class _Cell:
+    """A chunk's value, and the accesses that the next write must follow."""
+
+    __slots__ = ("readers", "value", "writer")
+
+    def __init__(self, value: Value, writer: Event | None = None) -> None:
+        self.value = value
+        self.writer = writer
+        self.readers: dict[int, Event] = {}
+        """The latest of each lane."""
+
+
+class Execution:
+    """One run of a schedule, in place or not. Without races, one order stands for all."""
+
+    def __init__(
+        self, schedule: Schedule, collective: Collective, values: Values, *, in_place: bool
+    ) -> None:
+        self._schedule = schedule
+        self._collective = collective
+        self._values = values
+        self._in_place = in_place
+        self._chunks = schedule.programs[0].chunks
+        self._results: dict[Event, list[Value]] = {}
+        self._memory = [self._load_input(rank) for rank in range(schedule.size)]
+        self.serves_uneven = collective.has_counts
+        self.overwrites_output = False
+        self.reductions: set[Value] = set()
+
+    def run(self, phases: Sequence[Sequence[Event]]) -> list[list[Value]]:
+        """Each rank's output, checked against the collective's postcondition."""
+        for events in phases:
+            for event in events:
+                if event.step.like:
+                    self._run_step(event)
+            self._memory = [
+                {chunk: cell for chunk, cell in cells.items() if chunk.buffer != Buffer.SCRATCH}
+                for cells in self._memory
+            ]
+        return [
+            [self._checked_output(rank, chunk) for chunk in self._held(rank, Buffer.OUTPUT)]
+            for rank in range(self._schedule.size)
+        ]
+
+    def _held(self, rank: int, buffer: Buffer) -> list[Chunk]:
+        if not self._collective.holds(buffer, rank, self._schedule.root):
+            return []
+        return [Chunk(buffer, n) for n in range(self._schedule.programs[rank].lengths[buffer])]
+
+    def _load_input(self, rank: int) -> dict[Chunk, _Cell]:
+        return {
+            self._locate(rank, chunk): _Cell(self._values.input(rank, chunk.number))
+            for chunk in self._held(rank, Buffer.INPUT)
+        }
+
+    def _locate(self, rank: int, chunk: Chunk) -> Chunk:
+        """One name for the memory that input and output share in place."""
+        per_rank = self._collective.per_rank
+        if not self._in_place or chunk.buffer == Buffer.SCRATCH or chunk.buffer in per_rank:
+            return chunk
+        if per_rank:
+            return Chunk(per_rank[0], rank * self._chunks + chunk.number)
+        return Chunk(Buffer.OUTPUT, chunk.number)
+
+    def _run_step(self, event: Event) -> None:
+        step = event.step
+        self._check_overlap(event)
+        operands = [
+            self._results[event.senders[source]]
+            if isinstance(source, Peer)
+            else [self._read(event, chunk) for chunk in source]
+            for source in step.sources
+        ]
+        results = operands[0]
+        if len(operands) > 1:
+            try:
+                results = [self._values.reduce(column) for column in zip(*operands, strict=True)]
+            except ScheduleError as error:
+                raise event.fault(str(error)) from None
+            self.reductions.update(results)
+        self._results[event] = results
+        # Sources need no such check: input fits by definition, and output was checked on writing.
+        for chunk, value in zip(step.like, results, strict=True):
+            self._check_length(event, chunk, value)
+        only = step.sources[0] if len(operands) == 1 else None
+        for position, chunk in enumerate(step.into):
+            self._check_length(event, chunk, results[position])
+            copied = None if only is None or isinstance(only, Peer) else only[position]
+            if copied is None or self._locate(event.rank, copied) != self._locate(
+                event.rank, chunk
+            ):
+                self._write(event, chunk, results[position])
+
+    def _check_overlap(self, event: Event) -> None:
+        if len(event.step.into) < 2:
+            return
+        written: dict[Chunk, int] = {}
+        for position, chunk in enumerate(event.step.into):
+            if written.setdefault(self._locate(event.rank, chunk), position) != position:
+                raise event.fault(f"writes {name_chunk(chunk)} twice")
+        for source in event.step.sources:
+            if not isinstance(source, Peer):
+                for position, chunk in enumerate(source):
+                    if written.get(self._locate(event.rank, chunk), position) != position:
+                        raise event.fault(f"source and target overlap at {name_chunk(chunk)}")
+
+    def _check_length(self, event: Event, chunk: Chunk, value: Value) -> None:
+        if chunk.buffer == Buffer.SCRATCH:
+            return
+        index, count = self._values.length_of(event.rank, chunk)
+        if index != value.index:
+            raise event.fault(f"{value} may differ in length from {name_chunk(chunk)}")
+        if count != value.count:
+            self.serves_uneven = False
+
+    def _read(self, event: Event, chunk: Chunk) -> Value:
+        cell = self._memory[event.rank].get(self._locate(event.rank, chunk))
+        if cell is None:
+            raise event.fault(f"reads {name_chunk(chunk)} before it is written")
+        self._check_order(cell.writer, "writes", event, "reads", chunk, (cell.value,))
+        cell.readers[event.lane] = event
+        return cell.value
+
+    def _write(self, event: Event, chunk: Chunk, value: Value) -> None:
+        cells, location = self._memory[event.rank], self._locate(event.rank, chunk)
+        if (cell := cells.get(location)) is not None:
+            self._check_order(cell.writer, "writes", event, "writes", chunk, (cell.value, value))
+            for reader in cell.readers.values():
+                self._check_order(reader, "reads", event, "writes", chunk, (cell.value, value))
+            self.overwrites_output |= chunk.buffer == Buffer.OUTPUT
+        cells[location] = _Cell(value, event)
+
+    def _check_order(
+        self,
+        earlier: Event | None,
+        earlier_access: str,
+        event: Event,
+        access: str,
+        chunk: Chunk,
+        contested: tuple[Value, ...],
+    ) -> None:
+        if earlier is None or event.locally_follows(earlier):
+            return
+
+        # Later slices skip signals and empty messages. So a message orders two accesses in every
+        # slice only if it carries data as long as theirs.
+        def sent_in_even_call(send: Event) -> bool:
+            return any(v.index == c.index for v in self._results.get(send, ()) for c in contested)
+
+        def sent_in_uneven_call(send: Event) -> bool:
+            lengths = {(value.index, value.count) for value in self._results.get(send, ())}
+            return any((value.index, value.count) in lengths for value in contested)
+
+        if not event.follows_by_messages(earlier, sent_in_even_call):
+            raise event.fault(
+                f"race: {access} {name_chunk(chunk)}, which lane {earlier.lane}, "
+                f"step {earlier.number} {earlier_access}, and nothing orders them in every slice"
+            )
+        if self.serves_uneven:
+            self.serves_uneven = event.follows_by_messages(earlier, sent_in_uneven_call)
+
+    def _checked_output(self, rank: int, chunk: Chunk) -> Value:
+        cell = self._memory[rank].get(self._locate(rank, chunk))
+        if cell is None:
+            raise ScheduleError(f"rank {rank}: no step writes {name_chunk(chunk)}")
+        block, index = divmod(chunk.number, self._chunks)
+        ranks, given = self._collective.origin(
+            rank, block, self._schedule.size, self._schedule.root
+        )
+        value = cell.value
+        number, bits = given * self._chunks + index, (1 << ranks.stop) - (1 << ranks.start)
+        if (value.number, value.ranks) == (number, bits):
+            return value
+        if value.number == number and not value.ranks & ~bits:
+            fault = f"lacks the contribution of {name_ranks(bits & ~value.ranks)}"
+        else:
+            fault = f"holds {value}, not input chunk {number} of {name_ranks(bits)}"
+        raise ScheduleError(f"{cell.writer or f'rank {rank}'}: {name_chunk(chunk)} {fault}")

@@ -1,0 +1,69 @@
+"""Proves that a schedule carries out its collective, for every element count."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from plait.errors import ScheduleError
+from plait.schedule.collectives import collective_named
+from plait.schedule.execution import Execution
+from plait.schedule.ordering import order_phase, unheard
+from plait.schedule.schedule import Schedule
+from plait.schedule.structure import check_structure
+from plait.schedule.values import Values
+
+
+class Proof(NamedTuple):
+    """What else is true of a correct schedule."""
+
+    identical_bits: bool
+    """Ranks that are owed the same result compute it by the same expression."""
+    in_place: bool
+    """It gives the same result when input and output share memory."""
+    uneven: bool
+    """The collective takes counts, and the schedule is right whatever they are."""
+    agrees: bool
+    """Every rank hears from all others, so that no agreement lane need be added."""
+    rounds_once: bool
+    """Every reduction takes raw inputs only, and yields a final value."""
+    writes_once: bool
+    """No step reduces, and no chunk of output is written twice."""
+
+
+def verify(schedule: Schedule) -> Proof:
+    """Prove ``schedule`` correct, or raise a `ScheduleError` that names rank, step and chunk.
+
+    Correct means that every output holds exactly the right contributions, each once, and that
+    there is no race, no deadlock and no read of unwritten memory.
+    """
+    collective = collective_named(schedule.collective)
+    check_structure(schedule, collective)
+    first = schedule.programs[0]
+    phases = [order_phase(schedule.programs, phase) for phase in range(len(first.phases))]
+
+    gap = unheard(phases, schedule.size)
+    if gap is not None and collective.name == "barrier":
+        raise ScheduleError(f"rank {gap[0]}: may leave the barrier before rank {gap[1]} enters")
+
+    values = Values(collective, first.chunks)
+    apart = Execution(schedule, collective, values, in_place=False)
+    outputs = apart.run(phases)
+
+    aliased = Execution(schedule, collective, values, in_place=True)
+    try:
+        in_place = collective.has_in_place_form and aliased.run(phases) == outputs
+    except ScheduleError:
+        in_place = False
+
+    final = {value for output in outputs for value in output}
+    return Proof(
+        identical_bits=len(final) == len({(value.ranks, value.number) for value in final}),
+        in_place=in_place,
+        uneven=apart.serves_uneven and (aliased.serves_uneven or not in_place),
+        agrees=gap is None,
+        rounds_once=all(
+            value in final and not any(operand.operands for operand in value.operands)
+            for value in apart.reductions
+        ),
+        writes_once=not apart.reductions and not apart.overwrites_output,
+    )
