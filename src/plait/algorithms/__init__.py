@@ -1,0 +1,58 @@
+"""The built-in algorithms, by collective and name."""
+
+from plait.algorithms import bruck, chain, direct, dissemination, doubling, halving, ring, tree
+from plait.algorithms.algorithm import Algorithm
+from plait.errors import UsageError
+from plait.schedule.collectives import collective_named
+
+__all__ = ["Algorithm", "find", "names"]
+
+_BUILT_IN = (
+    Algorithm("allreduce", "direct", direct.allreduce, rounds_once=True),
+    Algorithm("allreduce", "direct2", direct.allreduce_in_two, rounds_once=True),
+    Algorithm("allreduce", "ring", ring.allreduce),
+    Algorithm("allreduce", "doubling", doubling.allreduce),
+    Algorithm("allreduce", "halving", halving.allreduce, halving.allreduce_width),
+    Algorithm("allreduce", "tree", tree.allreduce),
+    Algorithm("reduce", "direct", direct.reduce, rounds_once=True),
+    Algorithm("reduce", "direct2", direct.reduce_in_two, rounds_once=True, all_to_all=True),
+    Algorithm("reduce", "tree", tree.reduce),
+    Algorithm("reduce", "chain", chain.reduce),
+    Algorithm("scan", "direct", direct.scan, rounds_once=True),
+    Algorithm("scan", "doubling", doubling.scan),
+    Algorithm("scan", "chain", chain.scan),
+    Algorithm("broadcast", "direct", direct.broadcast),
+    Algorithm("broadcast", "direct2", direct.broadcast_in_two),
+    Algorithm("broadcast", "tree", tree.broadcast),
+    Algorithm("broadcast", "chain", chain.broadcast),
+    Algorithm("allgather", "direct", direct.allgather),
+    Algorithm("allgather", "ring", ring.allgather),
+    Algorithm("allgather", "doubling", doubling.allgather, doubling.allgather_width),
+    Algorithm("allgather", "bruck", bruck.allgather, bruck.allgather_width),
+    Algorithm("gather", "direct", direct.gather),
+    Algorithm("gather", "tree", tree.gather, tree.largest_subtree),
+    Algorithm("reduce_scatter", "direct", direct.reduce_scatter, rounds_once=True),
+    Algorithm("reduce_scatter", "ring", ring.reduce_scatter),
+    Algorithm("reduce_scatter", "halving", halving.reduce_scatter, halving.reduce_scatter_width),
+    Algorithm("scatter", "direct", direct.scatter),
+    Algorithm("scatter", "tree", tree.scatter, tree.largest_subtree),
+    Algorithm("alltoall", "direct", direct.alltoall),
+    Algorithm("alltoall", "bruck", bruck.alltoall, bruck.alltoall_width, relays_counts=True),
+    Algorithm("barrier", "direct", direct.barrier),
+    Algorithm("barrier", "dissemination", dissemination.barrier),
+)
+
+
+def names(collective: str) -> tuple[str, ...]:
+    """The names of a collective's built-in algorithms."""
+    collective_named(collective)
+    return tuple(each.name for each in _BUILT_IN if each.collective == collective)
+
+
+def find(collective: str, name: str) -> Algorithm:
+    """A built-in algorithm. Raises `UsageError`, with the valid names, if there is none."""
+    for algorithm in _BUILT_IN:
+        if (algorithm.collective, algorithm.name) == (collective, name):
+            return algorithm
+    valid = ", ".join(names(collective))
+    raise UsageError(f"{collective} has no algorithm {name!r}; choose from {valid}")

@@ -1,0 +1,60 @@
+"""A built-in algorithm: a function for the builder, and what is known of it at every size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from plait.schedule import Builder, Schedule
+from plait.schedule.agreement import with_agreement
+from plait.schedule.collectives import collective_named
+from plait.schedule.steps import Program
+
+
+class Algorithm:
+    """Declares what a `Proof` would say, so that a call need not wait for the verifier.
+
+    The tests hold each declaration to the proofs. ``all_to_all`` says that data flows from every
+    rank to every other although the collective does not require it, and ``relays_counts`` that
+    ranks pass on blocks whose counts they are not given.
+    """
+
+    def __init__(
+        self,
+        collective: str,
+        name: str,
+        write: Callable[[Builder], None],
+        width: Callable[[int], int] = lambda size: 1,
+        *,
+        rounds_once: bool = False,
+        all_to_all: bool = False,
+        relays_counts: bool = False,
+    ) -> None:
+        definition = collective_named(collective)
+        self.collective = collective
+        self.name = name
+        self.uneven = definition.has_counts and not relays_counts
+        self.rounds_once = rounds_once or not definition.reduces
+        self.writes_once = not definition.reduces
+        self._definition = definition
+        self._write = write
+        self._width = width
+        self._needs_agreement = (definition.rooted or collective == "scan") and not all_to_all
+
+    def __repr__(self) -> str:
+        return f"<Algorithm {self.name!r} for {self.collective}>"
+
+    def program(self, rank: int, size: int, root: int = 0) -> Program:
+        """One rank's program, with the agreement lane if it needs one."""
+        builder = Builder(self.collective, rank, size, root)
+        self._write(builder)
+        return with_agreement(builder.program()) if self._needs_agreement else builder.program()
+
+    def schedule(self, size: int, root: int = 0) -> Schedule:
+        """Every rank's `program`."""
+        self._definition.check_group(size, root)
+        programs = (self.program(rank, size, root) for rank in range(size))
+        return Schedule(self.name, self.collective, programs, root)
+
+    def width(self, size: int) -> int:
+        """The most chunks in any step of any rank, and at least 1."""
+        return max(self._width(size), 1)
