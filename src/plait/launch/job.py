@@ -1,0 +1,92 @@
+"""The processes of one job on this machine: their environment, their start and their end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from plait.launch.addresses import LOOPBACK
+
+POLL_SECONDS = 0.02
+STOP_SECONDS = 3.0  # between asking a rank to stop and killing it
+_TETHER = str(Path(__file__).with_name("tether.py"))
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    names = {int(member): member.name for member in signal.Signals}
+    return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
+
+
+class Job:
+    """A context that no rank outlives. Ranks also die with the thread that started them."""
+
+    def __init__(self, size: int, *, bind: bool = False) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._cores = sorted(os.sched_getaffinity(0)) if bind else []
+        # Bound but not listening: the kernel gives the port to no other job, yet rank 0 can listen
+        # on it, with plait's rendezvous or with torch's store.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind((LOOPBACK, 0))
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+        self._environment = inherited | {
+            "WORLD_SIZE": str(size),
+            "LOCAL_WORLD_SIZE": str(size),
+            "MASTER_ADDR": LOOPBACK,
+            "MASTER_PORT": str(self._reservation.getsockname()[1]),
+            "PLAIT_SECRET": secrets.token_hex(32),
+        }
+
+    def start(
+        self, command: Sequence[str], variables: Mapping[str, str], **options: Any
+    ) -> subprocess.Popen[bytes]:
+        """Start the next rank. `options` go to `Popen`."""
+        rank = len(self.processes)
+        core = str(self._cores[rank % len(self._cores)]) if self._cores else "-"
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-S", _TETHER, str(os.getpid()), core, *command],
+            env={**self._environment, "RANK": str(rank), "LOCAL_RANK": str(rank), **variables},
+            start_new_session=True,  # so that a signal reaches a rank once, and its children too
+            **options,
+        )
+        self.processes.append(process)
+        return process
+
+    def running(self) -> bool:
+        return None in [process.poll() for process in self.processes]
+
+    def signal(self, number: int) -> None:
+        for process in self.processes:
+            if process.returncode is None:  # not yet reaped, so the id is still its own
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, number)
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.running() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 4)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self.signal(signal.SIGTERM)
+            self.signal(signal.SIGCONT)
+            self.wait(STOP_SECONDS)
+        finally:
+            self.signal(signal.SIGKILL)
+            for process in self.processes:
+                process.wait()
+            self._reservation.close()

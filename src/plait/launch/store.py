@@ -1,0 +1,197 @@
+"""The rendezvous over a key-value store, such as torch's.
+
+Rank 0 opens a numbered round, and the others post hellos in the newest round, following it when
+it changes. So keys left by an earlier `init`, even by one that was killed, mislead nobody. A hello
+is filed under a ticket and not under a rank, so that two claims to one rank are both seen.
+
+Waiting is by polling: a store's own `wait` is deaf to Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from plait.errors import Error, Timeout, UsageError
+from plait.launch import wire
+from plait.launch.roster import VERDICT_GRACE, Applicant, Roster, Table, read_verdict, refusal
+
+_ADMITTED, _REFUSED = b"admitted", b"refused"
+_READERS_SECONDS = 30.0  # a rank that has not read the table by then is the engine's to report
+
+
+class Store(Protocol):
+    """The part of `torch.distributed.Store` that plait uses."""
+
+    def set(self, key: str, value: Any, /) -> object: ...
+    def get(self, key: str, /) -> bytes: ...
+    def add(self, key: str, amount: int, /) -> int: ...
+    def check(self, keys: list[str], /) -> bool: ...
+
+
+def require_store(store: object) -> None:
+    for method in ("set", "get", "add", "check"):
+        if not callable(getattr(store, method, None)):
+            raise UsageError(f"store={store!r} is not a store: it has no method {method!r}")
+
+
+def host_of(store: object) -> str | None:
+    while (inner := getattr(store, "underlying_store", None)) is not None:
+        store = inner
+    host = getattr(store, "host", None)
+    return host if isinstance(host, str) else None
+
+
+def agent_store(host: str, port: int, timeout: float) -> Store:
+    """Connect to the store of torchrun's agent."""
+    import datetime
+
+    try:
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+    except ImportError:
+        raise UsageError(
+            "torchrun's agent holds MASTER_PORT, and reaching its store needs torch: "
+            'pip install ".[torch]"'
+        ) from None
+    # The agent listens before it starts any rank, and Ctrl-C cannot end this wait: keep it short.
+    patience = datetime.timedelta(seconds=min(timeout, 60))
+    try:
+        return TCPStore(host, port, is_master=False, timeout=patience, wait_for_workers=False)
+    except RuntimeError as error:
+        message = f"init: cannot reach torchrun's store at {host} port {port}: {error}"
+        raise Error(message) from error
+
+
+def process_group_store(rank: int, size: int) -> Store | None:
+    """Return the store of torch's default group, which may hold the port, if it is this job's."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available() or not dist.is_initialized():
+        return None
+    if (dist.get_rank(), dist.get_world_size()) != (rank, size):
+        return None
+    store: Store = dist.distributed_c10d._get_default_store()
+    return store
+
+
+class _Keys:
+    """The keys under one prefix. Whatever the store raises becomes a plait error."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store = store
+        self._prefix = prefix
+
+    def within(self, name: object) -> _Keys:
+        return _Keys(self._store, f"{self._prefix}{name}/")
+
+    @contextlib.contextmanager
+    def _using(self, name: str) -> Iterator[str]:
+        try:
+            yield self._prefix + name
+        except Exception as error:
+            message = f"init: the store failed; its host, often rank 0, may have exited: {error}"
+            raise Error(message) from error
+
+    def set(self, name: str, value: bytes) -> None:
+        with self._using(name) as key:
+            self._store.set(key, value)
+
+    def add(self, name: str, amount: int) -> int:
+        with self._using(name) as key:
+            return self._store.add(key, amount)
+
+    def peek(self, name: str) -> bytes | None:
+        with self._using(name) as key:
+            return bytes(self._store.get(key)) if self._store.check([key]) else None
+
+
+def _pause(since: float) -> None:
+    time.sleep(min(max(0.001, (time.monotonic() - since) / 10), 0.25))
+
+
+def meet(applicant: Applicant, store: Store, master: str) -> Table:
+    keys = _Keys(store, "plait/")
+    if applicant.rank == 0 and (table := _preside(applicant, keys, master)):
+        return table
+    return _attend(applicant, keys, master)
+
+
+def _preside(applicant: Applicant, keys: _Keys, master: str) -> Table | None:
+    """Hold a round. Return None if another rank 0 opens a later one, to which all then move."""
+    roster, started = Roster(applicant, master), time.monotonic()
+    number = keys.add("round", 1)
+    round_keys = keys.within(number)
+    round_keys.set("challenge", roster.seal.challenge)
+    admitted: list[int] = []
+    unread: list[int] = []
+    issued = 0
+    while True:
+        unread += range(issued + 1, (issued := round_keys.add("tickets", 0)) + 1)
+        for ticket in unread.copy():
+            if (message := round_keys.peek(f"hello/{ticket}")) is not None:
+                unread.remove(ticket)
+                try:
+                    roster.admit(message)
+                    admitted.append(ticket)
+                except wire.Malformed:
+                    round_keys.set(f"reply/{ticket}", _REFUSED)
+        if keys.add("round", 0) != number:
+            return None
+        if not roster.seconds_left():
+            break
+        _pause(started)
+    verdict = roster.verdict()
+    round_keys.set("verdict", verdict)
+    for ticket in admitted:
+        round_keys.set(f"reply/{ticket}", _ADMITTED)
+    patience = VERDICT_GRACE
+    try:
+        table = roster.own_table(verdict)
+        patience = min(_READERS_SECONDS, applicant.deadline - time.monotonic() + VERDICT_GRACE)
+        return table
+    finally:
+        # The store may live in this process, which may exit as soon as init ends.
+        started = time.monotonic()
+        while round_keys.add("readers", 0) < len(admitted):
+            if time.monotonic() - started > patience:
+                break
+            _pause(started)
+
+
+def _attend(applicant: Applicant, keys: _Keys, master: str) -> Table:
+    started, visited = time.monotonic(), 0
+    while True:
+        number = keys.add("round", 0)
+        if number != visited and (challenge := keys.within(number).peek("challenge")):
+            visited = number
+            if table := _visit(applicant, keys, number, challenge, master):
+                return table
+        elif time.monotonic() >= applicant.deadline:
+            waited = time.monotonic() - started
+            raise Timeout(f"init: rank 0 did not join within {waited:.1f} s", [0])
+        else:
+            _pause(started)
+
+
+def _visit(
+    applicant: Applicant, keys: _Keys, number: int, challenge: bytes, master: str
+) -> Table | None:
+    """Take part in one round. Return None if it is over, or its rank 0 never answers."""
+    round_keys, started = keys.within(number), time.monotonic()
+    if round_keys.peek("verdict") is not None:
+        return None
+    seal, hello = wire.Seal(applicant.secret, challenge), applicant.hello(master)
+    ticket = round_keys.add("tickets", 1)
+    round_keys.set(f"hello/{ticket}", seal.close("hello", hello.encode()))
+    while (reply := round_keys.peek(f"reply/{ticket}")) is None:
+        if keys.add("round", 0) != number or time.monotonic() > applicant.deadline + VERDICT_GRACE:
+            return None
+        _pause(started)
+    if reply != _ADMITTED:
+        raise refusal(applicant.rank, "through the store")
+    verdict = round_keys.peek("verdict") or b""
+    with contextlib.suppress(Error):  # on seeing this, rank 0 may take the store away at once
+        round_keys.add("readers", 1)
+    return read_verdict(verdict, seal, hello)

@@ -1,0 +1,127 @@
+"""Both sides of `spawn`: the parent that gathers outcomes, and the rank that reports one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, NamedTuple
+
+from plait.errors import Error, MismatchError, PeerError, UsageError
+from plait.launch import shipping
+from plait.launch.environment import MAX_SIZE, whole_number
+from plait.launch.job import POLL_SECONDS, Job, describe_exit
+from plait.launch.joining import init
+from plait.settings import resolve
+
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from plait.launch.workers import serve; serve(int(sys.argv[1]))"
+)
+_ROOT_CAUSE_SECONDS = 1.0
+_EXIT_SECONDS = 30.0  # for exit handlers, once every rank has reported
+
+
+class _Outcome(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+    is_symptom: bool = False  # an error that another rank's failure may have caused
+
+
+def run_workers(
+    work: Callable[..., Any],
+    n: int,
+    args: tuple[Any, ...],
+    keep_going: bool,
+    settings: Mapping[str, Any],
+) -> list[Any]:
+    if not callable(work):
+        raise UsageError(f"spawn: work={work!r} is not callable")
+    n = whole_number("n", n, 1, MAX_SIZE)
+    resolve(settings)
+    try:
+        task = shipping.dumps((work, args, dict(settings), sys.argv))
+    except Exception as error:
+        raise UsageError(f"spawn: cannot pickle the function or its arguments: {error}") from error
+    with contextlib.ExitStack() as pipes, Job(n) as job:
+        connections = [pipes.enter_context(_start(job)) for _ in range(n)]
+        for connection in connections:
+            with contextlib.suppress(OSError):  # its death is reported below
+                connection.send_bytes(task)
+        outcomes = _gather(job, connections, keep_going)
+        failures = [outcome for outcome in outcomes.values() if outcome.error is not None]
+        failures.sort(key=lambda outcome: outcome.is_symptom)
+        if failures and failures[0].error is not None and not keep_going:
+            raise failures[0].error
+        job.wait(_EXIT_SECONDS)
+    return [o.value if o.error is None else o.error for _, o in sorted(outcomes.items())]
+
+
+def _start(job: Job) -> Connection:
+    ours, theirs = Pipe()
+    with theirs:
+        command = [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)]
+        # Unbuffered, so that what a rank printed is not lost when it is stopped.
+        variables = {"PYTHONUNBUFFERED": "1"}
+        job.start(command, variables, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+    return ours
+
+
+def _gather(job: Job, connections: list[Connection], keep_going: bool) -> dict[int, _Outcome]:
+    """Return outcomes in their order of arrival: all, or enough to know why the job failed."""
+    outcomes: dict[int, _Outcome] = {}
+    pending, deadline = dict(enumerate(connections)), float("inf")
+    while pending and time.monotonic() < deadline:
+        wait(list(pending.values()), POLL_SECONDS)
+        for rank, connection in list(pending.items()):
+            # Watch the process too: a child that it forked keeps the pipe open.
+            if job.processes[rank].poll() is None and not connection.poll():
+                continue
+            outcome = outcomes[rank] = _receive(rank, connection, job.processes[rank])
+            del pending[rank]
+            if outcome.error is not None and not keep_going:
+                patience = _ROOT_CAUSE_SECONDS if outcome.is_symptom else 0
+                deadline = min(deadline, time.monotonic() + patience)
+    return outcomes
+
+
+def _receive(rank: int, connection: Connection, process: subprocess.Popen[bytes]) -> _Outcome:
+    report = b""
+    with contextlib.suppress(EOFError, OSError):
+        report = connection.recv_bytes() if connection.poll() else b""
+    if not report:
+        ending = describe_exit(process.wait())
+        message = f"spawn: rank {rank} (pid {process.pid}) {ending} before it returned"
+        return _Outcome(error=PeerError(message, [rank]))
+    try:
+        value, error, remote_traceback = pickle.loads(report)
+    except Exception as cause:
+        return _Outcome(error=Error(f"spawn: cannot unpickle what rank {rank} sent: {cause!r}"))
+    if error is not None:
+        error.add_note(f"Raised on rank {rank}:\n{remote_traceback.rstrip()}")
+    return _Outcome(value, error, isinstance(error, PeerError | MismatchError))
+
+
+def serve(descriptor: int) -> None:
+    """Be one rank: read the task, join the group, work, and report."""
+    os.set_inheritable(descriptor, False)
+    pid = os.getpid()
+    with Connection(descriptor) as connection, contextlib.ExitStack() as groups:
+        try:
+            work, args, settings, sys.argv = pickle.loads(connection.recv_bytes())
+            group = init(**settings)
+            groups.callback(group.close)  # after the report, so a cause arrives before its effects
+            report = shipping.dumps((work(group, *args), None, ""))
+        except BaseException as error:
+            if os.getpid() != pid:  # a child that the work forked does not speak for the rank
+                groups.pop_all()
+                raise
+            report = shipping.dumps((None, shipping.portable(error), traceback.format_exc()))
+        if os.getpid() == pid:
+            connection.send_bytes(report)
