@@ -1,0 +1,212 @@
+"""Both kinds of rendezvous on their own, with threads for ranks and made-up cards."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from plait.errors import Error, MismatchError, PeerError, Timeout, UsageError
+from plait.launch import rendezvous, store, wire
+from plait.launch.roster import Hello, Roster, Table, read_verdict
+
+
+class Rank:
+    def __init__(self, rank, size, *, secret="", timeout=20.0, master=None, **terms):
+        self.rank, self.size, self.secret, self.terms = rank, size, secret, terms
+        self.deadline, self.master = time.monotonic() + timeout, master
+
+    def hello(self, master):
+        patience = max(0.0, self.deadline - time.monotonic())
+        who = self.rank, self.size, "here", os.getpid(), self.terms
+        return Hello(*who, self.master or master, patience, wire.nonce(), b"card %d" % self.rank)
+
+
+class DictStore:
+    def __init__(self):
+        self.values, self.lock = {}, threading.Lock()
+
+    def set(self, key, value):
+        self.values[key] = value
+
+    def get(self, key):
+        return self.values[key]
+
+    def add(self, key, amount):
+        with self.lock:
+            self.values[key] = self.values.get(key, 0) + amount
+            return self.values[key]
+
+    def check(self, keys):
+        return all(key in self.values for key in keys)
+
+
+@pytest.fixture
+def port():
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        yield reservation.getsockname()[1]
+
+
+def over_tcp(port):
+    return lambda rank: rendezvous.meet(rank, "127.0.0.1", port, one_machine=False)
+
+
+def over_store(shared):
+    return lambda rank: store.meet(rank, shared, "127.0.0.1")
+
+
+@pytest.fixture(params=["tcp", "store"])
+def meet(request, port):
+    return over_tcp(port) if request.param == "tcp" else over_store(DictStore())
+
+
+def outcomes(meet, ranks):
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        futures = [pool.submit(meet, rank) for rank in ranks]
+    return [future.exception() or future.result() for future in futures]
+
+
+def connect(port):
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline:
+        with contextlib.suppress(ConnectionRefusedError):
+            return socket.create_connection(("127.0.0.1", port), 10)
+        time.sleep(0.005)
+    raise AssertionError("rank 0 never listened")
+
+
+@pytest.mark.parametrize("secret", ["", "sesame"])
+def test_all_get_one_table_and_a_new_key_each_time(meet, secret):
+    def repeatedly(rank):
+        return [meet(Rank(rank, 5, secret=secret)) for _ in range(10)]
+
+    first, *others = outcomes(repeatedly, range(5))
+    assert others == [first] * 4
+    assert all(table.cards == [b"card %d" % r for r in range(5)] for table in first)
+    assert len({table.key for table in first}) == 10
+    assert {len(table.key) for table in first} == {32}
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_rank_that_never_joins_is_named(meet, absent):
+    for error in outcomes(meet, [Rank(r, 3, timeout=0.5) for r in range(3) if r != absent]):
+        assert isinstance(error, Timeout)
+        assert error.ranks == [absent]
+        assert f"rank {absent} " in str(error)
+
+
+def test_the_earliest_deadline_ends_it_for_all(meet):
+    errors = outcomes(meet, [Rank(0, 3, timeout=float("inf")), Rank(1, 3, timeout=0.5)])
+    assert [error.ranks for error in errors] == [[2], [2]]
+
+
+@pytest.mark.parametrize("twice", [0, 1])
+def test_a_rank_claimed_twice_is_named(meet, twice):
+    for error in outcomes(meet, [Rank(r, 3, timeout=0.6) for r in (0, twice, 1)]):
+        assert isinstance(error, MismatchError)
+        assert f"rank {twice} is claimed by 2" in str(error)
+
+
+def test_terms_and_sizes_must_agree(meet):
+    ranks = [Rank(r, 3, transport="tcp" if r == 1 else "auto") for r in range(3)]
+    for error in outcomes(meet, ranks):
+        assert isinstance(error, MismatchError)
+        assert "transport: auto on ranks 0, 2; tcp on rank 1" in str(error)
+    for error in outcomes(meet, [Rank(0, 2, timeout=0.5), Rank(1, 3)]):
+        assert "the size: 2 on rank 0; 3 on rank 1" in str(error)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("a", "b"), ("a", ""), ("", "b")])
+def test_a_wrong_secret_is_refused_and_the_job_goes_on(meet, ours, theirs):
+    with ThreadPoolExecutor() as pool:
+        host = pool.submit(meet, Rank(0, 2, secret=ours))
+        with pytest.raises(MismatchError, match="secret"):
+            meet(Rank(1, 2, secret=theirs))
+        assert meet(Rank(1, 2, secret=ours)) == host.result()
+
+
+def test_ranks_on_loopback_learn_the_masters_outside_address(meet):
+    tables = outcomes(meet, [Rank(0, 2), Rank(1, 2, master="192.0.2.7")])
+    assert [table.outside_master for table in tables] == ["192.0.2.7"] * 2
+
+
+def test_junk_and_silence_do_not_stop_the_job(port):
+    meet = over_tcp(port)
+    junk = [b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 64, b"\x05", wire.pack(b""), wire.pack(b"abc")]
+    junk.append(wire.pack(wire.pack(b"", Rank(7, 2).hello("127.0.0.1").encode())))
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as strangers:
+        host = pool.submit(meet, Rank(0, 2))
+        for data in [b""] * 280 + junk:
+            strangers.enter_context(connect(port)).sendall(data)
+        assert meet(Rank(1, 2)) == host.result()
+
+
+def test_a_rank_that_leaves_is_named(port):
+    with ThreadPoolExecutor() as pool:
+        host = pool.submit(over_tcp(port), Rank(0, 3))
+        with connect(port) as connection:
+            seal = wire.Seal("", connection.recv(100)[-wire.NONCE_BYTES :])
+            hello = Rank(2, 3).hello("127.0.0.1")
+            connection.sendall(wire.pack(seal.close("hello", hello.encode())))
+            connection.recv(100)
+    assert isinstance(host.exception(), PeerError)
+    assert host.exception().ranks == [2]
+
+
+def test_a_port_held_by_something_else(port):
+    with socket.create_server(("127.0.0.1", port)), pytest.raises(UsageError, match="MASTER_PORT"):
+        over_tcp(port)(Rank(0, 2))
+
+
+def test_rank_0_binds_only_the_masters_address(port):
+    listener, _ = rendezvous._listen(["127.0.0.1"], port, distrust_loopback=False)
+    with listener:
+        assert listener.getsockname() == ("127.0.0.1", port)
+
+
+def test_a_forged_or_replayed_verdict_is_not_believed():
+    roster = Roster(Rank(0, 2, secret="a"), "127.0.0.1")
+    hello = Rank(1, 2).hello("127.0.0.1")
+    roster.admit(roster.seal.close("hello", hello.encode()))
+    verdict = roster.verdict()
+    assert read_verdict(verdict, roster.seal, hello).key not in verdict
+    with pytest.raises(Error, match="cannot trust"):
+        read_verdict(verdict.replace(b"card 0", b"card 9"), roster.seal, hello)
+    with pytest.raises(Error, match="cannot trust"):
+        read_verdict(verdict, roster.seal, hello._replace(nonce=wire.nonce()))
+
+
+def test_a_round_left_open_in_the_store_misleads_nobody():
+    shared = DictStore()
+    shared.add("plait/round", 1)
+    shared.set("plait/1/challenge", wire.nonce())
+    meet = over_store(shared)
+    with ThreadPoolExecutor() as pool:
+        early = pool.submit(meet, Rank(1, 2))
+        while not shared.check(["plait/1/hello/1"]):
+            time.sleep(0.005)
+        assert meet(Rank(0, 2)) == early.result()
+
+
+def test_rank_0_keeps_its_store_until_all_have_read():
+    class SlowStore(DictStore):
+        def get(self, key):
+            time.sleep(0.1 if key.endswith("verdict") else 0)
+            return super().get(key)
+
+    def meet_and_exit(rank):
+        table = over_store(shared)(rank)
+        if rank.rank == 0:
+            shared.values = None
+        return table
+
+    shared = SlowStore()
+    tables = outcomes(meet_and_exit, [Rank(r, 3) for r in range(3)])
+    assert [type(table) for table in tables] == [Table] * 3
+    with pytest.raises(Error, match="the store failed"):
+        over_store(shared)(Rank(1, 3))
