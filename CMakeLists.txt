@@ -1,0 +1,67 @@
+cmake_minimum_required(VERSION 3.21)
+project(plait LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+option(PLAIT_PYTHON "Build the Python extension" ON)
+option(PLAIT_NATIVE_TESTS "Build the tests and fuzzers in tests/native" OFF)
+set(PLAIT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+if(PLAIT_SANITIZE)
+  add_compile_options(-fsanitize=${PLAIT_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer -g1 -O1 -D_GLIBCXX_ASSERTIONS
+                      $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  add_link_options(-fsanitize=${PLAIT_SANITIZE})
+else()
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT link_time_optimization)
+endif()
+
+find_package(Threads REQUIRED)
+set(warnings -Wall -Wextra -Wno-missing-field-initializers)
+
+# One copy of the kernels for each instruction set; dispatch.cpp chooses at run time.
+function(add_kernels name)
+  add_library(${name}_kernels OBJECT native/kernels/vector.cpp)
+  target_include_directories(${name}_kernels PRIVATE native)
+  target_compile_definitions(${name}_kernels PRIVATE PLAIT_KERNELS=${name}_kernels
+                                                     PLAIT_KERNELS_NAME="${name}")
+  # Without contraction, every instruction set gives the same bits.
+  target_compile_options(${name}_kernels PRIVATE ${warnings} -ffp-contract=off ${ARGN})
+  target_sources(engine PRIVATE $<TARGET_OBJECTS:${name}_kernels>)
+endfunction()
+
+file(GLOB engine_sources CONFIGURE_DEPENDS native/engine/*.cpp native/transport/*.cpp)
+add_library(engine STATIC ${engine_sources} native/kernels/dispatch.cpp native/kernels/view.cpp)
+target_include_directories(engine PUBLIC native)
+target_compile_options(engine PUBLIC ${warnings})
+target_link_libraries(engine PUBLIC Threads::Threads)
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+if(PLAIT_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
+  nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_link_libraries(_engine PRIVATE engine Python::NumPy)
+  if(link_time_optimization)
+    set_target_properties(engine _engine PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+  endif()
+  install(TARGETS _engine LIBRARY DESTINATION plait)
+endif()
+
+if(PLAIT_NATIVE_TESTS)
+  add_subdirectory(tests/native)
+endif()

@@ -1,0 +1,77 @@
+// NumPy's arrays and dtypes as the engine sees them.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/python.hpp"
+
+namespace plait {
+namespace {
+
+// By NumPy's type number. Those of other packages, such as bfloat16, begin at 256.
+std::array<const DType*, 512> known_dtypes{};
+
+PyArray_Descr* as_descr(nb::handle dtype) {
+  if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a dtype");
+  return reinterpret_cast<PyArray_Descr*>(dtype.ptr());
+}
+
+const DType& register_dtype(nb::handle dtype, const std::string& name) {
+  const PyArray_Descr* descr = as_descr(dtype);
+  const DType& interned = intern_dtype(name, PyDataType_ELSIZE(descr));
+  const auto number = static_cast<size_t>(descr->type_num);
+  if (interned.scalar != Scalar::opaque && number < known_dtypes.size()) {
+    known_dtypes[number] = &interned;
+  }
+  return interned;
+}
+
+nb::object array_at(uintptr_t address, nb::handle dtype, const std::vector<npy_intp>& shape,
+                    std::vector<npy_intp> strides, nb::handle owner) {
+  PyArray_Descr* descr = as_descr(dtype);
+  if (strides.size() != shape.size()) throw nb::value_error("expected a stride for each axis");
+  for (npy_intp& stride : strides) stride *= PyDataType_ELSIZE(descr);
+  dtype.inc_ref();
+  nb::object array = nb::steal(PyArray_NewFromDescr(
+      &PyArray_Type, descr, static_cast<int>(shape.size()), shape.data(), strides.data(),
+      reinterpret_cast<void*>(address), NPY_ARRAY_WRITEABLE, nullptr));
+  if (!array.is_valid() || PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()),
+                                                 owner.inc_ref().ptr()) != 0) {
+    throw nb::python_error();
+  }
+  return array;
+}
+
+}  // namespace
+
+const DType* known_dtype(PyArrayObject* array) {
+  const auto number = static_cast<size_t>(PyArray_TYPE(array));
+  return number < known_dtypes.size() && PyArray_ISNOTSWAPPED(array) ? known_dtypes[number]
+                                                                     : nullptr;
+}
+
+View view_of(nb::handle arrays) {
+  View view;
+  std::vector<View::Axis> axes;
+  for (const nb::handle item : arrays) {
+    if (!PyArray_Check(item.ptr())) throw nb::type_error("expected NumPy arrays");
+    auto* array = reinterpret_cast<PyArrayObject*>(item.ptr());
+    axes.clear();
+    for (int i = 0; i < PyArray_NDIM(array); ++i) {
+      axes.push_back({static_cast<size_t>(PyArray_DIM(array, i)), PyArray_STRIDE(array, i)});
+    }
+    view.append(static_cast<std::byte*>(PyArray_DATA(array)), PyArray_ITEMSIZE(array), axes);
+  }
+  return view;
+}
+
+void bind_arrays(nb::module_& module) {
+  nb::class_<DType>(module, "DType")
+      .def_prop_ro("is_half", &DType::is_half)
+      .def("reduces_with", [](const DType& dtype, uint8_t op) {
+        return supported_kernels().front()->reducer(dtype.scalar, Operator{op}) != nullptr;
+      });
+  module.def("register_dtype", register_dtype, nb::rv_policy::reference);
+  module.def("array_at", array_at);
+}
+
+}  // namespace plait

@@ -1,0 +1,74 @@
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "bindings/python.hpp"
+
+namespace plait {
+namespace {
+
+using Card = std::tuple<std::string, std::string, std::string, uint16_t>;
+
+std::shared_ptr<Endpoint> create(const std::string& socket_name, const std::string& ip) {
+  // A forked child has neither the threads nor the memory that the destructor would let go of.
+  return {new Endpoint(socket_name, ip), [](const Endpoint* endpoint) {
+            if (!endpoint->inherited_by_fork()) delete endpoint;
+          }};
+}
+
+void join(Endpoint& endpoint, uint32_t rank, const nb::bytes& key, const std::vector<Card>& cards,
+          bool peer_memory, bool crowded, bool trace) {
+  Membership membership{
+      .rank = rank, .peer_memory = peer_memory, .crowded = crowded, .trace = trace};
+  if (key.size() != membership.key.size()) throw nb::value_error("a key has 32 bytes");
+  std::memcpy(membership.key.data(), key.data(), key.size());
+  for (const auto& [label, socket_name, ip, port] : cards) {
+    membership.cards.push_back({label, socket_name, ip, port});
+  }
+  endpoint.join(membership);
+}
+
+void close(Endpoint& endpoint, double limit) {
+  if (endpoint.inherited_by_fork()) return;
+  PythonCaller caller;
+  endpoint.close(to_duration(limit), caller);
+  caller.finish();
+}
+
+nb::tuple take_trace(Endpoint& endpoint) {
+  Trace trace;
+  PythonCaller caller;
+  endpoint.inspect(caller, [&](Hub& hub) {
+    if (hub.trace) std::swap(trace, *hub.trace);
+  });
+  caller.finish();
+  const auto microseconds = [](Time time) {
+    return std::chrono::duration<double, std::micro>(time.time_since_epoch()).count();
+  };
+  nb::list spans;
+  for (const Trace::Span& span : trace.spans) {
+    spans.append(nb::make_tuple(span.lane == Trace::whole_call ? describe(span.call) : "",
+                                span.context, microseconds(span.begin), microseconds(span.end),
+                                span.lane, span.step, span.slice));
+  }
+  return nb::make_tuple(spans, trace.dropped);
+}
+
+}  // namespace
+
+void bind_endpoint(nb::module_& module) {
+  using nb::arg;
+  nb::class_<Endpoint>(module, "Endpoint")
+      .def(nb::new_(&create))
+      .def_prop_ro("port", &Endpoint::port)
+      .def_prop_ro("inherited_by_fork", &Endpoint::inherited_by_fork)
+      .def("join", join, arg("rank"), arg("key"), arg("cards"), arg("peer_memory"), arg("crowded"),
+           arg("trace"))
+      .def("close", close)
+      .def("take_trace", take_trace);
+}
+
+}  // namespace plait

@@ -1,0 +1,297 @@
+// A method of Group that runs the plain case without any Python: contiguous NumPy arrays, a
+// blocking call, a program that has been routed. Any other call, and every mistake, goes to the
+// Python function that it wraps, which defines the behaviour.
+#include "bindings/python.hpp"
+
+// After Python.h.
+#include <structmember.h>
+
+#include <algorithm>
+
+namespace plait {
+namespace {
+
+struct FastPath {
+  PyObject base;
+  vectorcallfunc call;
+  PyObject* attributes;
+  PyObject* general;
+  Kind kind;
+  PyTypeObject* owner;
+  Py_ssize_t context_offset;  // of the owner's `_context` slot
+};
+
+// Interned, as are the keywords and string constants of any call written out in source.
+struct Words {
+  PyObject* op;
+  PyObject* out;
+  PyObject* root;
+  PyObject* tag;
+  PyObject* timeout;
+  PyObject* algorithm;
+  PyObject* async_op;
+  std::array<PyObject*, operator_names.size()> operators;
+} words;
+
+struct Options {
+  Operator op = Operator::sum;
+  PyObject* out = nullptr;
+  uint32_t root = 0;
+  uint32_t tag = 0;
+  Duration timeout;
+};
+
+bool read_below(PyObject* number, uint64_t limit, uint32_t& value) {
+  if (!PyLong_CheckExact(number)) return false;
+  int overflow = 0;
+  const long long read = PyLong_AsLongLongAndOverflow(number, &overflow);
+  value = static_cast<uint32_t>(read);
+  return read >= 0 && static_cast<uint64_t>(read) < limit;
+}
+
+bool read_option(Kind kind, const Context& context, PyObject* name, PyObject* value,
+                 Options& options) {
+  if (name == words.out && kind < Kind::barrier) {
+    options.out = value != Py_None ? value : nullptr;
+    return true;
+  }
+  if (name == words.op && reduces(kind)) {
+    const auto* found = std::ranges::find(words.operators, value);
+    options.op = static_cast<Operator>(found - words.operators.begin());
+    return found != words.operators.end();
+  }
+  if (name == words.root) return is_rooted(kind) && read_below(value, context.size(), options.root);
+  if (name == words.tag) return kind >= Kind::send && read_below(value, 1ULL << 32, options.tag);
+  if (name == words.timeout && value != Py_None) {
+    uint32_t whole = 0;
+    const double seconds = PyFloat_CheckExact(value)              ? PyFloat_AS_DOUBLE(value)
+                           : read_below(value, UINT32_MAX, whole) ? whole
+                                                                  : 0;
+    if (seconds > 0) options.timeout = to_duration(seconds);
+    return seconds > 0;
+  }
+  return name == words.timeout || (name == words.async_op && value == Py_False) ||
+         (name == words.algorithm && kind < Kind::send && value == Py_None);
+}
+
+struct Plain {
+  PyArrayObject* array = nullptr;
+  const DType* dtype = nullptr;  // null if the object is not a plain array
+  std::byte* data = nullptr;
+  size_t count = 1;
+
+  Plain(PyObject* object, bool writable) {
+    if (!PyArray_CheckExact(object)) return;
+    array = reinterpret_cast<PyArrayObject*>(object);
+    if (!PyArray_CHKFLAGS(array, NPY_ARRAY_C_CONTIGUOUS | (writable ? NPY_ARRAY_WRITEABLE : 0)))
+      return;
+    dtype = known_dtype(array);
+    data = static_cast<std::byte*>(PyArray_DATA(array));
+    for (int i = 0; i < PyArray_NDIM(array); ++i) count *= PyArray_DIM(array, i);
+  }
+
+  [[nodiscard]] View view() const { return {data, count * dtype->item_bytes}; }
+  [[nodiscard]] bool overlaps(const Plain& other) const {
+    return data < other.data + other.count * dtype->item_bytes &&
+           other.data < data + count * dtype->item_bytes;
+  }
+};
+
+const Program* routed(PythonContext& group, const Call& call) {
+  const size_t bytes = call.count * call.dtype->item_bytes;
+  for (const Route& route : group.routes(call.kind, call.dtype->is_half(), call.root)) {
+    if (route.least <= bytes && bytes <= route.most) return route.program.get();
+  }
+  return nullptr;
+}
+
+// False if no program is routed.
+bool run_task(PythonContext& group, Task& task, const Options& options) {
+  task.program = routed(group, task.call);
+  if (task.program == nullptr) return false;
+  task.call.algorithm = task.program->name;
+  task.context = &group.context;
+  task.timeout = options.timeout;
+  group.run(task);
+  return true;
+}
+
+nb::object new_like(PyArrayObject* model, npy_intp rows) {
+  std::array<npy_intp, NPY_MAXDIMS> shape;
+  std::copy_n(PyArray_DIMS(model), PyArray_NDIM(model), shape.begin());
+  shape[0] = rows;
+  Py_INCREF(PyArray_DESCR(model));
+  PyObject* made = PyArray_Empty(PyArray_NDIM(model), shape.data(), PyArray_DESCR(model), 0);
+  if (made == nullptr) PyErr_Clear();  // the general path fails again, and tells the other ranks
+  return nb::steal(made);
+}
+
+// These return no object if they decline the call.
+
+nb::object try_collective(PythonContext& group, Kind kind, PyObject* x, const Options& options) {
+  const bool whole = kind == Kind::allreduce || kind == Kind::scan || kind == Kind::broadcast;
+  const Plain input(x, whole && options.out == nullptr);
+  if (input.dtype == nullptr) return {};
+  if (reduces(kind) && group.kernels->reducer(input.dtype->scalar, options.op) == nullptr)
+    return {};
+
+  Task task;
+  task.call = {kind, options.op, options.root, input.count, 0, input.dtype, nullptr};
+  task.buffers = {input.view(), input.view()};
+  nb::object result = nb::borrow(options.out != nullptr ? options.out : x);
+  size_t output_count = input.count;
+  if (!whole) {
+    if (PyArray_NDIM(input.array) == 0) return {};
+    const uint32_t size = group.context.size();
+    npy_intp rows = PyArray_DIM(input.array, 0);
+    if (kind == Kind::allgather) {
+      rows *= size;
+      output_count *= size;
+    } else {
+      if (rows % size != 0) return {};
+      task.call.count /= size;
+      if (kind == Kind::reduce_scatter) {
+        rows /= size;
+        output_count = task.call.count;
+      }
+    }
+    if (options.out == nullptr) result = new_like(input.array, rows);
+    if (!result.is_valid()) return {};
+  }
+  if (!whole || result.ptr() != x) {
+    const Plain output(result.ptr(), true);
+    if (output.dtype != input.dtype || output.count != output_count || output.overlaps(input))
+      return {};
+    task.buffers[1] = output.view();
+  } else if (options.out != nullptr) {
+    return {};
+  }
+  return run_task(group, task, options) ? std::move(result) : nb::object();
+}
+
+nb::object try_barrier(PythonContext& group, const Options& options) {
+  static const DType& no_data = intern_dtype("uint8", 1);
+  Task task;
+  task.call.dtype = &no_data;
+  return run_task(group, task, options) ? nb::none() : nb::object();
+}
+
+nb::object try_transfer(PythonContext& group, Kind kind, PyObject* x, PyObject* peer,
+                        const Options& options) {
+  const Plain data(x, kind == Kind::recv);
+  uint32_t rank = 0;
+  if (data.dtype == nullptr || !read_below(peer, group.context.size(), rank)) return {};
+  Transfer transfer;
+  transfer.call = {kind, Operator::sum, rank, data.count, options.tag, data.dtype, nullptr};
+  transfer.buffer = data.view();
+  transfer.peer = group.context.members[rank];
+  transfer.context = &group.context;
+  transfer.timeout = options.timeout;
+  group.run(transfer);
+  return kind == Kind::recv ? nb::borrow(peer) : nb::none();
+}
+
+nb::object attempt(const FastPath& method, std::span<PyObject* const> positional,
+                   PyObject* keywords) {
+  const Kind kind = method.kind;
+  const size_t expected = kind >= Kind::send ? 3 : kind == Kind::barrier ? 1 : 2;
+  if (positional.size() != expected || Py_TYPE(positional[0]) != method.owner) return {};
+  PyObject* context =
+      *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(positional[0]) + method.context_offset);
+  if (context == nullptr) return {};
+  PythonContext& group = *nb::inst_ptr<PythonContext>(context);
+
+  Options options{.timeout = group.context.timeout};
+  PyObject* const* values = positional.data() + positional.size();
+  for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
+    if (!read_option(kind, group.context, PyTuple_GET_ITEM(keywords, i), values[i], options))
+      return {};
+  }
+  if (kind == Kind::barrier) return try_barrier(group, options);
+  if (kind >= Kind::send) return try_transfer(group, kind, positional[1], positional[2], options);
+  return try_collective(group, kind, positional[1], options);
+}
+
+PyObject* call(PyObject* self, PyObject* const* arguments, size_t flagged_count,
+               PyObject* keywords) {
+  const auto& method = *reinterpret_cast<FastPath*>(self);
+  try {
+    const auto count = static_cast<size_t>(PyVectorcall_NARGS(flagged_count));
+    if (nb::object result = attempt(method, {arguments, count}, keywords); result.is_valid()) {
+      return result.release().ptr();
+    }
+  } catch (nb::python_error& error) {
+    error.restore();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  return PyObject_Vectorcall(method.general, arguments, flagged_count, keywords);
+}
+
+PyObject* bind_to(PyObject* self, PyObject* instance, PyObject* /*type*/) {
+  return instance == nullptr || instance == Py_None ? Py_NewRef(self)
+                                                    : PyMethod_New(self, instance);
+}
+
+PyObject* set_name(PyObject* self, PyObject* arguments) {
+  PyObject* owner = nullptr;
+  PyObject* name = nullptr;
+  if (PyArg_ParseTuple(arguments, "O!O", &PyType_Type, &owner, &name) == 0) return nullptr;
+  const nb::object slot = nb::getattr(owner, "_context", nb::none());
+  if (!Py_IS_TYPE(slot.ptr(), &PyMemberDescr_Type)) {
+    return PyErr_Format(PyExc_TypeError, "a class with a fast path needs a slot named _context");
+  }
+  auto& method = *reinterpret_cast<FastPath*>(self);
+  method.owner = reinterpret_cast<PyTypeObject*>(Py_NewRef(owner));
+  method.context_offset = reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset;
+  Py_RETURN_NONE;
+}
+
+// Its instances live as long as their class, which is for good, so it has no destructor.
+PyTypeObject* make_type() {
+  static std::array members{
+      PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(FastPath, call), READONLY, nullptr},
+      PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(FastPath, attributes), READONLY, nullptr},
+      PyMemberDef{}};
+  static std::array properties{
+      PyGetSetDef{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, PyGetSetDef{}};
+  static std::array methods{PyMethodDef{"__set_name__", set_name, METH_VARARGS, nullptr},
+                            PyMethodDef{}};
+  std::array slots{PyType_Slot{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                   PyType_Slot{Py_tp_descr_get, reinterpret_cast<void*>(bind_to)},
+                   PyType_Slot{Py_tp_members, members.data()},
+                   PyType_Slot{Py_tp_getset, properties.data()},
+                   PyType_Slot{Py_tp_methods, methods.data()},
+                   PyType_Slot{}};
+  PyType_Spec spec{"plait._engine.FastPath", sizeof(FastPath), 0,
+                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
+                       Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                   slots.data()};
+  PyObject* type = PyType_FromSpec(&spec);
+  if (type == nullptr) throw nb::python_error();
+  return reinterpret_cast<PyTypeObject*>(type);
+}
+
+}  // namespace
+
+void bind_fast_path(nb::module_& module) {
+  const auto word = [](std::string_view text) {
+    return PyUnicode_InternFromString(std::string(text).c_str());
+  };
+  words = {word("op"),      word("out"),       word("root"),     word("tag"),
+           word("timeout"), word("algorithm"), word("async_op"), {}};
+  std::ranges::transform(operator_names, words.operators.begin(), word);
+
+  module.def("fast_path", [type = make_type()](uint8_t kind, nb::handle general) {
+    nb::object made = nb::steal(PyType_GenericAlloc(type, 0));
+    if (!made.is_valid()) throw nb::python_error();
+    auto& method = *reinterpret_cast<FastPath*>(made.ptr());
+    method.call = call;
+    method.general = general.inc_ref().ptr();
+    method.kind = Kind{kind};
+    return made;
+  });
+}
+
+}  // namespace plait

@@ -1,0 +1,43 @@
+#define PLAIT_IMPORTS_NUMPY
+#include <nanobind/stl/string_view.h>
+
+#include <system_error>
+
+#include "bindings/python.hpp"
+
+namespace nb = nanobind;
+
+namespace {
+
+template <size_t Count>
+nb::tuple tuple_of(const std::array<std::string_view, Count>& names) {
+  nb::list list;
+  for (const std::string_view name : names) list.append(name);
+  return nb::tuple(list);
+}
+
+void translate_system_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    PyErr_SetString(nb::module_::import_("plait.errors").attr("Error").ptr(), error.what());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_engine, module) {
+  if (_import_array() < 0) throw nb::python_error();
+  // What a forked child inherits, and what is in flight at exit, is left alone on purpose.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_system_error);
+
+  module.attr("KINDS") = tuple_of(plait::kind_names);
+  module.attr("OPERATORS") = tuple_of(plait::operator_names);
+  module.attr("MAX_FRAME_BYTES") = plait::max_frame_bytes;
+  plait::bind_arrays(module);
+  plait::bind_program(module);
+  plait::bind_endpoint(module);
+  plait::bind_context(module);
+  plait::bind_fast_path(module);
+}

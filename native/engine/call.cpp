@@ -1,0 +1,54 @@
+#include "engine/call.hpp"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+
+namespace plait {
+namespace {
+
+template <class Value>
+const Value& intern(const std::string& text, uint64_t number, Value value) {
+  static std::mutex mutex;
+  // Never freed: threads may outlive `main`.
+  static auto* const values = new std::map<std::pair<std::string, uint64_t>, Value>;
+  const std::scoped_lock lock(mutex);
+  return values->try_emplace({text, number}, std::move(value)).first->second;
+}
+
+}  // namespace
+
+const Name& intern_name(const std::string& text, uint64_t hash) {
+  return intern(text, hash, Name{text, hash});
+}
+
+const DType& intern_dtype(const std::string& name, size_t item_bytes) {
+  const auto scalar =
+      static_cast<Scalar>(std::ranges::find(scalar_names, name) - scalar_names.begin());
+  return intern(name, item_bytes, DType{{name, hash_text(name)}, item_bytes, scalar});
+}
+
+std::string describe(const Call& call, std::string_view detail) {
+  std::string text(kind_names[static_cast<size_t>(call.kind)]);
+  const char* separator = "(";
+  const auto add = [&](std::string_view key, std::string_view value) {
+    text.append(std::exchange(separator, ", ")).append(key).append(value);
+  };
+  if (call.kind != Kind::barrier) {
+    detail.empty() ? add("count=", std::to_string(call.count)) : add("", detail);
+    add("dtype=", call.dtype->name.text);
+  }
+  if (reduces(call.kind)) add("op=", operator_names[static_cast<size_t>(call.op)]);
+  if (is_rooted(call.kind)) add("root=", std::to_string(call.root));
+  if (call.algorithm != nullptr) {
+    add("algorithm=", call.algorithm->text);
+  } else {
+    add(call.kind == Kind::send ? "destination=" : "source=",
+        call.root == any_rank ? "any" : std::to_string(call.root));
+    add("tag=", std::to_string(call.detail));
+  }
+  return text + ")";
+}
+
+}  // namespace plait

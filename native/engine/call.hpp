@@ -1,0 +1,92 @@
+// What a rank asked for, and the signature by which ranks compare it.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "kernels/kernels.hpp"
+
+namespace plait {
+
+enum class Kind : uint8_t {
+  allreduce,
+  reduce,
+  scan,
+  reduce_scatter,
+  broadcast,
+  allgather,
+  gather,
+  scatter,
+  alltoall,
+  barrier,
+  send,
+  recv,
+};
+
+constexpr std::array<std::string_view, 12> kind_names{
+    "allreduce", "reduce",  "scan",     "reduce_scatter", "broadcast", "allgather",
+    "gather",    "scatter", "alltoall", "barrier",        "send",      "recv"};
+constexpr std::array<std::string_view, 8> operator_names{"sum", "prod", "min", "max",
+                                                         "avg", "band", "bor", "bxor"};
+constexpr std::array<std::string_view, 15> scalar_names{
+    "bool",   "int8",    "int16",    "int32",   "int64",   "uint8",     "uint16",    "uint32",
+    "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
+
+constexpr bool reduces(Kind kind) { return kind <= Kind::reduce_scatter; }
+constexpr bool is_rooted(Kind kind) {
+  return kind == Kind::reduce || kind == Kind::broadcast || kind == Kind::gather ||
+         kind == Kind::scatter;
+}
+
+constexpr uint64_t mix(uint64_t a, uint64_t b) {
+  a = (a ^ (a >> 32)) * 0x9e3779b97f4a7c15 + b;
+  return (a ^ (a >> 29)) * 0xbf58476d1ce4e5b9;
+}
+
+constexpr uint64_t hash_text(std::string_view text) {
+  uint64_t hash = text.size();
+  for (const char letter : text) hash = mix(hash, static_cast<unsigned char>(letter));
+  return hash;
+}
+
+// Names and dtypes are interned for good, so that a record of a call can outlive its arguments.
+struct Name {
+  std::string text;
+  uint64_t hash;
+};
+
+struct DType {
+  Name name;
+  size_t item_bytes;
+  Scalar scalar;
+
+  [[nodiscard]] bool is_half() const {
+    return scalar == Scalar::float16 || scalar == Scalar::bfloat16;
+  }
+};
+
+const Name& intern_name(const std::string& text, uint64_t hash);
+const DType& intern_dtype(const std::string& name, size_t item_bytes);
+
+constexpr uint32_t any_rank = UINT32_MAX;
+
+struct Call {
+  Kind kind = Kind::barrier;
+  Operator op = Operator::sum;
+  uint32_t root = 0;    // or the peer of a send or a receive
+  uint64_t count = 0;   // elements in a block
+  uint64_t detail = 0;  // a hash of uneven counts or of fused lengths; or a tag
+  const DType* dtype = nullptr;
+  const Name* algorithm = nullptr;
+
+  [[nodiscard]] uint64_t signature() const {
+    const uint64_t small = uint64_t{root} << 16 | uint64_t(kind) << 8 | uint64_t(op);
+    return mix(mix(dtype->name.hash, count), mix(algorithm->hash, small)) ^ detail;
+  }
+};
+
+// As in "allreduce(count=4, dtype=float32, op=sum, algorithm=ring)".
+std::string describe(const Call& call, std::string_view detail = {});
+
+}  // namespace plait

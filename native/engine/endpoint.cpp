@@ -1,0 +1,212 @@
+// The life of an endpoint and of its groups. waiting.cpp runs operations and waits for them.
+#include "engine/endpoint.hpp"
+
+#include <algorithm>
+
+#include "transport/self.hpp"
+#include "transport/tcp.hpp"
+
+namespace plait {
+
+using namespace std::chrono_literals;
+
+namespace {
+
+struct Nobody final : Caller {};
+
+}  // namespace
+
+Endpoint::Endpoint(const std::string& socket_name, const std::string& ip)
+    : generation_(fork_generation) {
+  if (!socket_name.empty()) local_listener_ = listen_on(SocketAddress::abstract(socket_name));
+  if (!ip.empty()) tcp_listener_ = listen_on(SocketAddress::tcp(ip, 0));
+  hub_.on_message = [this](Peer& peer, const Frame& frame) {
+    return messages_.deliver(peer, frame);
+  };
+}
+
+Endpoint::~Endpoint() {
+  Nobody nobody;
+  close(0s, nobody);
+}
+
+void Endpoint::join(const Membership& membership) {
+  const auto size = static_cast<uint32_t>(membership.cards.size());
+  Switchboard::Setup setup{.self = {membership.key, membership.rank, size}};
+  hub_.peers = std::vector<Peer>(size);
+  for (uint32_t number = 0; number < size; ++number) {
+    const PeerCard& card = membership.cards[number];
+    hub_.peers[number].number = number;
+    hub_.peers[number].label = card.label;
+    PeerAddress& address = setup.addresses.emplace_back();
+    if (!card.ip.empty()) address.tcp = SocketAddress::tcp(card.ip, card.port);
+    if (!card.socket_name.empty()) {
+      address.local = SocketAddress::abstract(card.socket_name);
+      neighbours_.emplace(number, neighbours_.size());
+    }
+  }
+  hub_.peers.at(membership.rank).link = std::make_unique<SelfLink>();
+  crowded_ = membership.crowded;
+  if (membership.trace) hub_.trace = std::make_unique<Trace>();
+
+  Fd local_listener = std::move(local_listener_);
+  Fd tcp_listener = std::move(tcp_listener_);
+  if (size == 1) return;
+  if (setup.addresses[membership.rank].tcp) setup.tcp_listener = std::move(tcp_listener);
+  if (neighbours_.size() > 1) {
+    shared_memory_ = std::make_unique<SharedMemory>(neighbours_.at(membership.rank),
+                                                    neighbours_.size(), membership.peer_memory);
+    setup.local_listener = std::move(local_listener);
+    setup.handles = {shared_memory_->fd(), doorbell_.fd()};
+  }
+  const Lock lock(mutex_);
+  Switchboard::Client& client = *this;
+  hub_.switchboard = std::make_unique<Switchboard>(client, std::move(setup));
+}
+
+void Endpoint::close(Duration limit, Caller& caller) {
+  caller.before_blocking();
+  Lock lock = acquire(&caller);
+  if (closed_) return;
+  const auto is_safe = [](const Peer& peer) {
+    return peer.link == nullptr || peer.gone || peer.link->safe_to_close();
+  };
+  const auto all_safe = [&] {
+    return !messages_.active() && std::ranges::all_of(hub_.peers, is_safe);
+  };
+  const Time deadline = Clock::now() + limit;
+  // No event tells that a socket's data has been acknowledged, so this looks again and again.
+  for (Duration pause = 1ms; !all_safe() && Clock::now() < deadline; pause += pause / 4) {
+    if (drive_until(lock, caller, Clock::now() + pause, all_safe) == Outcome::interrupted) break;
+    supervisor_.ask_for_room({});
+  }
+  closed_ = true;
+  lock.unlock();
+
+  if (limit > 0s) await_notes(caller);
+  {
+    const std::scoped_lock nap_lock(nap_mutex_);
+    stopping_ = true;
+  }
+  nap_ended_.notify_all();
+  doorbell_.ring();
+  if (progress_thread_.joinable()) progress_thread_.join();
+  if (hub_.switchboard) hub_.switchboard->stop();
+
+  lock.lock();
+  hub_.switchboard.reset();
+  hub_.backlogged.clear();
+  for (Peer& peer : hub_.peers) {
+    peer.link.reset();
+    peer.parked.clear();
+    peer.gone = true;
+  }
+  shared_memory_.reset();
+  local_listener_ = {};
+  tcp_listener_ = {};
+  doorbell_ = Doorbell(Fd{});
+}
+
+void Endpoint::await_notes(Caller& caller) {
+  caller.before_blocking();
+  const auto all_posted = [&] {
+    const Lock lock = acquire(&caller);
+    return hub_.switchboard == nullptr || hub_.switchboard->all_posted();
+  };
+  const Time deadline = Clock::now() + 200ms;
+  while (!all_posted() && Clock::now() < deadline) std::this_thread::sleep_for(100us);
+}
+
+void Endpoint::open(Context& context, std::span<const uint32_t> members, Caller& caller) {
+  const Lock lock = acquire(&caller);
+  for (const uint32_t number : members) context.members.push_back(&hub_.peers.at(number));
+  context.closing = closed_;
+  hub_.contexts[context.id] = &context;
+  supervisor_.adopt(context);
+}
+
+void Endpoint::close(Context& context, bool finish, Caller& caller) {
+  Lock lock = acquire(&caller);
+  if (hub_.context(context.id) != &context || std::exchange(context.closing, true)) return;
+  const auto pending = [&] {
+    std::vector<Operation*> operations;
+    for (Task* task = context.first; task != nullptr; task = task->next) operations.push_back(task);
+    for (Transfer* transfer : messages_.transfers()) {
+      if (transfer->context == &context) operations.push_back(transfer);
+    }
+    return operations;
+  };
+  if (has_work()) progress();
+  for (Operation* operation : pending()) {
+    if (operation->call.kind == Kind::recv &&
+        static_cast<Transfer*>(operation)->stage == Transfer::Stage::unannounced) {
+      supervisor_.cancel(*operation, closed_group());
+    }
+  }
+  if (finish && !pending().empty() && std::ranges::all_of(pending(), &Operation::detached)) {
+    drive_until(lock, caller, Time::max(), [&] { return pending().empty(); });
+  }
+  if (!pending().empty()) {
+    const Failure failure = lost(context, "", {context.rank}, "closed the group during a call");
+    supervisor_.break_group(context, failure, true);
+  }
+  messages_.abandon(context, closed_group());
+  hub_.contexts.erase(context.id);
+  hub_.remember_closed(context);
+  hub_.drop_stale_frames();
+  supervisor_.forget(context);
+  context.scratch = {};
+  after_change();
+}
+
+void Endpoint::abort(Context& context, const std::vector<uint32_t>& ranks, const std::string& what,
+                     Caller& caller) {
+  const Lock lock = acquire(&caller);
+  if (hub_.context(context.id) != &context) return;
+  supervisor_.break_group(context, lost(context, "", ranks, what), true);
+  after_change();
+}
+
+void Endpoint::refuse(Context& context, const std::string& reason, Caller& caller) {
+  const Lock lock = acquire(&caller);
+  if (!context.closing && !context.broken) supervisor_.refuse(context, reason);
+}
+
+void Endpoint::inspect(Caller& caller, const std::function<void(Hub&)>& read) {
+  const Lock lock = acquire(&caller);
+  read(hub_);
+}
+
+void Endpoint::on_socket(uint32_t peer, Fd socket) {
+  const Lock lock = acquire(nullptr);
+  hub_.peers[peer].link = std::make_unique<TcpLink>(std::move(socket));
+  after_change();
+}
+
+void Endpoint::on_neighbour(uint32_t peer, ShmHandles handles) {
+  const Lock lock = acquire(nullptr);
+  try {
+    hub_.peers[peer].link = shared_memory_->attach(neighbours_.at(peer), std::move(handles));
+  } catch (const std::exception& error) {
+    hub_.peers[peer].fault = error.what();
+  }
+  after_change();
+}
+
+void Endpoint::on_note(uint32_t peer, std::span<const std::byte> note) {
+  const std::optional<Note> decoded = Note::decode(note);
+  if (!decoded) return;
+  const Lock lock = acquire(nullptr);
+  supervisor_.on_note(hub_.peers[peer], *decoded);
+  after_change();
+}
+
+void Endpoint::on_gone(uint32_t peer) {
+  const Lock lock = acquire(nullptr);
+  Peer& departed = hub_.peers[peer];
+  departed.gone = true;
+  if (departed.link != nullptr) departed.link->peer_is_gone();
+  after_change();
+}
+
+}  // namespace plait

@@ -1,0 +1,132 @@
+// A process's place in a job. It owns the links, drives all groups, and does the waiting.
+//
+// One lock guards everything. Any waiter advances every group, and a progress thread advances
+// what nobody waits for.
+#pragma once
+
+#include <condition_variable>
+
+#include "engine/supervisor.hpp"
+
+namespace plait {
+
+// The thread that calls the engine.
+class Caller {
+ public:
+  // The call may take a while, so the caller should let go of what other threads need.
+  virtual void before_blocking() {}
+  // Called now and then during a wait, without the engine's lock. True ends the wait.
+  virtual bool is_interrupted(const std::vector<std::string>& /*warnings*/) { return false; }
+
+ protected:
+  ~Caller() = default;
+};
+
+struct PeerCard {
+  std::string label;
+  std::string socket_name;  // empty unless the peer is on this host and memory may be shared
+  std::string ip;           // empty if the peer has no TCP listener
+  uint16_t port;
+};
+
+struct Membership {
+  uint32_t rank;
+  Digest key;
+  std::vector<PeerCard> cards;
+  bool peer_memory;
+  bool crowded;  // ranks outnumber the cores that they may run on
+  bool trace;
+};
+
+class Endpoint final : private Switchboard::Client {
+ public:
+  enum class Outcome : uint8_t { done, out_of_time, interrupted };
+
+  // Opens the listeners. They are answered from `join` on.
+  Endpoint(const std::string& socket_name, const std::string& ip);
+  ~Endpoint();
+  [[nodiscard]] uint16_t port() const { return port_of(tcp_listener_); }
+  void join(const Membership& membership);
+  // Waits, up to `limit`, until what was sent is safe; then lets go of threads and descriptors.
+  void close(Duration limit, Caller& caller);
+  [[nodiscard]] bool inherited_by_fork() const { return generation_ != fork_generation; }
+
+  void open(Context& context, std::span<const uint32_t> members, Caller& caller);
+  // With `finish`, waits for the operations that were started and left. Others are ended.
+  void close(Context& context, bool finish, Caller& caller);
+  // Breaks the group. `what` is what the ranks did, as in "aborted the group".
+  void abort(Context& context, const std::vector<uint32_t>& ranks, const std::string& what,
+             Caller& caller);
+  void refuse(Context& context, const std::string& reason, Caller& caller);
+
+  // Starts an operation, and waits for it unless it is detached. False if it was interrupted.
+  bool run(Operation& operation, Caller& caller);
+  Outcome wait(Operation& operation, std::optional<Duration> limit, Caller& caller);
+  // Advances what can be advanced, unless another thread is at it.
+  void poll();
+  // For a short while, so that a rank that raises and exits has first told the others why.
+  void await_notes(Caller& caller);
+
+  // Calls `read` with the lock held.
+  void inspect(Caller& caller, const std::function<void(Hub&)>& read);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  void on_socket(uint32_t peer, Fd socket) override;
+  void on_neighbour(uint32_t peer, ShmHandles handles) override;
+  void on_note(uint32_t peer, std::span<const std::byte> note) override;
+  void on_gone(uint32_t peer) override;
+
+  Lock acquire(Caller* caller);
+  static Failure closed_group() { return {Failure::Type::usage, "the group is closed", {}}; }
+  [[nodiscard]] bool has_work() const {
+    return !executor_.busy().empty() || messages_.active() || !hub_.backlogged.empty();
+  }
+  bool progress();
+  template <class Done>
+  Outcome drive(Lock& lock, Caller* caller, Time deadline, Done done);
+  template <class Done>
+  Outcome attend(Lock& lock, Caller& caller, Time deadline, Done done);
+  Outcome drive_until(Lock& lock, Caller& caller, Time deadline, const std::function<bool()>& done);
+  void let_others_in(Lock& lock);
+  void yield(Lock& lock);
+  void sleep(Lock& lock, Time until);
+  void rouse();
+  void after_change();
+  void hand_over(bool urgent);
+  void run_progress_thread();
+
+  const uint32_t generation_;
+  Fd local_listener_;
+  Fd tcp_listener_;
+  Doorbell doorbell_;
+  std::unique_ptr<SharedMemory> shared_memory_;
+  std::map<uint32_t, uint32_t> neighbours_;  // each one's position on the host
+  bool crowded_ = false;
+  bool closed_ = false;
+
+  std::mutex mutex_;
+  std::atomic<int> contenders_ = 0;
+  Hub hub_;
+  Executor executor_{hub_};
+  Messages messages_{hub_};
+  Supervisor supervisor_{hub_, executor_, messages_};
+  unsigned passes_without_messages_ = 0;
+
+  // Of the threads that sleep, one polls; the others wait for it to wake.
+  int waiters_ = 0;
+  int followers_ = 0;
+  bool polling_ = false;
+  bool poller_roused_ = false;
+  std::condition_variable poller_woke_;
+
+  std::mutex nap_mutex_;
+  std::condition_variable nap_ended_;
+  std::atomic<bool> unattended_ = false;
+  std::atomic<bool> napping_lightly_ = false;
+  std::atomic<bool> stopping_ = false;
+  std::thread progress_thread_;
+};
+
+}  // namespace plait

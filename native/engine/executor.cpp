@@ -1,0 +1,176 @@
+// The order of things: tasks, phases, slices and lanes. step.cpp runs a single step.
+#include "engine/executor.hpp"
+
+#include <algorithm>
+
+namespace plait {
+namespace {
+
+// All of a block's chunks but the last ones have this length. Long ones start on a cache line.
+size_t chunk_bytes(const Task& task, size_t block_bytes) {
+  const uint32_t parts = task.program->parts;
+  if (parts == 1) return block_bytes;
+  const size_t share = (block_bytes + parts - 1) / parts;
+  if (share >= 1024) return round_up(share, 64);
+  return reduces(task.call.kind) ? round_up(share, task.call.dtype->item_bytes) : share;
+}
+
+}  // namespace
+
+void Executor::enqueue(Task& task) {
+  Context& context = *task.context;
+  task.sequence = context.issued++;
+  if (context.first == nullptr) {
+    context.first = &task;
+    busy_.push_back(&context);
+  } else {
+    context.last->next = &task;
+  }
+  context.last = &task;
+}
+
+bool Executor::progress() {
+  bool moved = false;
+  // Backwards, because a group leaves the list when its last task ends.
+  for (size_t i = busy_.size(); i-- > 0;) moved = advance(*busy_[i]) || moved;
+  return moved;
+}
+
+void Executor::begin(Task& task) {
+  Cursor& cursor = task.context->cursor;
+  const Program& program = *task.program;
+  const Call& call = task.call;
+  cursor.begun = true;
+  cursor.signature = call.signature();
+  if (reduces(call.kind)) cursor.reducer = hub_.kernels->reducer(call.dtype->scalar, call.op);
+  cursor.block_bytes = call.count * call.dtype->item_bytes;
+  cursor.imbalance = 0;
+  if (task.uneven != nullptr) {
+    cursor.imbalance = task.uneven->balance;
+    cursor.block_bytes = 0;
+    for (const auto& offsets : task.uneven->offsets) {
+      for (size_t i = 1; i < offsets.size(); ++i) {
+        cursor.block_bytes = std::max(cursor.block_bytes, offsets[i] - offsets[i - 1]);
+      }
+    }
+  }
+  cursor.chunk_bytes = chunk_bytes(task, cursor.block_bytes);
+  cursor.stream = task.buffers[1].bytes() >= program.stream_from_bytes;
+  if (program.scratch_chunks > 0) {
+    // Rounding can make a chunk of a shorter block up to a line longer.
+    cursor.scratch_stride = round_up(std::min(cursor.chunk_bytes + 64, program.slice_bytes), 64);
+    task.context->scratch.reserve(cursor.scratch_stride * program.scratch_chunks);
+  }
+  begin_slice(task);
+}
+
+void Executor::begin_slice(const Task& task) {
+  Cursor& cursor = task.context->cursor;
+  const auto& phases = task.program->phases;
+  cursor.lanes.assign(cursor.phase < phases.size() ? phases[cursor.phase].size() : 0, {});
+}
+
+bool Executor::advance(Context& context) {
+  Task& task = *context.first;
+  Cursor& cursor = context.cursor;
+  if (task.disputed) return false;
+  if (!cursor.begun) begin(task);
+
+  const uint64_t moves_before = task.moves;
+  if (cursor.phase < task.program->phases.size()) {
+    const Phase& phase = task.program->phases[cursor.phase];
+    bool slice_done = true;
+    for (size_t i = 0; i < phase.size(); ++i) {
+      Cursor::LaneState& lane = cursor.lanes[i];
+      lane.wait = {};
+      while (lane.next < phase[i].size()) {
+        const Time began = hub_.trace ? Clock::now() : Time{};
+        if (!run(task, phase[i][lane.next], lane)) break;
+        if (hub_.trace) {
+          hub_.trace->add({task.call, context.id, began, Clock::now(), static_cast<int>(i),
+                           lane.next, cursor.slice});
+        }
+        ++lane.next;
+        ++task.moves;
+      }
+      if (task.disputed) return false;
+      slice_done = slice_done && lane.next == phase[i].size();
+    }
+    if (!slice_done || !end_slice(task)) return task.moves != moves_before;
+  }
+  std::erase_if(cursor.undelivered,
+                [](const auto& sent) { return sent.first->link->delivered(sent.second); });
+  if (!cursor.undelivered.empty()) return task.moves != moves_before;
+  retire(context, std::nullopt);
+  return true;
+}
+
+// Returns whether that was the last slice of the last phase.
+bool Executor::end_slice(Task& task) {
+  Cursor& cursor = task.context->cursor;
+  const Program& program = *task.program;
+  ++task.moves;
+  if (cursor.imbalance != 0) {
+    task.disputed = true;
+    return false;
+  }
+  const bool last_phase = cursor.phase + 1 == program.phases.size();
+  if (last_phase && task.call.op == Operator::avg && !program.rounds_once) average_slice(task);
+  if (++cursor.slice * program.slice_bytes >= cursor.chunk_bytes) {
+    if (++cursor.phase == program.phases.size()) return true;
+    cursor.slice = 0;
+  }
+  begin_slice(task);
+  return false;
+}
+
+void Executor::average_slice(const Task& task) {
+  const Context& context = *task.context;
+  const View& output = task.buffers[1];
+  const uint32_t terms = task.call.kind == Kind::scan ? context.rank + 1 : context.size();
+  for (uint32_t part = 0; output.bytes() > 0 && part < task.program->parts; ++part) {
+    const auto [offset, bytes] = piece(task, {Buffer::output, 0, part});
+    if (bytes == 0) continue;
+    std::byte* in_place = output.locate(offset, bytes);
+    std::byte* values = in_place != nullptr ? in_place : packed_.reserve(bytes);
+    if (in_place == nullptr) output.pack(offset, bytes, values);
+    context.cursor.reducer({&values, 1, values, nullptr, bytes, terms});
+    if (in_place == nullptr) output.unpack(offset, bytes, values);
+  }
+}
+
+Executor::Piece Executor::piece(const Task& task, const Chunk& chunk) {
+  const Cursor& cursor = task.context->cursor;
+  Piece block{chunk.block * cursor.block_bytes, cursor.block_bytes};
+  size_t stride = cursor.chunk_bytes;
+  if (task.uneven != nullptr) {
+    const auto& offsets = task.uneven->offsets[static_cast<size_t>(chunk.buffer)];
+    block = {offsets[chunk.block], offsets[chunk.block + 1] - offsets[chunk.block]};
+    stride = chunk_bytes(task, block.bytes);
+  }
+  const size_t chunk_end = std::min((chunk.part + 1) * stride, block.bytes);
+  const size_t slice_bytes = task.program->slice_bytes;
+  const size_t start = std::min(chunk.part * stride + cursor.slice * slice_bytes, chunk_end);
+  return {block.offset + start, std::min(slice_bytes, chunk_end - start)};
+}
+
+void Executor::fail_first(Context& context, const Failure& failure) {
+  for (const auto& [peer, ticket] : context.cursor.undelivered) {
+    peer->link->recall(context.id, collective_frame);
+  }
+  context.cursor.undelivered.clear();
+  retire(context, failure);
+  hub_.drop_stale_frames();
+}
+
+void Executor::retire(Context& context, std::optional<Failure> failure) {
+  Task& task = *context.first;
+  context.first = task.next;
+  context.cursor.begun = false;
+  context.cursor.phase = context.cursor.slice = 0;
+  context.cursor.lanes.clear();
+  if (context.first == nullptr) std::erase(busy_, &context);
+  hub_.finish(task, std::move(failure));
+}
+
+}  // namespace plait

@@ -1,0 +1,54 @@
+// Runs the programs of collectives, a slice at a time, and never blocks.
+#pragma once
+
+#include "engine/hub.hpp"
+
+namespace plait {
+
+class Executor {
+ public:
+  explicit Executor(Hub& hub) : hub_(hub) {}
+
+  // Groups that have a task.
+  [[nodiscard]] const std::vector<Context*>& busy() const { return busy_; }
+
+  void enqueue(Task& task);
+  // Takes each group's first task as far as it can go within one slice.
+  bool progress();
+  bool advance(Context& context);
+  // Ends the group's first task. Once it has, no peer uses the task's buffers.
+  void fail_first(Context& context, const Failure& failure);
+
+ private:
+  struct Piece {
+    size_t offset;
+    size_t bytes;
+  };
+
+  void begin(Task& task);
+  static void begin_slice(const Task& task);
+  bool end_slice(Task& task);
+  void retire(Context& context, std::optional<Failure> failure);
+
+  static Piece piece(const Task& task, const Chunk& chunk);
+  static std::byte* locate(const Task& task, const Chunk& chunk, Piece piece);
+
+  bool run(Task& task, const Step& step, Cursor::LaneState& lane);
+  bool gather_frames(Task& task, const Step& step, size_t bytes, Wait& wait);
+  bool load_frames(const Task& task, const Step& step, Cursor::LaneState& lane);
+  void consume_frames(const Task& task, const Step& step);
+  bool forward(Task& task, const Step& step, size_t bytes, Cursor::LaneState& lane);
+  void evaluate(const Task& task, const Step& step, bool landed, std::byte* message);
+  void average_slice(const Task& task);
+
+  Hub& hub_;
+  std::vector<Context*> busy_;
+
+  // Good for one step only.
+  std::vector<const Frame*> frames_;  // by source; null for a local one
+  std::vector<const std::byte*> operands_;
+  Workspace packed_;
+  Workspace message_;
+};
+
+}  // namespace plait

@@ -1,0 +1,229 @@
+// One step on one slice: take the sources, combine them, store the result and send it.
+#include <algorithm>
+
+#include "engine/executor.hpp"
+
+namespace plait {
+namespace {
+
+Peer& peer_at(const Task& task, Channel channel) { return *task.context->members[channel.rank]; }
+
+const View& view_of(const Task& task, const Chunk& chunk) {
+  return task.buffers[static_cast<size_t>(chunk.buffer)];
+}
+
+}  // namespace
+
+// Null if the piece is strided.
+std::byte* Executor::locate(const Task& task, const Chunk& chunk, Piece piece) {
+  if (chunk.buffer != Buffer::scratch)
+    return view_of(task, chunk).locate(piece.offset, piece.bytes);
+  return task.context->scratch.data() + chunk.block * task.context->cursor.scratch_stride;
+}
+
+bool Executor::run(Task& task, const Step& step, Cursor::LaneState& lane) {
+  const Cursor& cursor = task.context->cursor;
+  for (const Position& earlier : step.after) {
+    if (cursor.lanes[earlier.lane].next <= earlier.step) return false;
+  }
+  size_t bytes = 0;
+  for (const Chunk& chunk : step.like) bytes += piece(task, chunk).bytes;
+  // The first slice carries the signature, so it is sent even if it is empty.
+  if (bytes == 0 && cursor.slice > 0) return true;
+
+  if (!lane.landed &&
+      !(gather_frames(task, step, bytes, lane.wait) && load_frames(task, step, lane))) {
+    return false;
+  }
+  if (!step.to.empty()) {
+    if (!forward(task, step, bytes, lane)) return false;
+  } else if (!lane.landed) {
+    evaluate(task, step, false, nullptr);
+  }
+  if (!std::exchange(lane.landed, false)) consume_frames(task, step);
+  return true;
+}
+
+bool Executor::gather_frames(Task& task, const Step& step, size_t bytes, Wait& wait) {
+  if (frames_.size() < step.sources.size()) {
+    frames_.resize(step.sources.size());
+    operands_.resize(step.sources.size());
+  }
+  // Looking for one frame may move another that was found before.
+  for (uint64_t set_aside = ~hub_.frames_set_aside;
+       std::exchange(set_aside, hub_.frames_set_aside) != hub_.frames_set_aside;) {
+    for (size_t i = 0; i < step.sources.size(); ++i) {
+      const Source& source = step.sources[i];
+      frames_[i] = nullptr;
+      if (!source.chunks.empty()) continue;
+      Peer& peer = peer_at(task, source.from);
+      const Frame* frame = frames_[i] = hub_.find(peer, task, source.from.number);
+      if (frame == nullptr) {
+        wait = {&peer, Wait::For::frame};
+        return false;
+      }
+      if (frame->header.signature != task.context->cursor.signature ||
+          frame->header.bytes != bytes) {
+        task.disputed = true;
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+bool Executor::load_frames(const Task& task, const Step& step, Cursor::LaneState& lane) {
+  for (size_t i = 0; i < step.sources.size(); ++i) {
+    if (frames_[i] == nullptr || frames_[i]->data != nullptr) continue;
+    Peer& peer = peer_at(task, step.sources[i].from);
+    std::byte* place = nullptr;
+    if (step.sources.size() == 1 && step.into.size() == 1) {
+      const Chunk& into = step.into.front();
+      place = locate(task, into, into.buffer == Buffer::scratch ? Piece{} : piece(task, into));
+    }
+    if (!(place != nullptr ? peer.link->fetch(place) : peer.link->load())) {
+      lane.wait = {&peer, Wait::For::frame};
+      return false;
+    }
+    if (place != nullptr) {
+      consume_frames(task, step);
+      lane.landed = true;
+    }
+  }
+  return true;
+}
+
+void Executor::consume_frames(const Task& task, const Step& step) {
+  Context& context = *task.context;
+  for (size_t i = 0; i < step.sources.size(); ++i) {
+    if (frames_[i] == nullptr) continue;
+    Peer& peer = peer_at(task, step.sources[i].from);
+    context.cursor.imbalance += frames_[i]->header.amount;
+    context.traffic.received[static_cast<size_t>(peer.link->transport)] += frames_[i]->header.bytes;
+    Hub::consume(peer, frames_[i]);
+  }
+}
+
+bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneState& lane) {
+  Context& context = *task.context;
+  Cursor& cursor = context.cursor;
+  FrameHeader header{
+      .context = context.id,
+      .signature = cursor.signature,
+      .amount = task.uneven != nullptr && cursor.slice == 0 ? task.uneven->balance : 0,
+      .sequence = task.sequence,
+      .slice = cursor.slice,
+      .bytes = static_cast<uint32_t>(bytes),
+      .kind = collective_frame,
+      .channel = 0};
+
+  // The message may already lie, in one piece, in the source or in the place that it is stored to.
+  const bool from_source = !lane.landed && step.sources.size() == 1 && frames_[0] == nullptr;
+  const std::vector<Chunk>& home = from_source ? step.sources[0].chunks : step.into;
+  const std::byte* message = nullptr;
+  bool may_lend = false;
+  if (home.size() == 1) {
+    const bool in_scratch = home[0].buffer == Buffer::scratch;
+    message = locate(task, home[0], in_scratch ? Piece{} : piece(task, home[0]));
+    may_lend = message != nullptr && !in_scratch && bytes >= task.program->lend_from_bytes;
+  }
+
+  Peer* stager = nullptr;
+  for (const Channel& channel : step.to) {
+    Peer& peer = peer_at(task, channel);
+    header.channel = channel.number;
+    const Link* link = hub_.link_with_room(peer, header);
+    if (link == nullptr && lane.wait.peer == nullptr) lane.wait = {&peer, Wait::For::room};
+    if (link != nullptr && link->stages(may_lend)) stager = &peer;
+  }
+  if (lane.wait.peer != nullptr) return false;
+
+  std::byte* assembled = nullptr;
+  if (stager != nullptr) {
+    Staging staging = step.to.size() > 1 ? Staging::many_readers : Staging::one_reader;
+    if (staging == Staging::one_reader && !lane.landed && step.sources.size() > 1) {
+      const auto frames = std::span(frames_).first(step.sources.size());
+      const Frame* head = stager->link->peek();
+      if (head != nullptr && std::ranges::count(frames, head) > 0)
+        staging = Staging::over_head_frame;
+    }
+    message = assembled = stager->link->stage(bytes, staging);
+    if (assembled == nullptr) {
+      lane.wait = {stager, Wait::For::room};
+      return false;
+    }
+  } else if (message == nullptr) {
+    message = assembled = message_.reserve(bytes);
+  }
+
+  // If the peers read the source, they can do so while this rank makes its own copy.
+  const bool send_first = from_source && assembled == nullptr;
+  if (!send_first) evaluate(task, step, lane.landed, assembled);
+  for (const Channel& channel : step.to) {
+    Peer& peer = peer_at(task, channel);
+    header.channel = channel.number;
+    context.traffic.sent[static_cast<size_t>(peer.link->transport)] += bytes;
+    if (const Ticket ticket = hub_.send(*peer.link, header, message); ticket != 0) {
+      std::erase_if(cursor.undelivered, [&](const auto& sent) { return sent.first == &peer; });
+      cursor.undelivered.emplace_back(&peer, ticket);
+    }
+  }
+  if (send_first && !step.into.empty()) evaluate(task, step, false, nullptr);
+  return true;
+}
+
+// Writes the step's result to its place, if it has one, and to `message`, if that is not null.
+void Executor::evaluate(const Task& task, const Step& step, bool landed, std::byte* message) {
+  const Cursor& cursor = task.context->cursor;
+  const size_t operands = landed ? 1 : step.sources.size();
+  size_t at = 0;
+  for (size_t index = 0; index < step.like.size(); ++index) {
+    const size_t bytes = piece(task, step.like[index]).bytes;
+    if (bytes == 0) continue;
+    const auto piece_of = [&](const Chunk& chunk) {
+      return chunk.buffer == Buffer::scratch ? Piece{0, bytes} : piece(task, chunk);
+    };
+    const auto packing_room = [&](size_t slot) {
+      return packed_.reserve((operands + 1) * round_up(bytes, 64)) + slot * round_up(bytes, 64);
+    };
+
+    for (size_t i = 0; i < operands; ++i) {
+      if (!landed && frames_[i] != nullptr) {
+        operands_[i] = frames_[i]->data + at;
+        continue;
+      }
+      const Chunk& chunk = landed ? step.into[index] : step.sources[i].chunks[index];
+      const Piece from = piece_of(chunk);
+      operands_[i] = locate(task, chunk, from);
+      if (operands_[i] == nullptr) {
+        std::byte* packed = packing_room(i);
+        view_of(task, chunk).pack(from.offset, bytes, packed);
+        operands_[i] = packed;
+      }
+    }
+
+    const Chunk* into = landed || step.into.empty() ? nullptr : &step.into[index];
+    const Piece to = into != nullptr ? piece_of(*into) : Piece{};
+    std::byte* place = into != nullptr ? locate(task, *into, to) : nullptr;
+    const bool strided = into != nullptr && place == nullptr;
+    std::byte* sent = message != nullptr ? message + at : nullptr;
+    const std::byte* result = operands_[0];
+    if (operands > 1) {
+      std::byte* first = place != nullptr ? place : std::exchange(sent, nullptr);
+      if (first == nullptr) first = packing_room(operands);
+      const bool averages = task.call.op == Operator::avg && task.program->rounds_once;
+      cursor.reducer({operands_.data(), operands, first, sent, bytes,
+                      averages ? static_cast<uint32_t>(operands) : 1});
+      result = first;
+    } else if (place != nullptr && place != result) {
+      hub_.kernels->copy(place, sent, result, bytes,
+                         cursor.stream && into->buffer == Buffer::output);
+    } else if (sent != nullptr) {
+      hub_.kernels->copy(sent, nullptr, result, bytes, false);
+    }
+    if (strided) view_of(task, *into).unpack(to.offset, bytes, result);
+    at += bytes;
+  }
+}
+
+}  // namespace plait

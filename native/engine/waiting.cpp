@@ -1,0 +1,278 @@
+// Running operations and waiting for them: spin, then yield, then sleep.
+#include <poll.h>
+#include <sched.h>
+
+#include <algorithm>
+
+#include "engine/endpoint.hpp"
+
+namespace plait {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Up to this size a call is over before giving way to other threads could pay.
+constexpr size_t brief_bytes = size_t{64} << 10;
+constexpr unsigned passes_between_clock_reads = 32;
+constexpr Duration yield_after = 30us;
+constexpr Duration sleep_after = 1ms;
+// The progress thread shares its core with the application.
+constexpr Duration progress_thread_sleeps_after = 30us;
+constexpr Duration review_gap = 10ms;
+constexpr Duration interrupt_check_gap = 50ms;
+constexpr Duration light_nap = 1ms;
+constexpr int light_naps = 50;
+
+size_t bytes_of(const Operation& operation) {
+  if (operation.call.kind >= Kind::send)
+    return static_cast<const Transfer&>(operation).buffer.bytes();
+  const auto& buffers = static_cast<const Task&>(operation).buffers;
+  return std::max(buffers[0].bytes(), buffers[1].bytes());
+}
+
+}  // namespace
+
+Endpoint::Lock Endpoint::acquire(Caller* caller) {
+  Lock lock(mutex_, std::try_to_lock);
+  if (!lock) [[unlikely]] {
+    if (caller != nullptr) caller->before_blocking();
+    ++contenders_;
+    lock.lock();
+    --contenders_;
+  }
+  return lock;
+}
+
+// A mutex is not fair, and a waiter that spins would win it back every time.
+void Endpoint::let_others_in(Lock& lock) {
+  lock.unlock();
+  for (int tries = 0; contenders_.load(std::memory_order_relaxed) > 0 && tries < 1000; ++tries) {
+    sched_yield();
+  }
+  lock = acquire(nullptr);
+}
+
+bool Endpoint::progress() {
+  bool moved = !hub_.backlogged.empty() && hub_.flush();
+  moved = executor_.progress() || moved;
+  // While collectives move, their frames are left to them and not set aside in search of messages.
+  if (messages_.active() && (!moved || ++passes_without_messages_ % 16 == 0)) {
+    moved = messages_.progress() || moved;
+  }
+  if (shared_memory_) shared_memory_->wake_neighbours();
+  if (moved && (polling_ || followers_ > 0)) rouse();
+  return moved;
+}
+
+// What the sleepers wait for may have come, or be something else now.
+void Endpoint::rouse() {
+  if (polling_ && !std::exchange(poller_roused_, true)) doorbell_.ring();
+  if (followers_ > 0) poller_woke_.notify_all();
+}
+
+void Endpoint::after_change() {
+  if (shared_memory_) shared_memory_->wake_neighbours();
+  rouse();
+  hand_over(true);
+}
+
+void Endpoint::yield(Lock& lock) {
+  const Link* awaited = nullptr;
+  if (executor_.busy().size() == 1 && !messages_.active()) {
+    int waiting_lanes = 0;
+    for (const auto& lane : executor_.busy().front()->cursor.lanes) {
+      if (lane.wait.peer == nullptr) continue;
+      const bool for_frame = ++waiting_lanes == 1 && lane.wait.what == Wait::For::frame;
+      awaited = for_frame ? lane.wait.peer->link.get() : nullptr;
+    }
+  }
+  if (shared_memory_) shared_memory_->set_awaited(awaited);
+  lock.unlock();
+  sched_yield();
+  lock = acquire(nullptr);
+  if (shared_memory_) shared_memory_->set_awaited(nullptr);
+}
+
+void Endpoint::sleep(Lock& lock, Time until) {
+  if (polling_) {
+    ++followers_;
+    poller_woke_.wait_until(lock, until);
+    --followers_;
+    return;
+  }
+  const uint64_t finished_before = hub_.operations_finished;
+  if (shared_memory_) shared_memory_->set_asleep(true);
+  if (!progress() && hub_.operations_finished == finished_before) {
+    std::vector<pollfd> polled{{doorbell_.fd(), POLLIN, 0}};
+    for (const Peer& peer : hub_.peers) {
+      if (peer.link == nullptr) continue;
+      if (const auto interest = peer.link->take_interest()) polled.push_back(*interest);
+    }
+    const auto patience = std::chrono::nanoseconds(std::max(until - Clock::now(), Duration{}));
+    const timespec limit{patience / 1s, (patience % 1s).count()};
+    polling_ = true;
+    poller_roused_ = false;
+    lock.unlock();
+    ppoll(polled.data(), polled.size(), &limit, nullptr);
+    lock = acquire(nullptr);
+    if (polled[0].revents != 0) doorbell_.clear();
+    polling_ = false;
+    rouse();
+  }
+  if (shared_memory_) shared_memory_->set_asleep(false);
+}
+
+// Without a caller, this is the progress thread.
+template <class Done>
+Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, Done done) {
+  const Duration patience = caller != nullptr ? sleep_after : progress_thread_sleeps_after;
+  Time idle_since;
+  Time reviewed;
+  Time checked;
+  bool moved_lately = true;
+  bool spun = false;
+  for (unsigned pass = 1;; ++pass) {
+    const bool moved = progress();
+    if (done()) return Outcome::done;
+    moved_lately = moved_lately || moved;
+    if (contenders_.load(std::memory_order_relaxed) > 0) {
+      if (caller != nullptr) caller->before_blocking();
+      let_others_in(lock);
+      continue;
+    }
+    const bool core_is_wanted =
+        !moved && crowded_ && (shared_memory_ == nullptr || shared_memory_->core_is_wanted());
+    if (!core_is_wanted && (!spun || moved) && pass % passes_between_clock_reads != 0) continue;
+
+    if (caller != nullptr) caller->before_blocking();
+    const Time now = Clock::now();
+    if (checked == Time{}) reviewed = checked = now;
+    if (std::exchange(moved_lately, false)) idle_since = now;
+    if (now >= deadline) return Outcome::out_of_time;
+    spun = now - idle_since >= yield_after;
+    const bool tired = now - idle_since >= patience;
+
+    Time wake_at =
+        std::min(deadline, caller != nullptr ? checked + interrupt_check_gap : Time::max());
+    if (tired || now - reviewed >= review_gap) {
+      wake_at = std::min(wake_at, supervisor_.review(reviewed = now));
+      if (shared_memory_) shared_memory_->wake_neighbours();
+      if (wake_at <= now) rouse();
+      if (done()) return Outcome::done;
+    }
+    if (tired) {
+      if (wake_at > now) sleep(lock, wake_at);
+    } else if (core_is_wanted || spun) {
+      yield(lock);
+    }
+    if (caller != nullptr && now - checked >= interrupt_check_gap) {
+      checked = now;
+      const std::vector<std::string> warnings = std::exchange(supervisor_.warnings, {});
+      lock.unlock();
+      const bool interrupted = caller->is_interrupted(warnings);
+      lock = acquire(nullptr);
+      if (interrupted) return Outcome::interrupted;
+    }
+  }
+}
+
+template <class Done>
+Endpoint::Outcome Endpoint::attend(Lock& lock, Caller& caller, Time deadline, Done done) {
+  ++waiters_;
+  unattended_.store(false, std::memory_order_relaxed);
+  if (polling_ || followers_ > 0) rouse();
+  const Outcome outcome = drive(lock, &caller, deadline, done);
+  --waiters_;
+  if (has_work()) hand_over(!executor_.busy().empty() || !hub_.backlogged.empty());
+  return outcome;
+}
+
+Endpoint::Outcome Endpoint::drive_until(Lock& lock, Caller& caller, Time deadline,
+                                        const std::function<bool()>& done) {
+  return attend(lock, caller, deadline, done);
+}
+
+bool Endpoint::run(Operation& operation, Caller& caller) {
+  const bool brief = bytes_of(operation) <= brief_bytes;
+  if (!brief && !operation.detached) caller.before_blocking();
+  Lock lock = acquire(&caller);
+  Context& context = *operation.context;
+  if (hub_.trace) operation.traced_since = Clock::now();
+  if (context.closing || context.broken) [[unlikely]] {
+    hub_.finish(operation, context.closing ? closed_group() : context.broken);
+    return true;
+  }
+  ++context.calls;
+  supervisor_.record(operation);
+  if (operation.call.kind < Kind::send) {
+    context.last_algorithm = operation.call.algorithm;
+    executor_.enqueue(static_cast<Task&>(operation));
+  } else {
+    messages_.start(static_cast<Transfer&>(operation));
+  }
+
+  if (operation.detached) {
+    if (brief || operation.call.kind >= Kind::send) progress();
+    rouse();
+    hand_over(!brief);
+    return true;
+  }
+  const auto done = [&] { return operation.done.load(std::memory_order_relaxed); };
+  if (attend(lock, caller, Time::max(), done) == Outcome::done) return true;
+  if (!done()) {
+    supervisor_.cancel(operation, lost(context, "", {context.rank}, "was interrupted in a call"));
+    after_change();
+  }
+  return false;
+}
+
+Endpoint::Outcome Endpoint::wait(Operation& operation, std::optional<Duration> limit,
+                                 Caller& caller) {
+  if (bytes_of(operation) > brief_bytes) caller.before_blocking();
+  Lock lock = acquire(&caller);
+  const auto done = [&] { return operation.done.load(std::memory_order_relaxed); };
+  if (done()) return Outcome::done;
+  operation.awaited = true;
+  return attend(lock, caller, limit ? Clock::now() + *limit : Time::max(), done);
+}
+
+void Endpoint::poll() {
+  if (const Lock lock(mutex_, std::try_to_lock); lock && has_work()) progress();
+}
+
+// A thread that naps lightly finds the work by itself, which spares a small call the wake-up.
+void Endpoint::hand_over(bool urgent) {
+  if (waiters_ > 0 || closed_ || !has_work()) return;
+  unattended_ = true;
+  if (!progress_thread_.joinable()) {
+    progress_thread_ = start_thread("plait-progress", [this] { run_progress_thread(); });
+  } else if (urgent || !napping_lightly_) {
+    {
+      const std::scoped_lock nap_lock(nap_mutex_);
+    }
+    nap_ended_.notify_one();
+  }
+}
+
+void Endpoint::run_progress_thread() {
+  int naps_left = 0;
+  while (!stopping_) {
+    if (unattended_.exchange(false)) {
+      Lock lock = acquire(nullptr);
+      const auto relieved = [this] { return waiters_ > 0 || stopping_ || !has_work(); };
+      if (!relieved()) drive(lock, nullptr, Time::max(), relieved);
+      naps_left = light_naps;
+    }
+    Lock nap_lock(nap_mutex_);
+    napping_lightly_ = naps_left > 0;
+    if (unattended_ || stopping_) continue;
+    if (naps_left-- > 0) {
+      nap_ended_.wait_for(nap_lock, light_nap);
+    } else {
+      nap_ended_.wait(nap_lock);
+      naps_left = light_naps;
+    }
+  }
+}
+
+}  // namespace plait

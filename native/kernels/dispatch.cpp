@@ -1,0 +1,29 @@
+#include <vector>
+
+#include "kernels/kernels.hpp"
+
+namespace plait {
+
+extern const Kernels portable_kernels;
+#ifdef __x86_64__
+extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
+#endif
+
+std::span<const Kernels* const> supported_kernels() {
+  static const auto* const supported = [] {
+    auto* found = new std::vector<const Kernels*>;  // never freed: threads may outlive `main`
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+      found->push_back(&avx512_kernels);
+    }
+    if (__builtin_cpu_supports("avx2")) found->push_back(&avx2_kernels);
+#endif
+    found->push_back(&portable_kernels);
+    return found;
+  }();
+  return *supported;
+}
+
+}  // namespace plait

@@ -1,0 +1,55 @@
+// The loops that touch every byte, compiled once for each vector width and chosen at run time.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace plait {
+
+enum class Scalar : uint8_t {
+  boolean,
+  int8,
+  int16,
+  int32,
+  int64,
+  uint8,
+  uint16,
+  uint32,
+  uint64,
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  complex64,
+  complex128,
+  opaque,  // can be moved but not reduced
+};
+
+enum class Operator : uint8_t { sum, prod, min, max, avg, band, bor, bxor };
+
+// Combines the sources from left to right. Half precision is widened to float32 and rounded once.
+// No pointer need be aligned, and a destination may be one of the sources.
+struct Reduction {
+  const std::byte* const* sources;
+  size_t operands;
+  std::byte* into;
+  std::byte* also;  // a second destination, or null
+  size_t bytes;
+  uint32_t divisor;
+};
+
+using Reducer = void (*)(const Reduction&);
+
+struct Kernels {
+  const char* name;
+  // Null where the operator is not defined for the type.
+  Reducer (*reducer)(Scalar, Operator);
+  // Copies to `into` and, unless null, to `also`. With `stream`, `into` bypasses the cache.
+  void (*copy)(std::byte* into, std::byte* also, const std::byte* from, size_t bytes, bool stream);
+};
+
+// Those that this processor can run, fastest first.
+std::span<const Kernels* const> supported_kernels();
+
+}  // namespace plait

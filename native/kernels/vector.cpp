@@ -1,0 +1,218 @@
+// Compiled once for each instruction set, which PLAIT_KERNELS names.
+#include <type_traits>
+
+#include "kernels/kernels.hpp"
+#include "kernels/lanes.hpp"
+
+namespace plait {
+namespace {
+
+constexpr size_t unroll = 4;
+
+template <Operator op, class V>
+V combine(V a, V b) {
+  if constexpr (op == Operator::sum) return a + b;
+  if constexpr (op == Operator::prod) return a * b;
+  // The comparison is false if `b` is NaN, and `a != a` keeps a NaN in `a`.
+  if constexpr (op == Operator::min) return (a < b) | (a != a) ? a : b;
+  if constexpr (op == Operator::max) return (a > b) | (a != a) ? a : b;
+  if constexpr (op == Operator::band) return a & b;
+  if constexpr (op == Operator::bor) return a | b;
+  if constexpr (op == Operator::bxor) return a ^ b;
+}
+
+// Reduces `Count` vectors of `N` elements at a time from `at` on, and returns where it stopped.
+template <class Type, Operator op, size_t N, size_t Count>
+size_t reduce_from(const Reduction job, size_t at) {
+  using Stored = Vector<typename Type::Stored, N>;
+  using Wide = typename Type::Wide;
+  constexpr size_t stride = sizeof(Stored);
+  for (; at + Count * stride <= job.bytes; at += Count * stride) {
+    Vector<Wide, N> totals[Count];
+    const std::byte* from = job.sources[0] + at;
+#pragma GCC unroll 4
+    for (size_t i = 0; i < Count; ++i) {
+      totals[i] = Type::template widen<N>(read<Stored>(from + i * stride));
+    }
+    for (size_t operand = 1; operand < job.operands; ++operand) {
+      from = job.sources[operand] + at;
+#pragma GCC unroll 4
+      for (size_t i = 0; i < Count; ++i) {
+        totals[i] =
+            combine<op>(totals[i], Type::template widen<N>(read<Stored>(from + i * stride)));
+      }
+    }
+    if constexpr (op == Operator::sum && std::is_floating_point_v<Wide>) {
+      if (job.divisor > 1) {
+#pragma GCC unroll 4
+        for (auto& total : totals) total /= static_cast<Wide>(job.divisor);
+      }
+    }
+#pragma GCC unroll 4
+    for (size_t i = 0; i < Count; ++i) {
+      const Stored result = Type::template narrow<N>(totals[i]);
+      write(job.into + at + i * stride, result);
+      if (job.also != nullptr) write(job.also + at + i * stride, result);
+    }
+  }
+  return at;
+}
+
+template <class Type, Operator op>
+void reduce(const Reduction& job) {
+  constexpr size_t lanes = vector_bytes / sizeof(typename Type::Wide);
+  size_t at = 0;
+  if (job.bytes >= vector_bytes) {
+    at = reduce_from<Type, op, lanes, unroll>(job, at);
+    at = reduce_from<Type, op, lanes, 1>(job, at);
+  }
+  reduce_from<Type, op, 1, 1>(job, at);
+}
+
+template <class T>
+struct Complex {
+  T real, imaginary;
+
+  [[nodiscard]] bool is_nan() const { return real != real || imaginary != imaginary; }
+  // Lexicographic, as in NumPy.
+  bool operator<(const Complex& other) const {
+    return real < other.real || (real == other.real && imaginary < other.imaginary);
+  }
+};
+
+template <class T, Operator op>
+void reduce_complex(const Reduction& job) {
+  for (size_t at = 0; at < job.bytes; at += sizeof(Complex<T>)) {
+    auto a = read<Complex<T>>(job.sources[0] + at);
+    for (size_t operand = 1; operand < job.operands; ++operand) {
+      const auto b = read<Complex<T>>(job.sources[operand] + at);
+      if constexpr (op == Operator::prod) {
+        a = {a.real * b.real - a.imaginary * b.imaginary,
+             a.real * b.imaginary + a.imaginary * b.real};
+      } else if (!a.is_nan() && (b.is_nan() || (op == Operator::min ? b < a : a < b))) {
+        a = b;
+      }
+    }
+    write(job.into + at, a);
+    if (job.also != nullptr) write(job.also + at, a);
+  }
+}
+
+template <class Type>
+Reducer for_floats(Operator op) {
+  switch (op) {
+    case Operator::sum:
+    case Operator::avg: return reduce<Type, Operator::sum>;
+    case Operator::prod: return reduce<Type, Operator::prod>;
+    case Operator::min: return reduce<Type, Operator::min>;
+    case Operator::max: return reduce<Type, Operator::max>;
+    default: return nullptr;
+  }
+}
+
+template <class T>
+Reducer for_complex(Operator op) {
+  switch (op) {
+    case Operator::prod: return reduce_complex<T, Operator::prod>;
+    case Operator::min: return reduce_complex<T, Operator::min>;
+    case Operator::max: return reduce_complex<T, Operator::max>;
+    default: return for_floats<Plain<T>>(op);
+  }
+}
+
+template <class T>
+Reducer for_integers(Operator op) {
+  using Wrapping = Plain<std::make_unsigned_t<T>>;
+  switch (op) {
+    case Operator::sum: return reduce<Wrapping, Operator::sum>;
+    case Operator::prod: return reduce<Wrapping, Operator::prod>;
+    case Operator::min: return reduce<Plain<T>, Operator::min>;
+    case Operator::max: return reduce<Plain<T>, Operator::max>;
+    case Operator::band: return reduce<Wrapping, Operator::band>;
+    case Operator::bor: return reduce<Wrapping, Operator::bor>;
+    case Operator::bxor: return reduce<Wrapping, Operator::bxor>;
+    default: return nullptr;
+  }
+}
+
+Reducer for_booleans(Operator op) {
+  switch (op) {
+    case Operator::sum:
+    case Operator::max:
+    case Operator::bor: return reduce<Boolean, Operator::bor>;
+    case Operator::prod:
+    case Operator::min:
+    case Operator::band: return reduce<Boolean, Operator::band>;
+    case Operator::bxor: return reduce<Boolean, Operator::bxor>;
+    default: return nullptr;
+  }
+}
+
+Reducer reducer(Scalar scalar, Operator op) {
+  switch (scalar) {
+    case Scalar::boolean: return for_booleans(op);
+    case Scalar::int8: return for_integers<int8_t>(op);
+    case Scalar::int16: return for_integers<int16_t>(op);
+    case Scalar::int32: return for_integers<int32_t>(op);
+    case Scalar::int64: return for_integers<int64_t>(op);
+    case Scalar::uint8: return for_integers<uint8_t>(op);
+    case Scalar::uint16: return for_integers<uint16_t>(op);
+    case Scalar::uint32: return for_integers<uint32_t>(op);
+    case Scalar::uint64: return for_integers<uint64_t>(op);
+    case Scalar::float16: return for_floats<Float16>(op);
+    case Scalar::bfloat16: return for_floats<BFloat16>(op);
+    case Scalar::float32: return for_floats<Plain<float>>(op);
+    case Scalar::float64: return for_floats<Plain<double>>(op);
+    case Scalar::complex64: return for_complex<float>(op);
+    case Scalar::complex128: return for_complex<double>(op);
+    default: return nullptr;
+  }
+}
+
+using Line = Vector<long long, vector_bytes / sizeof(long long)>;
+
+void write_past_cache(std::byte* into, Line value) {
+#ifdef __AVX512F__
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(into), value);
+#elif defined(__AVX2__)
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(into), value);
+#elif defined(__x86_64__)
+  _mm_stream_si128(reinterpret_cast<__m128i*>(into), value);
+#else
+  write(into, value);
+#endif
+}
+
+void copy_bytes(std::byte* into, std::byte* also, const std::byte* from, size_t begin, size_t end) {
+  std::memcpy(into + begin, from + begin, end - begin);
+  if (also != nullptr) std::memcpy(also + begin, from + begin, end - begin);
+}
+
+void copy(std::byte* into, std::byte* also, const std::byte* from, size_t bytes, bool stream) {
+  constexpr size_t line = 64;
+  if (bytes < 32 * line || (also == nullptr && !stream)) {
+    copy_bytes(into, also, from, 0, bytes);
+    return;
+  }
+  size_t at = -reinterpret_cast<uintptr_t>(into) % line;
+  copy_bytes(into, also, from, 0, at);
+  for (; at + line <= bytes; at += line) {
+#pragma GCC unroll 4
+    for (size_t i = at; i < at + line; i += sizeof(Line)) {
+      const auto value = read<Line>(from + i);
+      stream ? write_past_cache(into + i, value) : write(into + i, value);
+      if (also != nullptr) write(also + i, value);
+    }
+  }
+  copy_bytes(into, also, from, at, bytes);
+#ifdef __x86_64__
+  if (stream) _mm_sfence();
+#endif
+}
+
+}  // namespace
+
+extern const Kernels PLAIT_KERNELS;
+const Kernels PLAIT_KERNELS{PLAIT_KERNELS_NAME, reducer, copy};
+
+}  // namespace plait

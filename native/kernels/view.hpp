@@ -1,0 +1,52 @@
+// Any number of strided arrays, addressed as one run of bytes in their logical order.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace plait {
+
+class View {
+ public:
+  struct Axis {
+    size_t extent;
+    ptrdiff_t stride;
+  };
+  static constexpr size_t max_axes = 64;
+
+  View() = default;
+  View(std::byte* data, size_t bytes) : flat_(data), bytes_(bytes) {}
+
+  // Appends an array whose outermost axis comes first.
+  void append(std::byte* data, size_t item_bytes, std::span<const Axis> axes);
+
+  [[nodiscard]] size_t bytes() const { return bytes_; }
+
+  // The address of a range, or null if its bytes are not adjacent in memory.
+  [[nodiscard]] std::byte* locate(size_t offset, size_t bytes) const {
+    return flat_ != nullptr ? flat_ + offset : locate_in_boxes(offset, bytes);
+  }
+  void pack(size_t offset, size_t bytes, std::byte* into) const;
+  void unpack(size_t offset, size_t bytes, const std::byte* from) const;
+
+ private:
+  struct Box {
+    size_t start;
+    size_t bytes;
+    std::byte* data;
+    size_t run_bytes;        // of the innermost stretch without gaps
+    std::vector<Axis> axes;  // innermost first, counting runs
+  };
+
+  [[nodiscard]] const Box& box_at(size_t offset) const;
+  [[nodiscard]] std::byte* locate_in_boxes(size_t offset, size_t bytes) const;
+  template <class Move>
+  void for_each_row(size_t offset, size_t bytes, Move move) const;
+
+  std::byte* flat_ = nullptr;
+  size_t bytes_ = 0;
+  std::vector<Box> boxes_;
+};
+
+}  // namespace plait

@@ -1,0 +1,140 @@
+#include "transport/sockets.hpp"
+
+#include <arpa/inet.h>
+#include <netinet/tcp.h>
+#include <sys/un.h>
+
+#include <cerrno>
+#include <cstring>
+#include <stdexcept>
+
+namespace plait {
+namespace {
+
+constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+Fd open_socket(const SocketAddress& address) {
+  Fd opened =
+      Fd::open([&] { return socket(address.storage.ss_family, SOCK_STREAM | socket_flags, 0); });
+  if (opened && address.storage.ss_family != AF_UNIX) {
+    const int on = 1;  // accepted sockets inherit it
+    setsockopt(opened.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  }
+  return opened;
+}
+
+const sockaddr* generic(const SocketAddress& address) {
+  return reinterpret_cast<const sockaddr*>(&address.storage);
+}
+
+template <class Specific>
+SocketAddress wrap(const Specific& specific, size_t length = sizeof(Specific)) {
+  SocketAddress address;
+  std::memcpy(&address.storage, &specific, sizeof specific);
+  address.length = static_cast<socklen_t>(length);
+  return address;
+}
+
+struct HandleMessage {
+  static constexpr size_t handle_bytes = std::tuple_size_v<Handles> * sizeof(int);
+
+  explicit HandleMessage(std::span<const std::byte> bytes)
+      : part{const_cast<std::byte*>(bytes.data()), bytes.size()} {
+    header.msg_iov = &part;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+
+  iovec part;
+  msghdr header{};
+  alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(handle_bytes)> control{};
+};
+
+}  // namespace
+
+SocketAddress SocketAddress::tcp(const std::string& ip, uint16_t port) {
+  sockaddr_in v4{};
+  v4.sin_family = AF_INET;
+  v4.sin_port = htons(port);
+  if (inet_pton(AF_INET, ip.c_str(), &v4.sin_addr) == 1) return wrap(v4);
+  sockaddr_in6 v6{};
+  v6.sin6_family = AF_INET6;
+  v6.sin6_port = htons(port);
+  if (inet_pton(AF_INET6, ip.c_str(), &v6.sin6_addr) == 1) return wrap(v6);
+  throw std::runtime_error("'" + ip + "' is not an IP address");
+}
+
+SocketAddress SocketAddress::abstract(const std::string& name) {
+  sockaddr_un local{};
+  local.sun_family = AF_UNIX;
+  const size_t length = name.copy(&local.sun_path[1], sizeof local.sun_path - 1);
+  return wrap(local, offsetof(sockaddr_un, sun_path) + 1 + length);
+}
+
+Fd listen_on(const SocketAddress& address) {
+  Fd listener = open_socket(address);
+  if (!listener || bind(listener.get(), generic(address), address.length) != 0 ||
+      listen(listener.get(), SOMAXCONN) != 0) {
+    throw_errno("opening a listener");
+  }
+  return listener;
+}
+
+uint16_t port_of(const Fd& listener) {
+  sockaddr_in6 bound{};  // the port has the same place in both families
+  socklen_t length = sizeof bound;
+  getsockname(listener.get(), reinterpret_cast<sockaddr*>(&bound), &length);
+  return ntohs(bound.sin6_port);
+}
+
+Fd accept_from(const Fd& listener) {
+  return Fd::open([&] { return accept4(listener.get(), nullptr, nullptr, socket_flags); });
+}
+
+Fd dial(const SocketAddress& address) {
+  Fd dialled = open_socket(address);
+  if (dialled && connect(dialled.get(), generic(address), address.length) != 0 &&
+      errno != EINPROGRESS) {
+    return {};
+  }
+  return dialled;
+}
+
+ssize_t send_with(const Fd& socket, std::span<const std::byte> bytes,
+                  std::span<const int> handles) {
+  if (handles.empty()) return send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  HandleMessage message(bytes);
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(HandleMessage::handle_bytes);
+  std::memcpy(CMSG_DATA(rights), handles.data(), HandleMessage::handle_bytes);
+  return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL);
+}
+
+ssize_t receive_with(const Fd& socket, std::span<std::byte> bytes, Handles& handles) {
+  HandleMessage message(bytes);
+  ssize_t count = 0;
+  // Received inside `open`, so that no fork comes before the descriptors are registered.
+  Fd::open([&] {
+    count = recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
+    const cmsghdr* rights = count > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
+    if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
+      std::array fds{-1, -1};
+      std::memcpy(fds.data(), CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
+      for (size_t i = 0; i < fds.size(); ++i) handles[i] = Fd::open([&] { return fds[i]; });
+    }
+    return -1;
+  });
+  return count;
+}
+
+pid_t pid_of_peer(const Fd& socket) {
+  ucred credentials{};
+  socklen_t length = sizeof credentials;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &length);
+  return credentials.pid;
+}
+
+}  // namespace plait

@@ -1,0 +1,114 @@
+#include "transport/system.hpp"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <mutex>
+#include <set>
+#include <system_error>
+
+namespace plait {
+
+uint32_t fork_generation = 0;
+
+namespace {
+
+struct OpenFds {
+  std::recursive_mutex* mutex = new std::recursive_mutex;
+  std::set<int> fds;
+};
+
+OpenFds& open_fds() {
+  static auto* const registry = [] {
+    pthread_atfork([] { open_fds().mutex->lock(); }, [] { open_fds().mutex->unlock(); },
+                   [] {
+                     for (const int fd : open_fds().fds) close(fd);
+                     open_fds().fds.clear();
+                     open_fds().mutex = new std::recursive_mutex;  // its owner is not in the child
+                     ++fork_generation;
+                   });
+    return new OpenFds;  // never freed: threads may outlive `main`
+  }();
+  return *registry;
+}
+
+}  // namespace
+
+void throw_errno(const char* what) {
+  throw std::system_error(errno, std::generic_category(), what);
+}
+
+Fd::~Fd() {
+  if (fd_ < 0) return;
+  const int saved = errno;
+  const std::scoped_lock lock(*open_fds().mutex);
+  open_fds().fds.erase(fd_);
+  close(fd_);
+  errno = saved;
+}
+
+Fd Fd::open(const std::function<int()>& create) {
+  const std::scoped_lock lock(*open_fds().mutex);
+  Fd opened;
+  opened.fd_ = create();
+  if (opened) open_fds().fds.insert(opened.fd_);
+  return opened;
+}
+
+Fd Fd::require(const char* what, const std::function<int()>& create) {
+  Fd opened = open(create);
+  if (!opened) throw_errno(what);
+  return opened;
+}
+
+Doorbell::Doorbell()
+    : fd_(Fd::require("eventfd", [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {}
+
+void Doorbell::ring() const { eventfd_write(fd(), 1); }
+
+void Doorbell::clear() const {
+  eventfd_t rings = 0;
+  eventfd_read(fd(), &rings);
+}
+
+Mapping::Mapping(int fd, size_t bytes) : bytes_(bytes) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (data == MAP_FAILED) throw_errno("mapping shared memory");
+  madvise(data, bytes, MADV_DONTFORK);
+  data_ = static_cast<std::byte*>(data);
+}
+
+Mapping::~Mapping() { munmap(data_, bytes_); }
+
+void Workspace::grow(size_t bytes) {
+  const size_t lines = (bytes + sizeof(Line) - 1) / sizeof(Line);
+  lines_ = std::make_unique_for_overwrite<Line[]>(lines);
+  capacity_ = lines * sizeof(Line);
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  struct SignalsBlocked {
+    sigset_t before{};
+    SignalsBlocked() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &before);
+    }
+    ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+  } const blocked;
+  return std::thread([name, body = std::move(body)] {
+    pthread_setname_np(pthread_self(), name);
+    body();
+  });
+}
+
+void fill_random(std::span<std::byte> bytes) {
+  if (getentropy(bytes.data(), bytes.size()) != 0) throw_errno("getentropy");
+}
+
+}  // namespace plait

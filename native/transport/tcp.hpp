@@ -1,0 +1,62 @@
+// Frames over a connected, non-blocking stream socket.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <deque>
+#include <vector>
+
+#include "transport/link.hpp"
+#include "transport/system.hpp"
+
+namespace plait {
+
+class TcpLink final : public Link {
+ public:
+  explicit TcpLink(Fd socket) : Link(Transport::tcp), socket_(std::move(socket)) {}
+
+  const Frame* peek() override;
+  bool load() override;
+  bool fetch(std::byte* into) override;
+  void pop() override;
+
+  bool has_room(const FrameHeader& header) override;
+  Ticket send(const FrameHeader& header, const std::byte* payload) override;
+  bool delivered(Ticket ticket) override { return ticket + backlog_.size() <= queued_; }
+
+  bool flush() override;
+  [[nodiscard]] bool has_backlog() const override { return !backlog_.empty() && !unwritable_; }
+  [[nodiscard]] bool safe_to_close() const override;
+  std::optional<pollfd> take_interest() override;
+  void peer_is_gone() override { unwritable_ = true; }
+
+ private:
+  // The part of a frame that the socket did not take.
+  struct Remainder {
+    FrameHeader header;
+    std::vector<std::byte> bytes;
+    size_t written;
+  };
+
+  size_t receive(std::byte* into, size_t bytes);
+  bool buffer_at_least(size_t bytes, size_t read_ahead);
+  size_t transmit(std::span<iovec> parts);
+  [[nodiscard]] size_t buffered() const { return end_ - begin_; }
+
+  Fd socket_;
+
+  Workspace buffer_;
+  size_t begin_ = 0;
+  size_t end_ = 0;
+  Frame frame_{};
+  bool has_frame_ = false;
+  size_t fetched_ = 0;     // bytes of the payload that `fetch` has moved
+  size_t to_discard_ = 0;  // bytes of a popped frame that are still to come
+  bool hungry_ = false;
+
+  std::deque<Remainder> backlog_;
+  Ticket queued_ = 0;
+  bool unwritable_ = false;
+};
+
+}  // namespace plait
