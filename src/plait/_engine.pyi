@@ -1,0 +1,111 @@
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.schedule.steps import UnrolledStep
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Span = tuple[str, int, float, float, int, int, int]
+
+KINDS: tuple[str, ...]
+OPERATORS: tuple[str, ...]
+MAX_FRAME_BYTES: int
+
+class DType:
+    @property
+    def is_half(self) -> bool: ...
+    def reduces_with(self, op: int, /) -> bool: ...
+
+class Program:
+    def __init__(
+        self,
+        name: str,
+        digest: int,
+        phases: Sequence[Sequence[Sequence[UnrolledStep]]],
+        parts: int,
+        scratch_chunks: int,
+        slice_bytes: int,
+        lend_from_bytes: int,
+        stream_from_bytes: int,
+        rounds_once: bool,
+    ) -> None: ...
+
+class Endpoint:
+    def __init__(self, socket_name: str, ip: str, /) -> None: ...
+    @property
+    def port(self) -> int: ...
+    @property
+    def inherited_by_fork(self) -> bool: ...
+    def join(
+        self,
+        rank: int,
+        key: bytes,
+        cards: Sequence[tuple[str, str, str, int]],
+        peer_memory: bool,
+        crowded: bool,
+        trace: bool,
+    ) -> None: ...
+    def close(self, limit: float, /) -> None: ...
+    def take_trace(self) -> tuple[list[_Span], int]: ...
+
+class Operation:
+    def done(self) -> bool: ...
+    def wait(self, limit: float | None) -> bool: ...
+    def awaited_ranks(self) -> list[int]: ...
+    def source(self) -> int: ...
+
+class Context:
+    def __init__(
+        self, endpoint: Endpoint, id: int, rank: int, members: Sequence[int], timeout: float, /
+    ) -> None: ...
+    @property
+    def collectives(self) -> int: ...
+    def collective(
+        self,
+        kind: int,
+        program: Program,
+        inputs: tuple[NDArray[Any], ...],
+        outputs: tuple[NDArray[Any], ...],
+        dtype: DType,
+        count: int,
+        op: int,
+        root: int,
+        detail: str,
+        offsets: Sequence[Sequence[int]] | None,
+        detail_hash: int,
+        balance: int,
+        timeout: float | None,
+        detached: bool,
+    ) -> Operation: ...
+    def transfer(
+        self,
+        kind: int,
+        arrays: tuple[NDArray[Any], ...],
+        dtype: DType,
+        count: int,
+        peer: int | None,
+        tag: int,
+        timeout: float | None,
+        detached: bool,
+    ) -> Operation: ...
+    def add_route(
+        self, kind: int, half: bool, root: int, least: int, most: int, program: Program, /
+    ) -> None: ...
+    def refuse(self, reason: str, /) -> None: ...
+    def abort(self, ranks: Sequence[int], what: str, /) -> None: ...
+    def close(self, finish: bool, /) -> None: ...
+    def departed(self) -> list[int]: ...
+    def stats(self) -> dict[str, Any]: ...
+
+def register_dtype(dtype: np.dtype[Any], name: str, /) -> DType: ...
+def array_at(
+    address: int,
+    dtype: np.dtype[Any],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    owner: object,
+    /,
+) -> NDArray[Any]: ...
+def fast_path(kind: int, general: _Function, /) -> _Function: ...

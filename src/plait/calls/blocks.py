@@ -1,0 +1,212 @@
+"""The buffers of each collective: their shapes, and where each rank's block lies in them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from plait.calls import options
+from plait.calls.operands import Operand
+from plait.errors import UsageError
+
+_MASK = (1 << 64) - 1
+
+
+class Blocks:
+    """A call's data. `source` or `target` is None on a rank that has no such buffer."""
+
+    __slots__ = (
+        "balance",
+        "count",
+        "data",
+        "detail",
+        "detail_hash",
+        "in_place",
+        "lengths",
+        "source",
+        "target",
+    )
+
+    def __init__(self, source: Operand | None, target: Operand | None, count: int) -> None:
+        data = source or target
+        assert data is not None
+        self.source = source
+        self.target = target
+        self.data = data
+        self.count = count
+        """Elements in a block; in an uneven call, in the longest block that all ranks know."""
+        self.in_place = False
+        """Whether the buffers overlap in the one way that the collective's in-place form has."""
+        self.lengths: tuple[Sequence[int], Sequence[int]] | None = None
+        """In an uneven call, the elements in each block of the input and of the output."""
+        self.detail = ""
+        self.detail_hash = 0
+        self.balance = 0
+
+    def offsets(self) -> list[list[int]] | None:
+        if self.lengths is None:
+            return None
+        item = self.data.dtype.itemsize
+        return [[0, *itertools.accumulate(n * item for n in side)] for side in self.lengths]
+
+    def declare(self, label: str, numbers: Sequence[int]) -> None:
+        """Add numbers that all ranks must agree on."""
+        self.detail = f"{label}={_abridged(numbers)}"
+        self.detail_hash = _hash(*numbers)
+
+
+def _hash(*numbers: int) -> int:
+    # Python's own hash of integers is too regular for sums that must not cancel by chance.
+    state = len(numbers)
+    for number in numbers:
+        state = ((state ^ state >> 31) * 0x9E3779B97F4A7C15 + number + 1) & _MASK
+        state = (state ^ state >> 29) * 0xBF58476D1CE4E5B9 & _MASK
+    return state ^ state >> 32
+
+
+def _abridged(numbers: Sequence[int]) -> str:
+    if len(numbers) <= 64:
+        return str(list(numbers))
+    return f"{list(numbers[:8])} and {len(numbers) - 8} more, hash {_hash(*numbers):x}"
+
+
+def _output(out: Any, source: Operand, shape: tuple[int, ...]) -> Operand:
+    if out is None:
+        return source.new_like(shape)
+    target = Operand(out, "out", writable=True)
+    if target.dtype != source.dtype:
+        raise UsageError(f"out has dtype {target.dtype}, but x has {source.dtype}")
+    if target.count != math.prod(shape):
+        raise UsageError(
+            f"out has {target.count} elements, but the result has {math.prod(shape)}: shape {shape}"
+        )
+    return target
+
+
+def _rows(operand: Operand) -> tuple[int, tuple[int, ...]]:
+    """The length of axis 0 and the shape of a row. A scalar is one row."""
+    return (operand.shape[0], operand.shape[1:]) if operand.shape else (1, ())
+
+
+def _equal_rows(operand: Operand, size: int) -> list[int]:
+    rows, _ = _rows(operand)
+    if rows % size:
+        raise UsageError(
+            f"axis 0 of {operand.name} has length {rows}, which {size} ranks cannot share equally; "
+            "pass the counts"
+        )
+    return [rows // size] * size
+
+
+def _given_rows(counts: Any, name: str, operand: Operand, size: int) -> list[int]:
+    shares = options.counts(counts, name, size)
+    if sum(shares) != _rows(operand)[0]:
+        raise UsageError(
+            f"{name} add up to {sum(shares)}, but axis 0 of {operand.name} "
+            f"has length {_rows(operand)[0]}"
+        )
+    return shares
+
+
+def _per_rank(
+    source: Operand | None, target: Operand | None, lengths: list[int], rank: int, *, gathers: bool
+) -> Blocks:
+    """One buffer has a block for each rank, and the other is this rank's block."""
+    blocks = Blocks(source, target, max(lengths))
+    if min(lengths) != blocks.count:
+        own = [lengths[rank]]
+        blocks.lengths = (own, lengths) if gathers else (lengths, own)
+        blocks.declare("counts in elements", lengths)
+    if source and target and source.may_overlap(target):
+        part, whole = (source, target) if gathers else (target, source)
+        blocks.in_place = part.is_part_of(whole, sum(lengths[:rank]))
+    return blocks
+
+
+def whole(x: Any, out: Any, *, has_input: bool = True, has_output: bool = True) -> Blocks:
+    """Input and output are one block each, and without `out` the same array."""
+    source: Operand | None
+    target: Operand | None = None
+    if x is None and not has_input and out is not None:
+        source, target = None, Operand(out, "out", writable=True)
+    else:
+        source = Operand(x, "x", writable=has_output and out is None)
+        if has_output:
+            target = source if out is None else _output(out, source, source.shape)
+    blocks = Blocks(source if has_input else None, target, 0)
+    blocks.count = blocks.data.count
+    blocks.in_place = bool(source and target and (out is None or source.is_part_of(target, 0)))
+    if len(blocks.data.arrays) > 1:
+        blocks.declare("fused counts", [array.size for array in blocks.data.arrays])
+    return blocks
+
+
+def gathered(
+    x: Any, out: Any, counts: Any, stack: bool, rank: int, size: int, *, has_output: bool = True
+) -> Blocks:
+    source = Operand(x, "x", writable=False)
+    rows, row_shape = _rows(source)
+    shares = [rows] * size if counts is None else options.counts(counts, "counts", size)
+    if shares[rank] != rows:
+        raise UsageError(f"counts[{rank}] is {shares[rank]}, but axis 0 of x has length {rows}")
+    if stack and min(shares) != max(shares):
+        raise UsageError("stack=True needs equal counts")
+    shape = (size, *source.shape) if stack else (sum(shares), *row_shape)
+    target = _output(out, source, shape) if has_output else None
+    row = math.prod(row_shape)
+    return _per_rank(source, target, [n * row for n in shares], rank, gathers=True)
+
+
+def scattered(x: Any, out: Any, counts: Any, rank: int, size: int) -> Blocks:
+    source = Operand(x, "x", writable=False)
+    shares = (
+        _equal_rows(source, size) if counts is None else _given_rows(counts, "counts", source, size)
+    )
+    row_shape = _rows(source)[1]
+    target = _output(out, source, (shares[rank], *row_shape))
+    row = math.prod(row_shape)
+    return _per_rank(source, target, [n * row for n in shares], rank, gathers=False)
+
+
+def dealt_to(out: Any, counts: Any, rank: int, size: int) -> Blocks:
+    """A scatter off its root, where only `out` tells the dtype and the length of a row."""
+    if out is None:
+        raise UsageError("scatter needs out= on every rank but the root")
+    target = Operand(out, "out", writable=True)
+    if counts is None:
+        return Blocks(None, target, target.count)
+    shares = options.counts(counts, "counts", size)
+    row = target.count // shares[rank] if shares[rank] else math.prod(_rows(target)[1])
+    if row * shares[rank] != target.count:
+        raise UsageError(f"out has {target.count} elements, which is not {shares[rank]} equal rows")
+    return _per_rank(None, target, [n * row for n in shares], rank, gathers=False)
+
+
+def exchanged(x: Any, out: Any, send_counts: Any, recv_counts: Any, rank: int, size: int) -> Blocks:
+    source = Operand(x, "x", writable=False)
+    if send_counts is None and recv_counts is None:
+        _equal_rows(source, size)
+        return Blocks(source, _output(out, source, source.shape), source.count // size)
+    if send_counts is None or recv_counts is None:
+        raise UsageError("an uneven alltoall needs both send_counts and recv_counts")
+    sent = _given_rows(send_counts, "send_counts", source, size)
+    received = options.counts(recv_counts, "recv_counts", size)
+    if sent[rank] != received[rank]:
+        raise UsageError(
+            f"rank {rank} sends itself {sent[rank]} rows, but expects {received[rank]}: "
+            "send_counts and recv_counts differ"
+        )
+    row_shape = _rows(source)[1]
+    blocks = Blocks(source, _output(out, source, (sum(received), *row_shape)), 0)
+    row = math.prod(row_shape)
+    sent, received = [n * row for n in sent], [n * row for n in received]
+    blocks.lengths = (sent, received)
+    blocks.detail = f"send_counts={_abridged(sent)}, recv_counts={_abridged(received)} in elements"
+    blocks.detail_hash = 1  # no rank knows all the counts, so they are checked by the balance
+    terms = (
+        _hash(rank, peer, sent[peer]) - _hash(peer, rank, received[peer]) for peer in range(size)
+    )
+    blocks.balance = sum(terms) & _MASK
+    return blocks

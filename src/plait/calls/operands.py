@@ -1,0 +1,138 @@
+"""A caller's array, or list of arrays, checked and seen through NumPy without a copy."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from plait import _engine
+from plait.calls import tensors
+from plait.errors import UsageError
+
+Array = np.ndarray[Any, Any]
+
+
+class Operand:
+    """A list counts as its arrays' elements, joined into one flat array."""
+
+    __slots__ = ("arrays", "count", "dtype", "given", "name", "shape")
+
+    def __init__(self, given: Any, name: str, *, writable: bool) -> None:
+        self.given = given
+        self.name = name
+        self.arrays: tuple[Array, ...]
+        self.shape: tuple[int, ...]
+        if isinstance(given, list | tuple):
+            self.arrays = tuple(
+                _as_array(item, f"{name}[{i}]", writable) for i, item in enumerate(given)
+            )
+            self.count = sum(array.size for array in self.arrays)
+            self.shape = (self.count,)
+            self.dtype = self.arrays[0].dtype if given else np.dtype(np.float32)
+            self._check_list(writable)
+        else:
+            array = _as_array(given, name, writable)
+            self.arrays = (array,)
+            self.count = array.size
+            self.shape = array.shape
+            self.dtype = array.dtype
+
+    def _check_list(self, writable: bool) -> None:
+        for i, array in enumerate(self.arrays):
+            if array.dtype != self.dtype:
+                raise UsageError(
+                    f"{self.name}[0] has dtype {self.dtype} but {self.name}[{i}] has {array.dtype}; "
+                    "make one call for each dtype"
+                )
+        if writable and _any_overlap(self.arrays):
+            raise UsageError(f"two arrays of {self.name} overlap in memory")
+
+    def new_like(self, shape: tuple[int, ...]) -> Operand:
+        """A result of the caller's own kind: a tensor for a tensor, else a NumPy array."""
+        model = self.given[0] if isinstance(self.given, list | tuple) and self.given else self.given
+        made = model.new_empty(shape) if tensors.is_tensor(model) else np.empty(shape, self.dtype)
+        return Operand(made, "out", writable=True)
+
+    def may_overlap(self, other: Operand) -> bool:
+        if len(self.arrays) == 1:
+            return any(np.may_share_memory(self.arrays[0], array) for array in other.arrays)
+        return _any_overlap(self.arrays + other.arrays)
+
+    def is_part_of(self, whole: Operand, offset: int) -> bool:
+        """Whether this is exactly the elements of `whole` from `offset` on."""
+        if self.given is whole.given:
+            return self.count == whole.count
+        if len(self.arrays) != 1 or len(whole.arrays) != 1:
+            return False
+        part, array = self.arrays[0], whole.arrays[0]
+        contiguous = part.flags.c_contiguous and array.flags.c_contiguous
+        return contiguous and byte_bounds(part)[0] == byte_bounds(array)[0] + offset * part.itemsize
+
+
+@lru_cache(maxsize=256)
+def engine_dtype(dtype: np.dtype[Any]) -> _engine.DType:
+    return _engine.register_dtype(dtype, str(dtype))
+
+
+def _as_array(value: Any, name: str, writable: bool) -> Array:
+    if isinstance(value, np.ndarray):
+        array = np.asarray(value)
+    elif tensors.is_tensor(value):
+        array = tensors.as_array(value, name, writable=writable)
+    else:
+        array = _import_foreign(value, name)
+    if array.dtype.hasobject:
+        raise UsageError(f"{name} has dtype {array.dtype}, which holds Python objects, not data")
+    if writable:
+        flags = array.flags
+        if not flags.writeable:
+            raise UsageError(f"{name} is read-only, but the call writes to it; pass out= instead")
+        if not flags.forc and _overlaps_itself(array):
+            raise UsageError(f"{name} has elements that share memory, so it cannot hold a result")
+    return array
+
+
+def _import_foreign(value: Any, name: str) -> Array:
+    if isinstance(value, np.generic):
+        array = np.asarray(value)
+        array.flags.writeable = False  # it is a copy, so a result written to it would be lost
+        return array
+    try:
+        return (
+            np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
+        )
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise UsageError(
+            f"{name} must be a CPU array with the buffer protocol or DLPack, "
+            f"not {type(value).__name__}: {error}"
+        ) from None
+
+
+def _overlaps_itself(array: Array) -> bool:
+    axes = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
+    reach = array.itemsize
+    for stride, extent in axes:
+        if stride < reach:
+            break
+        reach += stride * (extent - 1)
+    else:
+        return False
+    # Axes that interleave may still be disjoint. Two elements that meet differ first on some axis.
+    return any(
+        np.shares_memory(rest[:1], rest[1:])
+        for rest in (array[(0,) * axis] for axis in range(array.ndim))
+    )
+
+
+def _any_overlap(arrays: tuple[Array, ...]) -> bool:
+    spans = sorted((*byte_bounds(array), i) for i, array in enumerate(arrays) if array.size)
+    reaching: list[tuple[int, int]] = []
+    for low, high, i in spans:
+        reaching = [(end, j) for end, j in reaching if end > low]
+        if any(np.shares_memory(arrays[i], arrays[j]) for _, j in reaching):
+            return True
+        reaching.append((high, i))
+    return False

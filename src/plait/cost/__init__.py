@@ -1,0 +1,1 @@
+"""Choosing an algorithm, and how the engine is to run it."""

@@ -1,0 +1,414 @@
+"""The calls that users make."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+from plait import _engine, request
+from plait.calls import blocks, options
+from plait.calls.blocks import Blocks
+from plait.calls.dispatch import KIND, Dispatcher
+from plait.calls.operands import Operand
+from plait.errors import UsageError
+from plait.job import Job
+from plait.request import Request
+from plait.schedule import Schedule
+from plait.schedule.collectives import COLLECTIVES
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+Seconds: TypeAlias = "float | timedelta | None"
+Algorithm: TypeAlias = str | Schedule | None
+Counts: TypeAlias = Iterable[int] | None
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_NO_DATA = Operand(np.empty(0, np.uint8), "x", writable=False)
+_VOTE = np.dtype([("joins", "?"), ("color", "i8"), ("key", "i8")])
+_INT64 = -(1 << 63), (1 << 63) - 1
+
+
+def _collective(method: Method) -> Method:
+    """A call that fails before it starts still takes its turn, and the other ranks learn why.
+
+    Otherwise this rank's next call would pair with the one that the others are making.
+    """
+
+    @functools.wraps(method)
+    def guarded(group: Group, /, *args: Any, **kwargs: Any) -> Any:
+        before = group._context.collectives
+        try:
+            return method(group, *args, **kwargs)
+        except BaseException as error:
+            if group._context.collectives == before:
+                reason = f"refused {method.__name__}: {str(error) or type(error).__name__}"
+                group._context.refuse(reason.encode(errors="replace").decode())
+            raise
+
+    return guarded  # type: ignore[return-value]
+
+
+def _fast(method: Method) -> Method:
+    """The engine runs the plain case of this method itself, with the same result."""
+    accelerated = _engine.fast_path(KIND[method.__name__], method)
+    functools.update_wrapper(accelerated, method)
+    return accelerated
+
+
+class Group:
+    """Ranks that communicate. `plait.init` and `plait.spawn` give the first group.
+
+    An array is anything with the buffer protocol or DLPack, or a CPU tensor, with any strides. A
+    list of arrays counts as one flat array. All ranks make the same collective calls in the same
+    order, and each call takes these options:
+
+    - ``out``: where the result goes, in any shape with the right number of elements. The input
+      is then left alone.
+    - ``algorithm``: a built-in's name, or a `Schedule`.
+    - ``timeout``: seconds, instead of the group's.
+    - ``async_op``: if true, the call returns a `Request` at once.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_calls",
+        "_context",
+        "_identity",
+        "_job",
+        "_members",
+        "_offspring",
+        "parent_ranks",
+        "rank",
+        "size",
+    )
+
+    def __init__(
+        self, job: Job, identity: int, members: Sequence[int], parent_ranks: Iterable[int]
+    ) -> None:
+        self._context, place = job.open(identity, members)
+        self._job = job
+        self._identity = identity
+        self._members = members
+        self._calls = Dispatcher(self._context, place)
+        self._offspring: dict[object, int] = {}
+        self.rank: int = place.rank
+        self.size: int = len(members)
+        self.parent_ranks: list[int] = list(parent_ranks)
+        """The rank that each member has in the group that this one was made from."""
+
+    def __repr__(self) -> str:
+        return f"<plait.Group: rank {self.rank} of {self.size}>"
+
+    def __reduce__(self) -> str:
+        raise UsageError("a group belongs to its process, and cannot be pickled or copied")
+
+    @_fast
+    @_collective
+    def allreduce(
+        self,
+        x: Any,
+        *,
+        op: str = "sum",
+        out: Any = None,
+        algorithm: Algorithm = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combine every rank's `x` in place, and return it.
+
+        `op` is sum, prod, min, max, avg, band, bor or bxor.
+        """
+        data = blocks.whole(x, out)
+        return self._run("allreduce", data, op, 0, algorithm, timeout, async_op)
+
+    @_collective
+    def reduce(
+        self,
+        x: Any,
+        *,
+        op: str = "sum",
+        root: int = 0,
+        out: Any = None,
+        algorithm: Algorithm = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combine every rank's `x` in place on the root. The others keep theirs, and get None."""
+        root = options.rank(root, "root", self.size)
+        data = blocks.whole(x, out, has_output=self.rank == root)
+        return self._run("reduce", data, op, root, algorithm, timeout, async_op)
+
+    @_fast
+    @_collective
+    def scan(
+        self,
+        x: Any,
+        *,
+        op: str = "sum",
+        out: Any = None,
+        algorithm: Algorithm = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combine the `x` of ranks 0 to this one in place, and return it."""
+        return self._run("scan", blocks.whole(x, out), op, 0, algorithm, timeout, async_op)
+
+    @_fast
+    @_collective
+    def broadcast(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        out: Any = None,
+        algorithm: Algorithm = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Give every rank the root's `x` in place, and return it."""
+        root = options.rank(root, "root", self.size)
+        data = blocks.whole(x, out, has_input=self.rank == root)
+        return self._run("broadcast", data, None, root, algorithm, timeout, async_op)
+
+    @_fast
+    @_collective
+    def allgather(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        counts: Counts = None,
+        stack: bool = False,
+        algorithm: Algorithm = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Return every rank's `x`, joined along axis 0, or with `stack` along a new one.
+
+        `counts` gives each rank's number of rows, if they differ.
+        """
+        data = blocks.gathered(x, out, counts, stack, self.rank, self.size)
+        return self._run("allgather", data, None, 0, algorithm, timeout, async_op)
+
+    @_collective
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        out: Any = None,
+        counts: Counts = None,
+        stack: bool = False,
+        algorithm: Algorithm = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """As `allgather` on the root. The other ranks get None."""
+        root = options.rank(root, "root", self.size)
+        data = blocks.gathered(
+            x, out, counts, stack, self.rank, self.size, has_output=self.rank == root
+        )
+        return self._run("gather", data, None, root, algorithm, timeout, async_op)
+
+    @_fast
+    @_collective
+    def reduce_scatter(
+        self,
+        x: Any,
+        *,
+        op: str = "sum",
+        out: Any = None,
+        counts: Counts = None,
+        algorithm: Algorithm = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combine every rank's `x`, and return this rank's part of axis 0.
+
+        The parts are equal unless `counts` gives each one's number of rows.
+        """
+        data = blocks.scattered(x, out, counts, self.rank, self.size)
+        return self._run("reduce_scatter", data, op, 0, algorithm, timeout, async_op)
+
+    @_collective
+    def scatter(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        out: Any = None,
+        counts: Counts = None,
+        algorithm: Algorithm = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Return this rank's part of axis 0 of the root's `x`. Other ranks pass None, and `out`."""
+        root = options.rank(root, "root", self.size)
+        if self.rank == root or (out is None and x is not None):
+            data = blocks.scattered(x, out, counts, self.rank, self.size)
+        else:
+            data = blocks.dealt_to(out, counts, self.rank, self.size)
+        return self._run("scatter", data, None, root, algorithm, timeout, async_op)
+
+    @_fast
+    @_collective
+    def alltoall(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        send_counts: Counts = None,
+        recv_counts: Counts = None,
+        algorithm: Algorithm = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Send each rank its part of axis 0 of `x`, and return the parts received, joined.
+
+        The parts are equal unless every rank gives the rows that it sends and that it receives.
+        """
+        data = blocks.exchanged(x, out, send_counts, recv_counts, self.rank, self.size)
+        return self._run("alltoall", data, None, 0, algorithm, timeout, async_op)
+
+    @_fast
+    @_collective
+    def barrier(
+        self, *, algorithm: Algorithm = None, timeout: Seconds = None, async_op: bool = False
+    ) -> Any:
+        """Return once every rank has called it."""
+        return self._run(
+            "barrier", Blocks(_NO_DATA, None, 0), None, 0, algorithm, timeout, async_op
+        )
+
+    @_fast
+    def send(
+        self,
+        x: Any,
+        destination: int,
+        *,
+        tag: int = 0,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Send `x` to a rank. Up to 64 KiB, this returns without waiting for the receive."""
+        peer = options.rank(destination, "destination", self.size)
+        data = Operand(x, "x", writable=False)
+        operation = self._calls.transfer("send", data, peer, tag, timeout, bool(async_op))
+        return Request(operation, self, lambda: None) if async_op else None
+
+    @_fast
+    def recv(
+        self,
+        x: Any,
+        source: int | None = None,
+        *,
+        tag: int = 0,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Fill `x` from the next message with this tag, and return its source. None takes any."""
+        peer = None if source is None else options.rank(source, "source", self.size)
+        data = Operand(x, "x", writable=True)
+        operation = self._calls.transfer("recv", data, peer, tag, timeout, bool(async_op))
+        return Request(operation, self, operation.source) if async_op else operation.source()
+
+    def _run(
+        self,
+        name: str,
+        data: Blocks,
+        op: object,
+        root: int,
+        algorithm: Algorithm,
+        timeout: Seconds,
+        async_op: bool,
+    ) -> Any:
+        number = options.reduction(op, data.data) if COLLECTIVES[name].reduces else 0
+        operation = self._calls.collective(
+            name, data, number, root, algorithm, timeout, bool(async_op)
+        )
+        result = data.target.given if data.target else None
+        return Request(operation, self, lambda: result) if async_op else result
+
+    @_collective
+    def split(self, color: int | None, *, key: int = 0, timeout: Seconds = None) -> Group | None:
+        """Return the group of the ranks with this color, ordered by `key` and then by rank.
+
+        All ranks call it. A color of None joins no group.
+        """
+        number = 0 if color is None else options.integer(color, "color", *_INT64)
+        vote = np.array([(color is not None, number, options.integer(key, "key", *_INT64))], _VOTE)
+        votes = self.allgather(vote, timeout=timeout)
+        if color is None:
+            return None
+        ranks = np.flatnonzero(votes["joins"] & (votes["color"] == number))
+        ranks = ranks[np.argsort(votes["key"][ranks], kind="stable")].tolist()
+        return self._child(ranks, ("split", self._context.collectives, number))
+
+    def subgroup(self, ranks: Iterable[int]) -> Group:
+        """Return the group of these ranks, in this order. Only they call it, and none waits."""
+        if not isinstance(ranks, Iterable):
+            raise UsageError(f"ranks must be a list of ranks, not {ranks!r}")
+        chosen = tuple(options.rank(rank, "a rank of the subgroup", self.size) for rank in ranks)
+        if len(set(chosen)) != len(chosen):
+            raise UsageError(f"a rank appears twice in {list(chosen)}")
+        if self.rank not in chosen:
+            raise UsageError(
+                f"rank {self.rank} is not in {list(chosen)}; only members call subgroup"
+            )
+        return self._child(chosen, ("subgroup", self._count(chosen)))
+
+    def shrink(self, *, timeout: Seconds = None) -> Group:
+        """Return the group of the survivors, renumbered in order. All of them call it.
+
+        They agree on its members. A rank that is silent for `timeout` is left out.
+        """
+        from plait.recovery import Survivors
+
+        patience = options.timeout(timeout) or self._job.settings.timeout
+        if departed := self._context.departed():
+            self._context.abort(departed, "exited or was killed")  # frees ranks that still wait
+        attempt = self._count("shrink")
+        with self._child(range(self.size), ("survivors", attempt)) as talk:
+            ranks = Survivors(talk._context, talk._calls, self.rank, self.size, patience).agree()
+        return self._child(ranks, ("shrink", attempt))
+
+    def _count(self, what: object) -> int:
+        self._offspring[what] = self._offspring.get(what, 0) + 1
+        return self._offspring[what]
+
+    def _child(self, ranks: Sequence[int], occasion: tuple[object, ...]) -> Group:
+        import hashlib
+
+        if not self._job.is_open(self._context):
+            raise UsageError("the group is closed")
+        lineage = repr((self._identity, list(ranks), occasion)).encode()
+        identity = int.from_bytes(hashlib.blake2b(lineage, digest_size=8).digest())
+        return Group(self._job, identity, [self._members[rank] for rank in ranks], ranks)
+
+    def stats(self) -> dict[str, Any]:
+        """Count this group's calls and its bytes by transport, and name its last algorithm."""
+        return self._context.stats()
+
+    def abort(self) -> None:
+        """Break the group: every call on it, now and later and on every rank, raises `PeerError`."""
+        self._context.abort([self.rank], "aborted the group")
+
+    def close(self) -> None:
+        """Finish the calls in flight, cancel unmatched receives, and leave the group."""
+        self._job.close(self._context, finish=True)
+        request.release_finished()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        self._job.close(self._context, finish=error is None)
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if hasattr(self, "_job") and not finalizing():
+            self._job.close(self._context, finish=False)

@@ -1,0 +1,63 @@
+"""What each rank tells the others about where it runs, and what follows from all their cards."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from plait.errors import Error
+
+
+class Card(NamedTuple):
+    hostname: str
+    pid: int
+    machine: str
+    network: int
+    """Its network namespace, within which an abstract socket can be reached."""
+    cores: int
+    """A bit for each core that it may run on."""
+    socket_name: str
+    ip: str
+    port: int
+
+    @classmethod
+    def of_this_process(cls, socket_name: str, ip: str, port: int) -> Card:
+        with open("/proc/sys/kernel/random/boot_id") as boot:  # noqa: PTH123 (pathlib loads slowly)
+            machine = boot.read().strip()
+        network = os.stat("/proc/self/ns/net").st_ino  # noqa: PTH116
+        cores = sum(1 << core for core in os.sched_getaffinity(0))
+        return cls(os.uname().nodename, os.getpid(), machine, network, cores, socket_name, ip, port)
+
+    def encode(self) -> bytes:
+        fields = (f"{field:x}" if isinstance(field, int) else field for field in self)
+        return "\0".join(fields).encode(errors="replace")
+
+    @classmethod
+    def decode(cls, data: bytes) -> Card:
+        try:
+            hostname, pid, machine, network, cores, name, ip, port = data.decode().split("\0")
+            numbers = int(network, 16), int(cores, 16)
+            return cls(hostname, int(pid, 16), machine, *numbers, name, ip, int(port, 16) & 0xFFFF)
+        except ValueError:
+            raise Error("init: a rank sent an address that cannot be read") from None
+
+    @property
+    def host(self) -> tuple[str, int]:
+        """Equal for ranks that seem able to share memory. The first connection decides."""
+        return self.machine, self.network
+
+
+def on_one_host(cards: Sequence[Card]) -> bool:
+    # Machines that were cloned while running differ in nothing but their address.
+    outside = {card.ip for card in cards if not card.ip.startswith("127.") and card.ip != "::1"}
+    return len({card.host for card in cards}) == 1 and len(outside) <= 1
+
+
+def is_crowded(own: Card, cards: Sequence[Card]) -> bool:
+    """Whether the ranks that may take this one's cores outnumber the cores that they have."""
+    rivals = [card for card in cards if card.machine == own.machine and card.cores & own.cores]
+    cores = 0
+    for rival in rivals:
+        cores |= rival.cores
+    return len(rivals) > cores.bit_count()

@@ -1,0 +1,68 @@
+"""This process's part in one job: the engine's endpoint, and the groups that are open on it."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections.abc import Sequence
+
+from plait import _engine, hosts
+from plait.calls.programs import Place
+from plait.cost.choice import Shape
+from plait.settings import Settings
+
+# How long the last group's `close` waits for a peer to take what was sent to it.
+_LINGER_SECONDS = 30.0
+
+
+class Job:
+    def __init__(
+        self, endpoint: _engine.Endpoint, settings: Settings, rank: int, cards: list[hosts.Card]
+    ) -> None:
+        self.settings = settings
+        self._endpoint = endpoint
+        self._rank = rank
+        self._cards = cards
+        self._open: list[_engine.Context] = []
+        atexit.register(self._close_at_exit)
+
+    def open(self, identity: int, members: Sequence[int]) -> tuple[_engine.Context, Place]:
+        """A context for a group of these ranks of the job. All give it the same identity."""
+        rank = members.index(self._rank)
+        cards = [self._cards[member] for member in members]
+        shape = Shape(
+            size=len(members),
+            shares_memory=self.settings.transport == "auto" and hosts.on_one_host(cards),
+            one_machine=hosts.on_one_host(cards),
+        )
+        context = _engine.Context(self._endpoint, identity, rank, members, self.settings.timeout)
+        self._open.append(context)
+        return context, Place(rank, shape, self.settings.slice_bytes)
+
+    def is_open(self, context: _engine.Context) -> bool:
+        return context in self._open
+
+    def close(self, context: _engine.Context, *, finish: bool) -> None:
+        """With `finish`, first wait for the group's calls in flight. The last group ends the job."""
+        try:
+            self._open.remove(context)
+        except ValueError:
+            return
+        try:
+            context.close(finish)
+        finally:
+            if not self._open and not self._endpoint.inherited_by_fork:
+                self._leave()
+
+    def _leave(self) -> None:
+        atexit.unregister(self._close_at_exit)
+        self._endpoint.close(min(self.settings.timeout, _LINGER_SECONDS))
+        if self.settings.trace:
+            from plait import trace
+
+            trace.write(self._endpoint, self.settings.trace, self._rank)
+
+    def _close_at_exit(self) -> None:
+        failed = hasattr(sys, "last_value")
+        while self._open:
+            self.close(self._open[-1], finish=not failed)

@@ -1,0 +1,41 @@
+"""Writing a rank's calls and steps in Chrome's trace format, which Perfetto opens."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from plait import _engine, logs
+
+
+def write(endpoint: _engine.Endpoint, folder: str, rank: int) -> None:
+    spans, dropped = endpoint.take_trace()
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+    ]
+    tracks: dict[tuple[int, int], int] = {}
+    for number, (call, group, begin, end, lane, step, slice_number) in enumerate(spans):
+        if call:
+            # Calls overlap without nesting, which only asynchronous events may.
+            shared = {"name": call.partition("(")[0], "cat": "call", "pid": rank, "id": number}
+            events.append(shared | {"ph": "b", "ts": begin, "args": {"call": call}})
+            events.append(shared | {"ph": "e", "ts": end})
+        else:
+            track = tracks.setdefault((group, lane), len(tracks) + 1)
+            place = {"pid": rank, "tid": track, "ts": begin, "dur": end - begin}
+            facts = {"name": f"step {step}", "cat": "step", "args": {"slice": slice_number}}
+            events.append({"ph": "X"} | place | facts)
+    for (group, lane), track in tracks.items():
+        name = {"name": f"group {group:x}, lane {lane}"}
+        events.append({"ph": "M", "name": "thread_name", "pid": rank, "tid": track, "args": name})
+    if dropped:
+        logs.warn(f"the trace of rank {rank} is full, and lacks its last {dropped} spans")
+
+    path = Path(folder, f"plait-{rank}-{os.getpid()}.json")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"traceEvents": events}))
+    except OSError as error:
+        logs.warn(f"cannot write the trace: {error}")
