@@ -1,0 +1,1 @@
+"""Checked timings of collectives, for `plait bench`. Nothing here is public."""

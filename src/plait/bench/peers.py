@@ -1,0 +1,71 @@
+"""How each library's ranks are started, with the settings under which it is fastest."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from plait.bench.plan import require
+from plait.errors import UsageError
+
+_NEEDS = {"gloo": ("torch", "torch"), "mpi": ("mpi4py", "mpi")}  # a module and its extra
+
+
+class Launch(NamedTuple):
+    prefix: list[str]  # an outside launcher's command, if plait does not start the ranks itself
+    variables: dict[str, str]
+
+
+def require_extra(feature: str, module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UsageError(f'{feature} needs {module}: pip install ".[{extra}]"')
+
+
+def launch_of(peer: str, ranks: int, *, tcp: bool) -> Launch:
+    require("library", peer, tuple(_NEEDS))
+    require_extra(f"--against {peer}", *_NEEDS[peer])
+    if peer == "gloo":
+        return Launch([], {"GLOO_SOCKET_IFNAME": "lo"})
+    # The mpiexec beside this Python comes first: mpi4py loads the library beside it too.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    if (mpiexec := shutil.which("mpiexec", path=path)) is None:
+        raise UsageError("--against mpi needs an MPI with its mpiexec: pip install mpich")
+    variables = {"PATH": path}
+    version = subprocess.run(
+        [mpiexec, "--version"], capture_output=True, text=True, env=os.environ | variables
+    ).stdout
+    flags, tuning = _mpi_options(version, tcp, crowded=ranks > len(os.sched_getaffinity(0)))
+    variables |= {name: os.environ.get(name, value) for name, value in tuning.items()}
+    return Launch([mpiexec, *flags.split(), "-n", str(ranks)], variables)
+
+
+def _mpi_options(version: str, tcp: bool, *, crowded: bool) -> tuple[str, dict[str, str]]:
+    """Bind ranks to cores, use plait's transport, and yield where ranks outnumber cores."""
+    if "Open MPI" in version or "OpenRTE" in version:
+        flags = "--allow-run-as-root --mca pml ob1 --mca btl_tcp_if_include lo"
+        flags += " --mca btl self,tcp" if tcp else " --mca btl ^tcp"
+        flags += " --bind-to core:overload-allowed --map-by core:oversubscribe"
+        return flags + (" --mca mpi_yield_when_idle 1" if crowded else ""), {}
+    variables = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"} if tcp else {}
+    if "Intel" in version:
+        variables["I_MPI_FABRICS"] = "ofi" if tcp else "shm"
+        if (fabric := Path(sys.prefix, "lib/libfabric")).is_dir():  # as installed from PyPI
+            variables["I_MPI_ROOT"], variables["FI_PROVIDER_PATH"] = sys.prefix, str(fabric)
+            variables["LD_LIBRARY_PATH"] = f"{fabric.parent}:{fabric}"
+        if tcp:
+            variables["I_MPI_COLL_INTRANODE"] = "pt2pt"
+        if crowded:
+            variables |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
+        return "-launcher fork", variables
+    if tcp:
+        variables |= {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi"}
+    if crowded:
+        throttle = "MPIR_CVAR_CH4_PROGRESS_THROTTLE"
+        variables |= {throttle: "1", f"{throttle}_NO_PROGRESS_COUNT": "1"}
+    return "-launcher fork -bind-to core" if "HYDRA" in version else "", variables

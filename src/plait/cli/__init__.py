@@ -1,0 +1,27 @@
+"""The `plait` command. Each subcommand has a file, which parses, calls the library and prints."""
+
+import sys
+
+import typer
+
+from plait.cli.bench import bench
+from plait.cli.run import run
+from plait.errors import Error, Timeout, UsageError
+
+_app = typer.Typer(
+    help="Fast, checked collective communication between processes.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_app.command(context_settings={"allow_interspersed_args": False})(run)
+_app.command()(bench)
+
+
+def main() -> None:
+    try:
+        _app(prog_name="plait")
+    except Error as error:
+        print(f"plait: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 3 if isinstance(error, Timeout) else 1)

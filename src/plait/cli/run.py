@@ -1,0 +1,55 @@
+"""`plait run`"""
+
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from plait.errors import UsageError
+from plait.launch.running import run_ranks
+from plait.settings import resolve
+
+
+def run(
+    program: Annotated[str, typer.Argument(help="A Python script, or any executable.")],
+    args: Annotated[list[str] | None, typer.Argument(help="Passed on as they are.")] = None,
+    ranks: Annotated[int, typer.Option("--ranks", "-n", min=1, help="How many to start.")] = 2,
+    bind: Annotated[bool, typer.Option("--bind", help="Bind each rank to a core.")] = False,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="Let the others go on when a rank fails.")
+    ] = False,
+    module: Annotated[
+        bool, typer.Option("--module", "-m", help="PROGRAM is a module, as for python -m.")
+    ] = False,
+) -> None:
+    """Run a program as the ranks of a job on this machine."""
+    resolve({})  # report a bad setting once, not on every rank
+    command = [sys.executable, "-m", program] if module else _command(program)
+    width = len(str(ranks - 1))
+
+    def output(rank: int, is_error: bool, line: bytes) -> None:
+        stream = (sys.stderr if is_error else sys.stdout).buffer
+        stream.write(b"[%*d] %s" % (width, rank, line))
+        stream.flush()
+
+    status = run_ranks(
+        [*command, *(args or [])],
+        ranks,
+        output=output,
+        notice=lambda text: print(f"plait run: {text}", file=sys.stderr, flush=True),
+        bind=bind,
+        keep_going=keep_going,
+    )
+    raise typer.Exit(status)
+
+
+def _command(program: str) -> list[str]:
+    if not program.endswith(".py") and (executable := shutil.which(program)):
+        return [executable]
+    try:
+        Path(program).open("rb").close()
+    except OSError as error:
+        raise UsageError(f"cannot run {program}: {error.strerror}") from None
+    return [sys.executable, program]
