@@ -90,12 +90,16 @@ struct Plain {
     for (int i = 0; i < PyArray_NDIM(array); ++i) count *= PyArray_DIM(array, i);
   }
 
-  [[nodiscard]] View view() const { return {data, count * dtype->item_bytes}; }
+  [[nodiscard]] size_t bytes() const { return count * dtype->item_bytes; }
   [[nodiscard]] bool overlaps(const Plain& other) const {
-    return data < other.data + other.count * dtype->item_bytes &&
-           other.data < data + count * dtype->item_bytes;
+    return data < other.data + other.bytes() && other.data < data + bytes();
   }
 };
+
+// On some processors a 64-bit division takes a twentieth of a small call's time.
+size_t divide(size_t count, uint32_t parts) {
+  return count <= UINT32_MAX ? static_cast<uint32_t>(count) / parts : count / parts;
+}
 
 const Program* routed(PythonContext& group, const Call& call) {
   const size_t bytes = call.count * call.dtype->item_bytes;
@@ -132,12 +136,13 @@ nb::object try_collective(PythonContext& group, Kind kind, PyObject* x, const Op
   const bool whole = kind == Kind::allreduce || kind == Kind::scan || kind == Kind::broadcast;
   const Plain input(x, whole && options.out == nullptr);
   if (input.dtype == nullptr) return {};
-  if (reduces(kind) && group.kernels->reducer(input.dtype->scalar, options.op) == nullptr)
+  if (reduces(kind) && input.dtype->reducer(options.op) == nullptr)
     return {};
 
   Task task;
   task.call = {kind, options.op, options.root, input.count, 0, input.dtype, nullptr};
-  task.buffers = {input.view(), input.view()};
+  task.buffers[0].point_at(input.data, input.bytes());
+  task.buffers[1].point_at(input.data, input.bytes());
   nb::object result = nb::borrow(options.out != nullptr ? options.out : x);
   size_t output_count = input.count;
   if (!whole) {
@@ -148,10 +153,11 @@ nb::object try_collective(PythonContext& group, Kind kind, PyObject* x, const Op
       rows *= size;
       output_count *= size;
     } else {
-      if (rows % size != 0) return {};
-      task.call.count /= size;
+      const auto share = static_cast<npy_intp>(divide(rows, size));
+      if (share * size != rows) return {};
+      task.call.count = divide(input.count, size);
       if (kind == Kind::reduce_scatter) {
-        rows /= size;
+        rows = share;
         output_count = task.call.count;
       }
     }
@@ -162,7 +168,7 @@ nb::object try_collective(PythonContext& group, Kind kind, PyObject* x, const Op
     const Plain output(result.ptr(), true);
     if (output.dtype != input.dtype || output.count != output_count || output.overlaps(input))
       return {};
-    task.buffers[1] = output.view();
+    task.buffers[1].point_at(output.data, output.bytes());
   } else if (options.out != nullptr) {
     return {};
   }
@@ -183,7 +189,7 @@ nb::object try_transfer(PythonContext& group, Kind kind, PyObject* x, PyObject* 
   if (data.dtype == nullptr || !read_below(peer, group.context.size(), rank)) return {};
   Transfer transfer;
   transfer.call = {kind, Operator::sum, rank, data.count, options.tag, data.dtype, nullptr};
-  transfer.buffer = data.view();
+  transfer.buffer.point_at(data.data, data.bytes());
   transfer.peer = group.context.members[rank];
   transfer.context = &group.context;
   transfer.timeout = options.timeout;

@@ -35,6 +35,7 @@ NB_MODULE(_engine, module) {
   module.attr("KINDS") = tuple_of(plait::kind_names);
   module.attr("OPERATORS") = tuple_of(plait::operator_names);
   module.attr("MAX_FRAME_BYTES") = plait::max_frame_bytes;
+  module.attr("IS_INTEL") = plait::cold_copying() == plait::Copying::interleaved;
   plait::bind_arrays(module);
   plait::bind_program(module);
   plait::bind_endpoint(module);

@@ -68,7 +68,6 @@ struct PythonContext {
 
   std::shared_ptr<Endpoint> endpoint;
   Context context;
-  const Kernels* kernels = supported_kernels().front();
   uint64_t collectives = 0;  // made or refused; guarded by the GIL
 
  private:

@@ -26,7 +26,11 @@ const Name& intern_name(const std::string& text, uint64_t hash) {
 const DType& intern_dtype(const std::string& name, size_t item_bytes) {
   const auto scalar =
       static_cast<Scalar>(std::ranges::find(scalar_names, name) - scalar_names.begin());
-  return intern(name, item_bytes, DType{{name, hash_text(name)}, item_bytes, scalar});
+  DType dtype{{name, hash_text(name)}, item_bytes, scalar};
+  for (size_t op = 0; op < dtype.reducers.size(); ++op) {
+    dtype.reducers[op] = supported_kernels().front()->reducer(scalar, static_cast<Operator>(op));
+  }
+  return intern(name, item_bytes, std::move(dtype));
 }
 
 std::string describe(const Call& call, std::string_view detail) {

@@ -60,7 +60,10 @@ struct DType {
   Name name;
   size_t item_bytes;
   Scalar scalar;
+  std::array<Reducer, operator_names.size()> reducers{};
 
+  // Null where the operator is not defined for the type.
+  [[nodiscard]] Reducer reducer(Operator op) const { return reducers[static_cast<size_t>(op)]; }
   [[nodiscard]] bool is_half() const {
     return scalar == Scalar::float16 || scalar == Scalar::bfloat16;
   }

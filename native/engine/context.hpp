@@ -74,6 +74,10 @@ struct Task : Operation {
   uint32_t sequence = 0;
   bool disputed = false;
   Task* next = nullptr;
+
+  [[nodiscard]] size_t longest_buffer() const {
+    return std::max(buffers[0].bytes(), buffers[1].bytes());
+  }
 };
 
 // A send or a receive in flight.
@@ -106,7 +110,8 @@ struct Cursor {
   size_t block_bytes = 0;
   size_t chunk_bytes = 0;  // of the longest chunk
   size_t scratch_stride = 0;
-  bool stream = false;
+  Copying copying = Copying::plain;
+  bool brief = false;  // see brief.cpp
 };
 
 struct Traffic {

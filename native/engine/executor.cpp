@@ -42,7 +42,7 @@ void Executor::begin(Task& task) {
   const Call& call = task.call;
   cursor.begun = true;
   cursor.signature = call.signature();
-  if (reduces(call.kind)) cursor.reducer = hub_.kernels->reducer(call.dtype->scalar, call.op);
+  cursor.reducer = call.dtype->reducer(call.op);
   cursor.block_bytes = call.count * call.dtype->item_bytes;
   cursor.imbalance = 0;
   if (task.uneven != nullptr) {
@@ -55,7 +55,9 @@ void Executor::begin(Task& task) {
     }
   }
   cursor.chunk_bytes = chunk_bytes(task, cursor.block_bytes);
-  cursor.stream = task.buffers[1].bytes() >= program.stream_from_bytes;
+  const bool cold = task.longest_buffer() >= program.cold_from_bytes;
+  cursor.copying = cold ? cold_copying() : Copying::plain;
+  cursor.brief = is_brief(task);
   if (program.scratch_chunks > 0) {
     // Rounding can make a chunk of a shorter block up to a line longer.
     cursor.scratch_stride = round_up(std::min(cursor.chunk_bytes + 64, program.slice_bytes), 64);
@@ -67,7 +69,9 @@ void Executor::begin(Task& task) {
 void Executor::begin_slice(const Task& task) {
   Cursor& cursor = task.context->cursor;
   const auto& phases = task.program->phases;
-  cursor.lanes.assign(cursor.phase < phases.size() ? phases[cursor.phase].size() : 0, {});
+  cursor.lanes.clear();
+  if (cursor.phase == phases.size()) return;
+  for ([[maybe_unused]] const Lane& lane : phases[cursor.phase]) cursor.lanes.emplace_back();
 }
 
 bool Executor::advance(Context& context) {
@@ -85,7 +89,9 @@ bool Executor::advance(Context& context) {
       lane.wait = {};
       while (lane.next < phase[i].size()) {
         const Time began = hub_.trace ? Clock::now() : Time{};
-        if (!run(task, phase[i][lane.next], lane)) break;
+        const Step& step = phase[i][lane.next];
+        const bool ran = cursor.brief && !lane.landed && run_brief(task, step);
+        if (!ran && !run(task, step, lane)) break;
         if (hub_.trace) {
           hub_.trace->add({task.call, context.id, began, Clock::now(), static_cast<int>(i),
                            lane.next, cursor.slice});
@@ -101,7 +107,7 @@ bool Executor::advance(Context& context) {
   std::erase_if(cursor.undelivered,
                 [](const auto& sent) { return sent.first->link->delivered(sent.second); });
   if (!cursor.undelivered.empty()) return task.moves != moves_before;
-  retire(context, std::nullopt);
+  retire(context);
   return true;
 }
 
@@ -159,18 +165,21 @@ void Executor::fail_first(Context& context, const Failure& failure) {
     peer->link->recall(context.id, collective_frame);
   }
   context.cursor.undelivered.clear();
-  retire(context, failure);
+  context.first->failure = std::make_unique<Failure>(failure);
+  retire(context);
   hub_.drop_stale_frames();
 }
 
-void Executor::retire(Context& context, std::optional<Failure> failure) {
+void Executor::retire(Context& context) {
   Task& task = *context.first;
   context.first = task.next;
   context.cursor.begun = false;
   context.cursor.phase = context.cursor.slice = 0;
   context.cursor.lanes.clear();
-  if (context.first == nullptr) std::erase(busy_, &context);
-  hub_.finish(task, std::move(failure));
+  if (context.first == nullptr) {
+    busy_.back() == &context ? busy_.pop_back() : void(std::erase(busy_, &context));
+  }
+  hub_.finish(task);
 }
 
 }  // namespace plait

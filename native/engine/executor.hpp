@@ -16,6 +16,8 @@ class Executor {
   // Takes each group's first task as far as it can go within one slice.
   bool progress();
   bool advance(Context& context);
+  // Tries up to `passes` times to finish a brief task that has just become its group's first.
+  bool sprint(Task& task, int passes);
   // Ends the group's first task. Once it has, no peer uses the task's buffers.
   void fail_first(Context& context, const Failure& failure);
 
@@ -28,10 +30,15 @@ class Executor {
   void begin(Task& task);
   static void begin_slice(const Task& task);
   bool end_slice(Task& task);
-  void retire(Context& context, std::optional<Failure> failure);
+  void retire(Context& context);
 
   static Piece piece(const Task& task, const Chunk& chunk);
   static std::byte* locate(const Task& task, const Chunk& chunk, Piece piece);
+
+  enum class Attempt : uint8_t { done, waiting, declined };
+  [[nodiscard]] bool is_brief(const Task& task) const;
+  Attempt attempt_brief(Task& task, const Step& step);
+  bool run_brief(Task& task, const Step& step);
 
   bool run(Task& task, const Step& step, Cursor::LaneState& lane);
   bool gather_frames(Task& task, const Step& step, size_t bytes, Wait& wait);

@@ -117,7 +117,11 @@ void Hub::drop_stale_frames() {
 
 void Hub::finish(Operation& operation, std::optional<Failure> failure) {
   if (failure) operation.failure = std::make_unique<Failure>(std::move(*failure));
-  if (trace) {
+  finish(operation);
+}
+
+void Hub::finish(Operation& operation) {
+  if (trace) [[unlikely]] {
     trace->add({operation.call, operation.context->id, operation.traced_since, Clock::now(),
                 Trace::whole_call, 0, 0});
   }

@@ -84,7 +84,8 @@ class Hub {
   bool drain(Peer& peer, bool all);
   void drop_stale_frames();
 
-  void finish(Operation& operation, std::optional<Failure> failure = std::nullopt);
+  void finish(Operation& operation);
+  void finish(Operation& operation, std::optional<Failure> failure);
 
  private:
   void request_link(Peer& peer) const;

@@ -176,6 +176,7 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
 void Executor::evaluate(const Task& task, const Step& step, bool landed, std::byte* message) {
   const Cursor& cursor = task.context->cursor;
   const size_t operands = landed ? 1 : step.sources.size();
+  const Copying for_reuse = cursor.copying == Copying::past_cache ? Copying::plain : cursor.copying;
   size_t at = 0;
   for (size_t index = 0; index < step.like.size(); ++index) {
     const size_t bytes = piece(task, step.like[index]).bytes;
@@ -217,9 +218,9 @@ void Executor::evaluate(const Task& task, const Step& step, bool landed, std::by
       result = first;
     } else if (place != nullptr && place != result) {
       hub_.kernels->copy(place, sent, result, bytes,
-                         cursor.stream && into->buffer == Buffer::output);
+                         into->buffer == Buffer::output ? cursor.copying : for_reuse);
     } else if (sent != nullptr) {
-      hub_.kernels->copy(sent, nullptr, result, bytes, false);
+      hub_.kernels->copy(sent, nullptr, result, bytes, for_reuse);
     }
     if (strided) view_of(task, *into).unpack(to.offset, bytes, result);
     at += bytes;

@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 
 // Up to this size a call is over before giving way to other threads could pay.
 constexpr size_t brief_bytes = size_t{64} << 10;
+constexpr int sprint_passes = 64;
 constexpr unsigned passes_between_clock_reads = 32;
 constexpr Duration yield_after = 30us;
 constexpr Duration sleep_after = 1ms;
@@ -26,8 +27,7 @@ constexpr int light_naps = 50;
 size_t bytes_of(const Operation& operation) {
   if (operation.call.kind >= Kind::send)
     return static_cast<const Transfer&>(operation).buffer.bytes();
-  const auto& buffers = static_cast<const Task&>(operation).buffers;
-  return std::max(buffers[0].bytes(), buffers[1].bytes());
+  return static_cast<const Task&>(operation).longest_buffer();
 }
 
 }  // namespace
@@ -206,7 +206,13 @@ bool Endpoint::run(Operation& operation, Caller& caller) {
   supervisor_.record(operation);
   if (operation.call.kind < Kind::send) {
     context.last_algorithm = operation.call.algorithm;
-    executor_.enqueue(static_cast<Task&>(operation));
+    auto& task = static_cast<Task&>(operation);
+    const bool alone = !has_work();
+    executor_.enqueue(task);
+    if (alone && shared_memory_ && executor_.sprint(task, crowded_ ? 1 : sprint_passes)) {
+      shared_memory_->wake_neighbours();
+      return true;
+    }
   } else {
     messages_.start(static_cast<Transfer&>(operation));
   }

@@ -26,4 +26,13 @@ std::span<const Kernels* const> supported_kernels() {
   return *supported;
 }
 
+// One core of a Xeon is bound by the latency of memory, and its streaming stores are slow.
+Copying cold_copying() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel") ? Copying::interleaved : Copying::past_cache;
+#else
+  return Copying::plain;
+#endif
+}
+
 }  // namespace plait

@@ -41,15 +41,24 @@ struct Reduction {
 
 using Reducer = void (*)(const Reduction&);
 
+enum class Copying : uint8_t {
+  plain,
+  interleaved,  // several stretches at once, which keeps more reads from memory under way
+  past_cache,   // the first destination bypasses the cache
+};
+
 struct Kernels {
   const char* name;
   // Null where the operator is not defined for the type.
   Reducer (*reducer)(Scalar, Operator);
-  // Copies to `into` and, unless null, to `also`. With `stream`, `into` bypasses the cache.
-  void (*copy)(std::byte* into, std::byte* also, const std::byte* from, size_t bytes, bool stream);
+  // Copies to `into` and, unless null, to `also`. 
+  void (*copy)(std::byte* into, std::byte* also, const std::byte* from, size_t bytes, Copying how);
 };
 
 // Those that this processor can run, fastest first.
 std::span<const Kernels* const> supported_kernels();
+
+// The fastest way on this processor to copy data that no cache holds.
+Copying cold_copying();
 
 }  // namespace plait

@@ -169,9 +169,10 @@ Reducer reducer(Scalar scalar, Operator op) {
   }
 }
 
-using Line = Vector<long long, vector_bytes / sizeof(long long)>;
+constexpr size_t line = 64;
+using Part = Vector<long long, vector_bytes / sizeof(long long)>;
 
-void write_past_cache(std::byte* into, Line value) {
+void write_past_cache(std::byte* into, Part value) {
 #ifdef __AVX512F__
   _mm512_stream_si512(reinterpret_cast<__m512i*>(into), value);
 #elif defined(__AVX2__)
@@ -183,31 +184,42 @@ void write_past_cache(std::byte* into, Line value) {
 #endif
 }
 
-void copy_bytes(std::byte* into, std::byte* also, const std::byte* from, size_t begin, size_t end) {
-  std::memcpy(into + begin, from + begin, end - begin);
-  if (also != nullptr) std::memcpy(also + begin, from + begin, end - begin);
-}
-
-void copy(std::byte* into, std::byte* also, const std::byte* from, size_t bytes, bool stream) {
-  constexpr size_t line = 64;
-  if (bytes < 32 * line || (also == nullptr && !stream)) {
-    copy_bytes(into, also, from, 0, bytes);
-    return;
-  }
-  size_t at = -reinterpret_cast<uintptr_t>(into) % line;
-  copy_bytes(into, also, from, 0, at);
-  for (; at + line <= bytes; at += line) {
-#pragma GCC unroll 4
-    for (size_t i = at; i < at + line; i += sizeof(Line)) {
-      const auto value = read<Line>(from + i);
-      stream ? write_past_cache(into + i, value) : write(into + i, value);
-      if (also != nullptr) write(also + i, value);
+// Copies two lines from each of `Streams` stretches by turns, and returns where it stopped.
+template <size_t Streams, bool PastCache>
+size_t sweep(std::byte* into, std::byte* also, const std::byte* from, size_t at, size_t bytes) {
+  constexpr size_t turn = 2 * line;
+  const size_t stretch = (bytes - at) / Streams / turn * turn;
+  for (size_t start = at; start < at + stretch; start += turn) {
+    for (size_t stream = 0; stream < Streams; ++stream) {
+#pragma GCC unroll 8
+      for (size_t part = 0; part < turn; part += sizeof(Part)) {
+        const size_t i = start + stream * stretch + part;
+        const auto value = read<Part>(from + i);
+        PastCache ? write_past_cache(into + i, value) : write(into + i, value);
+        if (also != nullptr) write(also + i, value);
+      }
     }
   }
-  copy_bytes(into, also, from, at, bytes);
 #ifdef __x86_64__
-  if (stream) _mm_sfence();
+  if (PastCache) _mm_sfence();
 #endif
+  return at + Streams * stretch;
+}
+
+void copy_bytes(std::byte* into, std::byte* also, const std::byte* from, size_t begin, size_t end) {
+  if (also != nullptr) std::memcpy(also + begin, from + begin, end - begin);
+  std::memcpy(into + begin, from + begin, end - begin);
+}
+
+void copy(std::byte* into, std::byte* also, const std::byte* from, size_t bytes, Copying how) {
+  size_t at = 0;
+  if (how != Copying::plain && bytes >= 32 * line) {
+    at = -reinterpret_cast<uintptr_t>(into) % line;
+    copy_bytes(into, also, from, 0, at);
+    at = how == Copying::past_cache ? sweep<1, true>(into, also, from, at, bytes)
+                                    : sweep<4, false>(into, also, from, at, bytes);
+  }
+  copy_bytes(into, also, from, at, bytes);
 }
 
 }  // namespace

@@ -15,13 +15,17 @@ class View {
   };
   static constexpr size_t max_axes = 64;
 
-  View() = default;
-  View(std::byte* data, size_t bytes) : flat_(data), bytes_(bytes) {}
-
+  // For a view to which nothing is appended.
+  void point_at(std::byte* data, size_t bytes) {
+    flat_ = data;
+    bytes_ = bytes;
+  }
   // Appends an array whose outermost axis comes first.
   void append(std::byte* data, size_t item_bytes, std::span<const Axis> axes);
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
+  // Null if the view is strided, and perhaps if it is empty.
+  [[nodiscard]] std::byte* flat() const { return flat_; }
 
   // The address of a range, or null if its bytes are not adjacent in memory.
   [[nodiscard]] std::byte* locate(size_t offset, size_t bytes) const {

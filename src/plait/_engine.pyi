@@ -12,6 +12,7 @@ _Span = tuple[str, int, float, float, int, int, int]
 KINDS: tuple[str, ...]
 OPERATORS: tuple[str, ...]
 MAX_FRAME_BYTES: int
+IS_INTEL: bool
 
 class DType:
     @property
@@ -28,7 +29,7 @@ class Program:
         scratch_chunks: int,
         slice_bytes: int,
         lend_from_bytes: int,
-        stream_from_bytes: int,
+        cold_from_bytes: int,
         rounds_once: bool,
     ) -> None: ...
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from plait import _engine, hosts
 from plait.calls.programs import Place
-from plait.cost.choice import Shape
+from plait.cost.tuning import Shape
 from plait.settings import Settings
 
 # How long the last group's `close` waits for a peer to take what was sent to it.
@@ -34,6 +34,7 @@ class Job:
             size=len(members),
             shares_memory=self.settings.transport == "auto" and hosts.on_one_host(cards),
             one_machine=hosts.on_one_host(cards),
+            peer_memory=self.settings.peer_memory == "auto",
         )
         context = _engine.Context(self._endpoint, identity, rank, members, self.settings.timeout)
         self._open.append(context)

@@ -9,6 +9,7 @@ from plait.calls import options, programs
 from plait.calls.blocks import Blocks
 from plait.calls.operands import Operand, engine_dtype
 from plait.cost import choice
+from plait.cost.tuning import BULK_FROM_BYTES
 from plait.errors import UsageError
 from plait.schedule import Schedule
 
@@ -38,10 +39,7 @@ class Dispatcher:
         runnable = self._runnable(name, blocks, dtype.is_half, root, algorithm)
         inputs = source.arrays if source else ()
         if source and target:
-            if blocks.in_place:
-                needs_copy = not runnable.in_place
-            else:
-                needs_copy = source.may_overlap(target)
+            needs_copy = not runnable.in_place if blocks.in_place else source.may_overlap(target)
             if needs_copy:
                 inputs = tuple(array.copy() for array in inputs)
         return self._context.collective(
@@ -79,15 +77,17 @@ class Dispatcher:
         self, name: str, blocks: Blocks, half: bool, root: int, algorithm: object
     ) -> programs.Runnable:
         uneven = blocks.lengths is not None
+        block_bytes = blocks.count * blocks.data.dtype.itemsize
+        bulk = block_bytes >= BULK_FROM_BYTES
         if algorithm is None:
-            chosen = self._chosen(name, half, root, blocks.count * blocks.data.dtype.itemsize)
+            chosen = self._chosen(name, half, root, block_bytes)
             if chosen.uneven or not uneven:
                 return chosen
             algorithm = "direct"
         if isinstance(algorithm, str):
-            runnable = programs.built_in(name, algorithm, root, self._place)
+            runnable = programs.built_in(name, algorithm, root, self._place, bulk)
         elif isinstance(algorithm, Schedule):
-            runnable = programs.from_schedule(algorithm, name, root, self._place)
+            runnable = programs.from_schedule(algorithm, name, root, self._place, bulk)
         else:
             raise UsageError(f"algorithm must be a name or a Schedule, not {algorithm!r}")
         if uneven and not runnable.uneven:
@@ -100,7 +100,7 @@ class Dispatcher:
             if least <= block_bytes <= most:
                 return runnable
         algorithm, least, most = choice.choose(name, self._place.shape, block_bytes, half=half)
-        runnable = programs.built_in(name, algorithm, root, self._place)
+        runnable = programs.built_in(name, algorithm, root, self._place, least >= BULK_FROM_BYTES)
         routes.append((least, most, runnable))
         self._context.add_route(KIND[name], half, root, least, most, runnable.program)
         return runnable

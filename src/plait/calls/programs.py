@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from plait import _engine, algorithms, logs
-from plait.cost import choice
+from plait.cost.tuning import ANY_SIZE, Shape, tune
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.steps import Buffer, Program
@@ -17,7 +17,7 @@ class Place(NamedTuple):
     """All that a rank's programs depend on."""
 
     rank: int
-    shape: choice.Shape
+    shape: Shape
     slice_bytes: int
 
 
@@ -32,6 +32,7 @@ def _lower(
     program: Program,
     collective: str,
     place: Place,
+    bulk: bool,
     *,
     name: str,
     digest: int,
@@ -39,8 +40,7 @@ def _lower(
     rounds_once: bool,
     writes_once: bool,
 ) -> _engine.Program:
-    chunks = max(program.lengths[Buffer.INPUT], program.lengths[Buffer.OUTPUT], 1)
-    tuning = choice.tune(collective, place.shape, chunks, width)
+    tuning = tune(collective, place.shape, width, bulk=bulk, intel=_engine.IS_INTEL)
     slice_bytes = min(tuning.slice_bytes, place.slice_bytes or tuning.slice_bytes)
     if width * slice_bytes > _engine.MAX_FRAME_BYTES:
         limit = _engine.MAX_FRAME_BYTES // slice_bytes
@@ -54,19 +54,20 @@ def _lower(
         scratch_chunks=program.lengths[Buffer.SCRATCH],
         slice_bytes=slice_bytes,
         # A peer may read a buffer at any time until the call ends, so nothing may overwrite it.
-        lend_from_bytes=tuning.lend_from_bytes if writes_once else choice.ANY_SIZE,
-        stream_from_bytes=tuning.stream_from_bytes,
+        lend_from_bytes=tuning.lend_from_bytes if writes_once else ANY_SIZE,
+        cold_from_bytes=tuning.cold_from_bytes,
         rounds_once=rounds_once,
     )
 
 
 @lru_cache(maxsize=4096)
-def built_in(collective: str, name: str, root: int, place: Place) -> Runnable:
+def built_in(collective: str, name: str, root: int, place: Place, bulk: bool) -> Runnable:
     algorithm = algorithms.find(collective, name)
     program = _lower(
         algorithm.program(place.rank, place.shape.size, root),
         collective,
         place,
+        bulk,
         name=name,
         digest=0,
         width=algorithm.width(place.shape.size),
@@ -76,21 +77,22 @@ def built_in(collective: str, name: str, root: int, place: Place) -> Runnable:
     return Runnable(program, name, in_place=True, uneven=algorithm.uneven)
 
 
-_lowered: WeakKeyDictionary[Schedule, dict[Place, Runnable]] = WeakKeyDictionary()
+_lowered: WeakKeyDictionary[Schedule, dict[tuple[Place, bool], Runnable]] = WeakKeyDictionary()
 
 
-def from_schedule(schedule: Schedule, collective: str, root: int, place: Place) -> Runnable:
+def from_schedule(schedule: Schedule, collective: str, root: int, place: Place, bulk: bool) -> Runnable:
     if (schedule.collective, schedule.size) != (collective, place.shape.size):
         raise UsageError(f"{schedule!r} cannot run {collective} on {place.shape.size} ranks")
     if schedule.root != root:
         raise UsageError(f"{schedule!r} has root {schedule.root}, but the call has root {root}")
     known = _lowered.setdefault(schedule, {})
-    if place not in known:
+    if (place, bulk) not in known:
         proof = schedule.proof
         program = _lower(
             schedule.runnable(place.rank),
             collective,
             place,
+            bulk,
             name=schedule.name,
             digest=schedule.digest,
             width=schedule.width,
@@ -99,5 +101,5 @@ def from_schedule(schedule: Schedule, collective: str, root: int, place: Place) 
         )
         # Uneven alltoall's counts are checked by one message between each pair of ranks.
         uneven = proof.uneven and collective != "alltoall"
-        known[place] = Runnable(program, schedule.name, proof.in_place, uneven)
-    return known[place]
+        known[place, bulk] = Runnable(program, schedule.name, proof.in_place, uneven)
+    return known[place, bulk]

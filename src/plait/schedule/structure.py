@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from plait.errors import ScheduleError
-from plait.schedule.agreement import AGREEMENT_CHANNEL, agreement_lane
+from plait.schedule.agreement import AGREEMENT_CHANNEL, with_agreement, without_last_lane
 from plait.schedule.collectives import Collective
 from plait.schedule.schedule import Schedule
 from plait.schedule.spans import count_chunks
@@ -31,11 +31,16 @@ def check_structure(schedule: Schedule, collective: Collective) -> None:
         missing = {b for b in Buffer if not collective.holds(b, rank, schedule.root)}
         for phase, lanes in enumerate(program.phases):
             for number, lane in enumerate(lanes):
-                # Only the agreement lane itself may use its channel.
-                if phase == 0 and lane == agreement_lane(rank, schedule.size):
+                # The lanes before it have passed by now, so they can be unrolled.
+                if (phase, number) == (0, len(lanes) - 1) and _has_agreement_lane(program):
                     continue
                 for step, fault in _lane_faults(lane, program, missing):
                     raise ScheduleError(f"{name_step(rank, phase, number, step)}: {fault}")
+
+
+def _has_agreement_lane(program: Program) -> bool:
+    """Only that lane may use the agreement's channel."""
+    return program == with_agreement(without_last_lane(program))
 
 
 def _program_faults(
