@@ -13,10 +13,12 @@ using namespace std::chrono_literals;
 
 // Up to this size a call is over before giving way to other threads could pay.
 constexpr size_t brief_bytes = size_t{64} << 10;
-constexpr int sprint_passes = 64;
+constexpr int sprint_passes = 512;
 constexpr unsigned passes_between_clock_reads = 32;
 constexpr Duration yield_after = 30us;
-constexpr Duration sleep_after = 1ms;
+// On a busy hypervisor an idle core takes milliseconds to wake. With less patience than that, the
+// rank that woke it would be asleep by then, and the two would take turns at it.
+constexpr Duration sleep_after = 5ms;
 // The progress thread shares its core with the application.
 constexpr Duration progress_thread_sleeps_after = 30us;
 constexpr Duration review_gap = 10ms;
@@ -209,7 +211,8 @@ bool Endpoint::run(Operation& operation, Caller& caller) {
     auto& task = static_cast<Task&>(operation);
     const bool alone = !has_work();
     executor_.enqueue(task);
-    if (alone && shared_memory_ && executor_.sprint(task, crowded_ ? 1 : sprint_passes)) {
+    const int passes = crowded_ || task.detached ? 1 : sprint_passes;
+    if (alone && shared_memory_ && executor_.sprint(task, passes)) {
       shared_memory_->wake_neighbours();
       return true;
     }

@@ -44,7 +44,7 @@ def tune(collective: str, shape: Shape, width: int, *, bulk: bool, intel: bool) 
         message_bytes, lend_from_bytes = MiB, 64 * KiB
     elif shape.shares_memory:
         # A message to each rank must fit the staging pool at once.
-        message_bytes = max(min(message_bytes, MiB // shape.size), 16 * KiB)
+        message_bytes = max(min(message_bytes if bulk else 128 * KiB, MiB // shape.size), 16 * KiB)
         # Between the dies of other processors, writing lines that a peer has only read is slow.
         if collective in _ONE_WAY and not intel:
             lend_from_bytes = 32 * KiB
