@@ -67,9 +67,8 @@ View view_of(nb::handle arrays) {
 void bind_arrays(nb::module_& module) {
   nb::class_<DType>(module, "DType")
       .def_prop_ro("is_half", &DType::is_half)
-      .def("reduces_with", [](const DType& dtype, uint8_t op) {
-        return dtype.reducers.at(op) != nullptr;
-      });
+      .def("reduces_with",
+           [](const DType& dtype, uint8_t op) { return dtype.reducers.at(op) != nullptr; });
   module.def("register_dtype", register_dtype, nb::rv_policy::reference);
   module.def("array_at", array_at);
 }

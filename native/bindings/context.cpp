@@ -66,6 +66,15 @@ class PythonOperation {
     return true;
   }
 
+  bool doze(double limit) {
+    Operation& operation = flight_->operation();
+    Endpoint& endpoint = owner().usable_endpoint();
+    PythonCaller caller;
+    endpoint.doze(operation, to_duration(limit), caller);
+    caller.finish();
+    return operation.done;
+  }
+
   std::vector<uint32_t> awaited_ranks() {
     std::vector<uint32_t> ranks;
     Operation& operation = flight_->operation();
@@ -94,12 +103,15 @@ class PythonOperation {
 
 using Self = nb::pointer_and_handle<PythonContext>;
 
-PythonOperation launch(Self self, std::unique_ptr<Flight> flight, std::optional<double> timeout,
-                       bool detached) {
+Duration limit_of(Self self, std::optional<double> timeout) {
+  return timeout ? to_duration(*timeout) : self.p->context.timeout;
+}
+
+PythonOperation launch(Self self, std::unique_ptr<Flight> flight, Duration timeout, bool detached) {
   flight->owner = nb::borrow(self.h);
   Operation& operation = flight->operation();
   operation.context = &self.p->context;
-  operation.timeout = timeout ? to_duration(*timeout) : self.p->context.timeout;
+  operation.timeout = timeout;
   operation.detached = detached;
   self.p->run(operation);
   return PythonOperation(std::move(flight));
@@ -122,7 +134,7 @@ PythonOperation collective(Self self, uint8_t kind, nb::handle program, const nb
     flight->uneven = {std::move(*offsets), balance};
     task.uneven = &flight->uneven;
   }
-  return launch(self, std::move(flight), timeout, detached);
+  return launch(self, std::move(flight), limit_of(self, timeout), detached);
 }
 
 PythonOperation transfer(Self self, uint8_t kind, const nb::tuple& arrays, const DType& dtype,
@@ -134,7 +146,7 @@ PythonOperation transfer(Self self, uint8_t kind, const nb::tuple& arrays, const
   started.call = {Kind{kind}, Operator::sum, peer.value_or(any_rank), count, tag, &dtype, nullptr};
   started.buffer = view_of(arrays);
   if (peer) started.peer = self.p->context.members.at(*peer);
-  return launch(self, std::move(flight), timeout, detached);
+  return launch(self, std::move(flight), limit_of(self, timeout), detached);
 }
 
 void add_route(PythonContext& self, uint8_t kind, bool half, uint32_t root, size_t least,
@@ -203,6 +215,25 @@ nb::dict stats(const PythonContext& self) {
 
 }  // namespace
 
+nb::object start_detached(nb::handle context, FlatCall flat) {
+  const Self self{nb::inst_ptr<PythonContext>(context), context};
+  auto flight = std::make_unique<Flight>();
+  flight->kept = std::move(flat.kept);
+  const auto& [input, output] = flat.buffers;
+  if (flat.program != nullptr) {
+    Task& task = std::get<Task>(flight->either);
+    task.program = flat.program;
+    task.buffers[0].point_at(input.data(), input.size());
+    task.buffers[1].point_at(output.data(), output.size());
+  } else {
+    Transfer& started = flight->either.emplace<Transfer>();
+    started.buffer.point_at(input.data(), input.size());
+    started.peer = self.p->context.members[flat.call.root];
+  }
+  flight->operation().call = flat.call;
+  return nb::cast(launch(self, std::move(flight), flat.timeout, true));
+}
+
 PythonContext::PythonContext(std::shared_ptr<Endpoint> shared, uint64_t id, uint32_t rank,
                              const std::vector<uint32_t>& members, double timeout)
     : endpoint(std::move(shared)) {
@@ -251,11 +282,14 @@ void bind_context(nb::module_& module) {
   nb::class_<PythonOperation>(module, "Operation")
       .def("done", &PythonOperation::done)
       .def("wait", &PythonOperation::wait, arg("limit").none())
+      .def("doze", &PythonOperation::doze)
       .def("awaited_ranks", &PythonOperation::awaited_ranks)
       .def("source", &PythonOperation::source);
   nb::class_<PythonContext>(module, "Context")
       .def(nb::init<std::shared_ptr<Endpoint>, uint64_t, uint32_t, std::vector<uint32_t>, double>())
       .def_ro("collectives", &PythonContext::collectives)
+      .def("set_timeout",
+           [](PythonContext& self, double seconds) { self.context.timeout = to_duration(seconds); })
       .def("collective", collective, arg("kind"), arg("program"), arg("inputs"), arg("outputs"),
            arg("dtype"), arg("count"), arg("op"), arg("root"), arg("detail"), arg("offsets").none(),
            arg("detail_hash"), arg("balance"), arg("timeout").none(), arg("detached"))

@@ -1,7 +1,7 @@
-// A method of Group that runs the plain case without any Python: contiguous NumPy arrays, a
-// blocking call, a program that has been routed. Any other call, and every mistake, goes to the
+// A method of Group that runs the plain case without any Python: contiguous arrays, and a
+// program that has been routed. Any other call, and every mistake, goes to the
 // Python function that it wraps, which defines the behaviour.
-#include "bindings/python.hpp"
+#include "bindings/plain.hpp"
 
 // After Python.h.
 #include <structmember.h>
@@ -38,6 +38,7 @@ struct Options {
   PyObject* out = nullptr;
   uint32_t root = 0;
   uint32_t tag = 0;
+  bool detached = false;
   Duration timeout;
 };
 
@@ -70,31 +71,13 @@ bool read_option(Kind kind, const Context& context, PyObject* name, PyObject* va
     if (seconds > 0) options.timeout = to_duration(seconds);
     return seconds > 0;
   }
-  return name == words.timeout || (name == words.async_op && value == Py_False) ||
+  if (name == words.async_op) {
+    options.detached = value == Py_True;
+    return PyBool_Check(value);
+  }
+  return name == words.timeout ||
          (name == words.algorithm && kind < Kind::send && value == Py_None);
 }
-
-struct Plain {
-  PyArrayObject* array = nullptr;
-  const DType* dtype = nullptr;  // null if the object is not a plain array
-  std::byte* data = nullptr;
-  size_t count = 1;
-
-  Plain(PyObject* object, bool writable) {
-    if (!PyArray_CheckExact(object)) return;
-    array = reinterpret_cast<PyArrayObject*>(object);
-    if (!PyArray_CHKFLAGS(array, NPY_ARRAY_C_CONTIGUOUS | (writable ? NPY_ARRAY_WRITEABLE : 0)))
-      return;
-    dtype = known_dtype(array);
-    data = static_cast<std::byte*>(PyArray_DATA(array));
-    for (int i = 0; i < PyArray_NDIM(array); ++i) count *= PyArray_DIM(array, i);
-  }
-
-  [[nodiscard]] size_t bytes() const { return count * dtype->item_bytes; }
-  [[nodiscard]] bool overlaps(const Plain& other) const {
-    return data < other.data + other.bytes() && other.data < data + bytes();
-  }
-};
 
 // On some processors a 64-bit division takes a twentieth of a small call's time.
 size_t divide(size_t count, uint32_t parts) {
@@ -109,15 +92,52 @@ const Program* routed(PythonContext& group, const Call& call) {
   return nullptr;
 }
 
-// False if no program is routed.
-bool run_task(PythonContext& group, Task& task, const Options& options) {
-  task.program = routed(group, task.call);
-  if (task.program == nullptr) return false;
-  task.call.algorithm = task.program->name;
-  task.context = &group.context;
+// The group whose method was called, and its context.
+struct Callee {
+  PyObject* group;
+  PyObject* handle;
+  PythonContext& context;
+};
+
+// Null where the call has no such buffer.
+struct Buffers {
+  const Plain* input = nullptr;
+  const Plain* output = nullptr;
+};
+
+nb::object detach(const Callee& callee, const Call& call, const Program* program, Buffers buffers,
+                  const Options& options, nb::handle result) {
+  static const nb::handle request =
+      nb::object(nb::module_::import_("plait.request").attr("Request")).release();
+  FlatCall flat{.call = call, .program = program, .timeout = options.timeout};
+  if (buffers.input != nullptr) {
+    flat.buffers = {buffers.input->bytes(), buffers.output->bytes()};
+    flat.kept = buffers.input->owner();
+    if (buffers.output != buffers.input)
+      flat.kept = nb::make_tuple(flat.kept, buffers.output->owner());
+  }
+  return request(start_detached(callee.handle, std::move(flat)), nb::handle(callee.group), result);
+}
+
+// These return no object if they decline the call.
+
+nb::object try_task(const Callee& callee, Call call, Buffers buffers, const Options& options,
+                    nb::handle result) {
+  const Program* program = routed(callee.context, call);
+  if (program == nullptr) return {};
+  call.algorithm = program->name;
+  if (options.detached) return detach(callee, call, program, buffers, options, result);
+  Task task;
+  task.call = call;
+  task.program = program;
+  task.context = &callee.context.context;
   task.timeout = options.timeout;
-  group.run(task);
-  return true;
+  if (buffers.input != nullptr) {
+    task.buffers[0].point_at(buffers.input->data, buffers.input->bytes().size());
+    task.buffers[1].point_at(buffers.output->data, buffers.output->bytes().size());
+  }
+  callee.context.run(task);
+  return nb::borrow(result);
 }
 
 nb::object new_like(PyArrayObject* model, npy_intp rows) {
@@ -130,71 +150,64 @@ nb::object new_like(PyArrayObject* model, npy_intp rows) {
   return nb::steal(made);
 }
 
-// These return no object if they decline the call.
-
-nb::object try_collective(PythonContext& group, Kind kind, PyObject* x, const Options& options) {
+nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Options& options) {
   const bool whole = kind == Kind::allreduce || kind == Kind::scan || kind == Kind::broadcast;
   const Plain input(x, whole && options.out == nullptr);
   if (input.dtype == nullptr) return {};
-  if (reduces(kind) && input.dtype->reducer(options.op) == nullptr)
-    return {};
+  if (reduces(kind) && input.dtype->reducer(options.op) == nullptr) return {};
 
-  Task task;
-  task.call = {kind, options.op, options.root, input.count, 0, input.dtype, nullptr};
-  task.buffers[0].point_at(input.data, input.bytes());
-  task.buffers[1].point_at(input.data, input.bytes());
-  nb::object result = nb::borrow(options.out != nullptr ? options.out : x);
+  Call call{kind, options.op, options.root, input.count, 0, input.dtype, nullptr};
+  if (whole && options.out == nullptr) return try_task(callee, call, {&input, &input}, options, x);
+  nb::object result = nb::borrow(options.out);
   size_t output_count = input.count;
   if (!whole) {
-    if (PyArray_NDIM(input.array) == 0) return {};
-    const uint32_t size = group.context.size();
-    npy_intp rows = PyArray_DIM(input.array, 0);
+    const uint32_t size = callee.context.context.size();
+    npy_intp rows = input.rows();
+    if (rows < 0) return {};
     if (kind == Kind::allgather) {
       rows *= size;
       output_count *= size;
     } else {
       const auto share = static_cast<npy_intp>(divide(rows, size));
       if (share * size != rows) return {};
-      task.call.count = divide(input.count, size);
+      call.count = divide(input.count, size);
       if (kind == Kind::reduce_scatter) {
         rows = share;
-        output_count = task.call.count;
+        output_count = call.count;
       }
     }
-    if (options.out == nullptr) result = new_like(input.array, rows);
+    if (options.out == nullptr && input.is_array()) result = new_like(input.array(), rows);
     if (!result.is_valid()) return {};
   }
-  if (!whole || result.ptr() != x) {
-    const Plain output(result.ptr(), true);
-    if (output.dtype != input.dtype || output.count != output_count || output.overlaps(input))
-      return {};
-    task.buffers[1].point_at(output.data, output.bytes());
-  } else if (options.out != nullptr) {
+  const Plain output(result.ptr(), true);
+  if (output.dtype != input.dtype || output.count != output_count || output.overlaps(input)) {
     return {};
   }
-  return run_task(group, task, options) ? std::move(result) : nb::object();
+  return try_task(callee, call, {&input, &output}, options, result);
 }
 
-nb::object try_barrier(PythonContext& group, const Options& options) {
+nb::object try_barrier(const Callee& callee, const Options& options) {
   static const DType& no_data = intern_dtype("uint8", 1);
-  Task task;
-  task.call.dtype = &no_data;
-  return run_task(group, task, options) ? nb::none() : nb::object();
+  return try_task(callee, {.dtype = &no_data}, {}, options, Py_None);
 }
 
-nb::object try_transfer(PythonContext& group, Kind kind, PyObject* x, PyObject* peer,
+nb::object try_transfer(const Callee& callee, Kind kind, PyObject* x, PyObject* peer,
                         const Options& options) {
+  Context& context = callee.context.context;
   const Plain data(x, kind == Kind::recv);
   uint32_t rank = 0;
-  if (data.dtype == nullptr || !read_below(peer, group.context.size(), rank)) return {};
+  if (data.dtype == nullptr || !read_below(peer, context.size(), rank)) return {};
+  const Call call{kind, Operator::sum, rank, data.count, options.tag, data.dtype, nullptr};
+  const nb::handle result = kind == Kind::recv ? peer : Py_None;
+  if (options.detached) return detach(callee, call, nullptr, {&data, &data}, options, result);
   Transfer transfer;
-  transfer.call = {kind, Operator::sum, rank, data.count, options.tag, data.dtype, nullptr};
-  transfer.buffer.point_at(data.data, data.bytes());
-  transfer.peer = group.context.members[rank];
-  transfer.context = &group.context;
+  transfer.call = call;
+  transfer.buffer.point_at(data.data, data.bytes().size());
+  transfer.peer = context.members[rank];
+  transfer.context = &context;
   transfer.timeout = options.timeout;
-  group.run(transfer);
-  return kind == Kind::recv ? nb::borrow(peer) : nb::none();
+  callee.context.run(transfer);
+  return nb::borrow(result);
 }
 
 nb::object attempt(const FastPath& method, std::span<PyObject* const> positional,
@@ -205,17 +218,17 @@ nb::object attempt(const FastPath& method, std::span<PyObject* const> positional
   PyObject* context =
       *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(positional[0]) + method.context_offset);
   if (context == nullptr) return {};
-  PythonContext& group = *nb::inst_ptr<PythonContext>(context);
+  const Callee callee{positional[0], context, *nb::inst_ptr<PythonContext>(context)};
+  const Context& group = callee.context.context;
 
-  Options options{.timeout = group.context.timeout};
+  Options options{.timeout = group.timeout};
   PyObject* const* values = positional.data() + positional.size();
   for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
-    if (!read_option(kind, group.context, PyTuple_GET_ITEM(keywords, i), values[i], options))
-      return {};
+    if (!read_option(kind, group, PyTuple_GET_ITEM(keywords, i), values[i], options)) return {};
   }
-  if (kind == Kind::barrier) return try_barrier(group, options);
-  if (kind >= Kind::send) return try_transfer(group, kind, positional[1], positional[2], options);
-  return try_collective(group, kind, positional[1], options);
+  if (kind == Kind::barrier) return try_barrier(callee, options);
+  if (kind >= Kind::send) return try_transfer(callee, kind, positional[1], positional[2], options);
+  return try_collective(callee, kind, positional[1], options);
 }
 
 PyObject* call(PyObject* self, PyObject* const* arguments, size_t flagged_count,

@@ -75,6 +75,17 @@ struct PythonContext {
   bool told_of_break_ = false;
 };
 
+// A call on contiguous buffers. A send or a receive has no program.
+struct FlatCall {
+  Call call;
+  const Program* program;
+  Duration timeout;
+  std::array<std::span<std::byte>, 2> buffers;
+  nb::object kept;
+};
+// Returns the Operation.
+nb::object start_detached(nb::handle context, FlatCall flat);
+
 // An endless time is cut to one that a clock can hold.
 Duration to_duration(double seconds);
 
@@ -83,6 +94,7 @@ View view_of(nb::handle arrays);
 const DType* known_dtype(PyArrayObject* array);
 
 void bind_arrays(nb::module_& module);
+void bind_plain(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_endpoint(nb::module_& module);
 void bind_context(nb::module_& module);

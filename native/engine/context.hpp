@@ -38,6 +38,7 @@ struct Operation {
   Duration timeout{};
   bool detached = false;  // no thread is bound to wait for it
   bool awaited = false;   // though detached, a thread has waited for it
+  bool dozed_on = false;  // a thread sleeps until it is done
   uint64_t moves = 0;     // grows with any progress
   std::atomic<bool> done = false;
   std::unique_ptr<Failure> failure;

@@ -46,7 +46,7 @@ void Supervisor::on_note(Peer& peer, const Note& note) {
       for (const auto& pending : roll_calls_) {
         const auto roll_call = pending.lock();
         if (roll_call && roll_call->number == fields.roll_call) {
-          roll_call->answers[&peer] = {fields.sequence, note.text};
+          roll_call->answers[&peer] = {fields.sequence, fields.in_collective != 0, note.text};
         }
       }
       break;
@@ -95,7 +95,8 @@ void Supervisor::on_query(Peer& peer, const Note::Fields& query) {
     post(peer, {.fields = {.context = query.context,
                            .sequence = issued.value_or(0),
                            .roll_call = query.roll_call,
-                           .type = Note::Type::status},
+                           .type = Note::Type::status,
+                           .in_collective = task != nullptr ? uint8_t{1} : uint8_t{0}},
                 .text = text});
   }
 }

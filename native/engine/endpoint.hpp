@@ -62,6 +62,8 @@ class Endpoint final : private Switchboard::Client {
   // Starts an operation, and waits for it unless it is detached. False if it was interrupted.
   bool run(Operation& operation, Caller& caller);
   Outcome wait(Operation& operation, std::optional<Duration> limit, Caller& caller);
+  // Sleeps until a detached operation is done, and leaves the work to other threads.
+  void doze(Operation& operation, Duration limit, Caller& caller);
   // Advances what can be advanced, unless another thread is at it.
   void poll();
   // For a short while, so that a rank that raises and exits has first told the others why.

@@ -126,7 +126,12 @@ void Hub::finish(Operation& operation) {
                 Trace::whole_call, 0, 0});
   }
   ++operations_finished;
+  const bool dozed_on = operation.dozed_on;
   operation.done.store(true, std::memory_order_release);  // its owner may free it from here on
+  if (dozed_on) {
+    const std::scoped_lock lock(doze_mutex);
+    dozers.notify_all();
+  }
 }
 
 }  // namespace plait

@@ -4,6 +4,7 @@
 // the way of another, it is set aside in private memory.
 #pragma once
 
+#include <condition_variable>
 #include <deque>
 #include <list>
 #include <unordered_map>
@@ -55,6 +56,9 @@ class Hub {
   std::vector<Link*> backlogged;
   uint64_t frames_set_aside = 0;
   uint64_t operations_finished = 0;
+  // Apart from the engine's lock, which a busy thread may hold for long.
+  std::mutex doze_mutex;
+  std::condition_variable dozers;
 
   [[nodiscard]] Context* context(uint64_t id) const;
   [[nodiscard]] bool is_closed(uint64_t id) const;

@@ -298,6 +298,7 @@ std::optional<Failure> Supervisor::end_roll_call(Operation& operation, const Rol
                                                  const std::vector<Wait>& waits) {
   const Context& context = *operation.context;
   Testimony culprits;
+  Testimony held_up;  // in an earlier call, and so to blame only if nobody else is
   bool anyone_absent = false;
   for (const uint32_t rank : roll_call.asked) {
     const Peer& peer = *context.members[rank];
@@ -310,7 +311,8 @@ std::optional<Failure> Supervisor::end_roll_call(Operation& operation, const Rol
                                                : "stopped, or cut off from the network");
     } else if (!is_task(operation) ||
                !precedes(static_cast<Task&>(operation).sequence, answer->second.issued)) {
-      culprits[rank] = "has not arrived; " + answer->second.last_call;
+      const bool is_held_up = is_task(operation) && answer->second.in_collective;
+      (is_held_up ? held_up : culprits)[rank] = "has not arrived; " + answer->second.last_call;
       anyone_absent = true;
     }
   }
@@ -318,6 +320,7 @@ std::optional<Failure> Supervisor::end_roll_call(Operation& operation, const Rol
   if (is_task(operation) && anyone_absent && !roll_call.dead.empty()) {
     return lost(context, call_of(operation), roll_call.dead, exited);
   }
+  if (culprits.empty()) culprits = std::move(held_up);
   if (culprits.empty()) {
     for (const Wait& wait : waits)
       culprits[context.rank_of(wait.peer)] = "is still being waited for";

@@ -17,6 +17,7 @@ struct RollCall {
   enum class Reason : uint8_t { death, warning, timeout };
   struct Answer {
     uint32_t issued;
+    bool in_collective;
     std::string last_call;
   };
 

@@ -245,6 +245,21 @@ Endpoint::Outcome Endpoint::wait(Operation& operation, std::optional<Duration> l
   return attend(lock, caller, limit ? Clock::now() + *limit : Time::max(), done);
 }
 
+void Endpoint::doze(Operation& operation, Duration limit, Caller& caller) {
+  caller.before_blocking();
+  std::vector<std::string> warnings;
+  {
+    const Lock lock = acquire(&caller);
+    if (operation.done) return;
+    operation.dozed_on = true;
+    if (!std::exchange(operation.awaited, true)) after_change();
+    warnings = std::exchange(supervisor_.warnings, {});
+  }
+  if (!warnings.empty() && caller.is_interrupted(warnings)) return;
+  Lock lock(hub_.doze_mutex);
+  hub_.dozers.wait_for(lock, limit, [&] { return operation.done.load(); });
+}
+
 void Endpoint::poll() {
   if (const Lock lock(mutex_, std::try_to_lock); lock && has_work()) progress();
 }

@@ -51,7 +51,7 @@ struct Kernels {
   const char* name;
   // Null where the operator is not defined for the type.
   Reducer (*reducer)(Scalar, Operator);
-  // Copies to `into` and, unless null, to `also`. 
+  // Copies to `into` and, unless null, to `also`.
   void (*copy)(std::byte* into, std::byte* also, const std::byte* from, size_t bytes, Copying how);
 };
 

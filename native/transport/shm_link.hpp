@@ -154,7 +154,8 @@ class ShmLink final : public Link {
 
   void reclaim() {
     if (reclaimed_ == sent_) return;
-    const uint32_t unread = static_cast<uint32_t>(sent_) - out_.popped.load(std::memory_order_acquire);
+    const uint32_t unread =
+        static_cast<uint32_t>(sent_) - out_.popped.load(std::memory_order_acquire);
     for (; reclaimed_ + unread < sent_; ++reclaimed_)
       release(parcels_[reclaimed_ % cells_per_ring]);
   }

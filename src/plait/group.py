@@ -16,7 +16,7 @@ from plait.calls.dispatch import KIND, Dispatcher
 from plait.calls.operands import Operand
 from plait.errors import UsageError
 from plait.job import Job
-from plait.request import Request
+from plait.request import Receipt, Request
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES
 
@@ -45,9 +45,7 @@ def _collective(method: Method) -> Method:
         try:
             return method(group, *args, **kwargs)
         except BaseException as error:
-            if group._context.collectives == before:
-                reason = f"refused {method.__name__}: {str(error) or type(error).__name__}"
-                group._context.refuse(reason.encode(errors="replace").decode())
+            group._refuse_unless_started(before, method.__name__, error)
             raise
 
     return guarded  # type: ignore[return-value]
@@ -170,9 +168,9 @@ class Group:
         timeout: Seconds = None,
         async_op: bool = False,
     ) -> Any:
-        """Give every rank the root's `x` in place, and return it."""
+        """Give every rank the root's `x` in place, and return it. The root's may be read-only."""
         root = options.rank(root, "root", self.size)
-        data = blocks.whole(x, out, has_input=self.rank == root)
+        data = blocks.spread(x, out) if self.rank == root else blocks.whole(x, out, has_input=False)
         return self._run("broadcast", data, None, root, algorithm, timeout, async_op)
 
     @_fast
@@ -299,7 +297,7 @@ class Group:
         peer = options.rank(destination, "destination", self.size)
         data = Operand(x, "x", writable=False)
         operation = self._calls.transfer("send", data, peer, tag, timeout, bool(async_op))
-        return Request(operation, self, lambda: None) if async_op else None
+        return Request(operation, self, None) if async_op else None
 
     @_fast
     def recv(
@@ -315,7 +313,7 @@ class Group:
         peer = None if source is None else options.rank(source, "source", self.size)
         data = Operand(x, "x", writable=True)
         operation = self._calls.transfer("recv", data, peer, tag, timeout, bool(async_op))
-        return Request(operation, self, operation.source) if async_op else operation.source()
+        return Receipt(operation, self, -1) if async_op else operation.source()
 
     def _run(
         self,
@@ -332,7 +330,16 @@ class Group:
             name, data, number, root, algorithm, timeout, bool(async_op)
         )
         result = data.target.given if data.target else None
-        return Request(operation, self, lambda: result) if async_op else result
+        return Request(operation, self, result) if async_op else result
+
+    def _refuse_unless_started(self, collectives: int, name: str, error: BaseException) -> None:
+        """`collectives` is the context's count from before the call that failed."""
+        if self._context.collectives == collectives:
+            reason = f"refused {name}: {str(error) or type(error).__name__}"
+            self._context.refuse(reason.encode(errors="replace").decode())
+
+    def _set_timeout(self, timeout: float | timedelta) -> None:
+        self._context.set_timeout(options.timeout(timeout) or self._job.settings.timeout)
 
     @_collective
     def split(self, color: int | None, *, key: int = 0, timeout: Seconds = None) -> Group | None:
@@ -395,7 +402,7 @@ class Group:
         return self._context.stats()
 
     def abort(self) -> None:
-        """Break the group: every call on it, now and later and on every rank, raises `PeerError`."""
+        """Break the group: every call on it, now or later, on every rank, raises `PeerError`."""
         self._context.abort([self.rank], "aborted the group")
 
     def close(self) -> None:

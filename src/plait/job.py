@@ -44,7 +44,7 @@ class Job:
         return context in self._open
 
     def close(self, context: _engine.Context, *, finish: bool) -> None:
-        """With `finish`, first wait for the group's calls in flight. The last group ends the job."""
+        """With `finish`, wait for the group's calls in flight. The last group ends the job."""
         try:
             self._open.remove(context)
         except ValueError:

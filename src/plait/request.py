@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import deque
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from plait import _engine
@@ -15,35 +15,37 @@ if TYPE_CHECKING:
 Result = TypeVar("Result", covariant=True)
 
 # Dropped while in flight: the engine still uses their buffers, and their group must stay open.
-_orphans: list[tuple[_engine.Operation, object]] = []
+_orphans: deque[tuple[_engine.Operation, object]] = deque()
 
 
-def release_finished() -> None:
+def release_finished(*, all_of_them: bool = True) -> None:
+    """Unless `all_of_them`, stop at one that is not done, and look at it last the next time."""
     for _ in range(len(_orphans)):
         try:
-            orphan = _orphans.pop()
+            orphan = _orphans.popleft()
         except IndexError:  # another thread is at it too
             return
         if not orphan[0].done():
-            _orphans.insert(0, orphan)
+            _orphans.append(orphan)
+            if not all_of_them:
+                return
 
 
 class Request(Generic[Result]):
-    """What a call with ``async_op=True`` returns. The call advances whether or not it is waited for.
+    """What a call with ``async_op=True`` returns. The call advances whether or not it is awaited.
 
-    Leave the call's arrays alone until it is done. Dropping a request does not cancel it.
+    Leave the call's arrays alone until it is done. Dropping a request does not cancel it:
+    its arrays are then held until a later asynchronous call, or `close`, finds it done.
     """
 
     __slots__ = ("__weakref__", "_group", "_operation", "_result")
 
-    def __init__(
-        self, operation: _engine.Operation, group: object, result: Callable[[], Result]
-    ) -> None:
+    def __init__(self, operation: _engine.Operation, group: object, result: Result) -> None:
         self._operation = operation
         self._group = group
         self._result = result
         if _orphans:
-            release_finished()
+            release_finished(all_of_them=False)
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
@@ -59,8 +61,22 @@ class Request(Generic[Result]):
             ranks = set(self._operation.awaited_ranks())
             awaited = "".join(f"; it waits for rank {rank}" for rank in sorted(ranks))
             raise Timeout(f"the call is still under way after {limit:g} s{awaited}", ranks)
-        return self._result()
+        return self._result
 
-    def __del__(self, orphans: list[tuple[_engine.Operation, object]] = _orphans) -> None:
+    def _doze(self, limit: float) -> bool:
+        """Sleep while other threads advance the call. Return whether it is done."""
+        return self._operation.doze(limit)
+
+    def __del__(self, orphans: deque[tuple[_engine.Operation, object]] = _orphans) -> None:
         if not self._operation.done():
             orphans.append((self._operation, self._group))
+
+
+class Receipt(Request[int]):
+    """A receive, whose source may be known only once it is done."""
+
+    __slots__ = ()
+
+    def wait(self, timeout: float | timedelta | None = None) -> int:
+        super().wait(timeout)
+        return self._operation.source()

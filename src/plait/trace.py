@@ -19,7 +19,8 @@ def write(endpoint: _engine.Endpoint, folder: str, rank: int) -> None:
     for number, (call, group, begin, end, lane, step, slice_number) in enumerate(spans):
         if call:
             # Calls overlap without nesting, which only asynchronous events may.
-            shared = {"name": call.partition("(")[0], "cat": "call", "pid": rank, "id": number}
+            name = call.partition("(")[0]
+            shared = {"name": name, "cat": "call", "pid": rank, "tid": 0, "id": number}
             events.append(shared | {"ph": "b", "ts": begin, "args": {"call": call}})
             events.append(shared | {"ph": "e", "ts": end})
         else:
@@ -28,8 +29,8 @@ def write(endpoint: _engine.Endpoint, folder: str, rank: int) -> None:
             facts = {"name": f"step {step}", "cat": "step", "args": {"slice": slice_number}}
             events.append({"ph": "X"} | place | facts)
     for (group, lane), track in tracks.items():
-        name = {"name": f"group {group:x}, lane {lane}"}
-        events.append({"ph": "M", "name": "thread_name", "pid": rank, "tid": track, "args": name})
+        label = {"name": f"group {group:x}, lane {lane}"}
+        events.append({"ph": "M", "name": "thread_name", "pid": rank, "tid": track, "args": label})
     if dropped:
         logs.warn(f"the trace of rank {rank} is full, and lacks its last {dropped} spans")
 

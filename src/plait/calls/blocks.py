@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ class Blocks:
         "detail_hash",
         "in_place",
         "lengths",
+        "read_only",
         "source",
         "target",
     )
@@ -39,6 +41,8 @@ class Blocks:
         """Elements in a block; in an uneven call, in the longest block that all ranks know."""
         self.in_place = False
         """Whether the buffers overlap in the one way that the collective's in-place form has."""
+        self.read_only = False
+        """Whether the target already holds the result, and cannot be written."""
         self.lengths: tuple[Sequence[int], Sequence[int]] | None = None
         """In an uneven call, the elements in each block of the input and of the output."""
         self.detail = ""
@@ -100,8 +104,18 @@ def _equal_rows(operand: Operand, size: int) -> list[int]:
     return [rows // size] * size
 
 
-def _given_rows(counts: Any, name: str, operand: Operand, size: int) -> list[int]:
+def _shares(counts: Any, name: str, operand: Operand, size: int) -> list[int]:
+    """Each rank's number of rows, where a row is like those of `operand`."""
     shares = options.counts(counts, name, size)
+    # NumPy's own limit also leaves out empty axes.
+    row_bytes = math.prod(filter(None, (operand.dtype.itemsize, *_rows(operand)[1])))
+    if sum(shares) * row_bytes > sys.maxsize:
+        raise UsageError(f"{name} add up to {sum(shares)} rows, which no array can hold")
+    return shares
+
+
+def _given_rows(counts: Any, name: str, operand: Operand, size: int) -> list[int]:
+    shares = _shares(counts, name, operand, size)
     if sum(shares) != _rows(operand)[0]:
         raise UsageError(
             f"{name} add up to {sum(shares)}, but axis 0 of {operand.name} "
@@ -143,12 +157,25 @@ def whole(x: Any, out: Any, *, has_input: bool = True, has_output: bool = True) 
     return blocks
 
 
+def spread(x: Any, out: Any) -> Blocks:
+    """A broadcast on its root, which has no need to write `x`."""
+    try:
+        return whole(x, out)
+    except UsageError:
+        if out is not None:
+            raise
+    blocks = whole(x, None, has_output=False)
+    blocks.target = blocks.source
+    blocks.in_place = blocks.read_only = True
+    return blocks
+
+
 def gathered(
     x: Any, out: Any, counts: Any, stack: bool, rank: int, size: int, *, has_output: bool = True
 ) -> Blocks:
     source = Operand(x, "x", writable=False)
     rows, row_shape = _rows(source)
-    shares = [rows] * size if counts is None else options.counts(counts, "counts", size)
+    shares = [rows] * size if counts is None else _shares(counts, "counts", source, size)
     if shares[rank] != rows:
         raise UsageError(f"counts[{rank}] is {shares[rank]}, but axis 0 of x has length {rows}")
     if stack and min(shares) != max(shares):
@@ -181,6 +208,8 @@ def dealt_to(out: Any, counts: Any, rank: int, size: int) -> Blocks:
     row = target.count // shares[rank] if shares[rank] else math.prod(_rows(target)[1])
     if row * shares[rank] != target.count:
         raise UsageError(f"out has {target.count} elements, which is not {shares[rank]} equal rows")
+    if sum(shares) * row * target.dtype.itemsize > sys.maxsize:
+        raise UsageError(f"counts add up to {sum(shares)} rows, which no array can hold")
     return _per_rank(None, target, [n * row for n in shares], rank, gathers=False)
 
 
@@ -192,7 +221,7 @@ def exchanged(x: Any, out: Any, send_counts: Any, recv_counts: Any, rank: int, s
     if send_counts is None or recv_counts is None:
         raise UsageError("an uneven alltoall needs both send_counts and recv_counts")
     sent = _given_rows(send_counts, "send_counts", source, size)
-    received = options.counts(recv_counts, "recv_counts", size)
+    received = _shares(recv_counts, "recv_counts", source, size)
     if sent[rank] != received[rank]:
         raise UsageError(
             f"rank {rank} sends itself {sent[rank]} rows, but expects {received[rank]}: "

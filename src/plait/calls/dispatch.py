@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from plait import _engine
 from plait.calls import options, programs
 from plait.calls.blocks import Blocks
@@ -38,7 +40,12 @@ class Dispatcher:
         dtype = engine_dtype(blocks.data.dtype)
         runnable = self._runnable(name, blocks, dtype.is_half, root, algorithm)
         inputs = source.arrays if source else ()
-        if source and target:
+        outputs = target.arrays if target else ()
+        if blocks.read_only:
+            # A built-in only copies the root's input onto itself, which is skipped if it is flat.
+            if isinstance(algorithm, Schedule) or not blocks.data.is_flat():
+                outputs = (np.empty(blocks.count, blocks.data.dtype),)
+        elif source and target:
             needs_copy = not runnable.in_place if blocks.in_place else source.may_overlap(target)
             if needs_copy:
                 inputs = tuple(array.copy() for array in inputs)
@@ -46,7 +53,7 @@ class Dispatcher:
             KIND[name],
             runnable.program,
             inputs,
-            target.arrays if target else (),
+            outputs,
             dtype,
             blocks.count,
             op,

@@ -44,8 +44,8 @@ class Operand:
         for i, array in enumerate(self.arrays):
             if array.dtype != self.dtype:
                 raise UsageError(
-                    f"{self.name}[0] has dtype {self.dtype} but {self.name}[{i}] has {array.dtype}; "
-                    "make one call for each dtype"
+                    f"{self.name}[0] has dtype {self.dtype} but {self.name}[{i}] has "
+                    f"{array.dtype}; make one call for each dtype"
                 )
         if writable and _any_overlap(self.arrays):
             raise UsageError(f"two arrays of {self.name} overlap in memory")
@@ -55,6 +55,9 @@ class Operand:
         model = self.given[0] if isinstance(self.given, list | tuple) and self.given else self.given
         made = model.new_empty(shape) if tensors.is_tensor(model) else np.empty(shape, self.dtype)
         return Operand(made, "out", writable=True)
+
+    def is_flat(self) -> bool:
+        return len(self.arrays) == 1 and self.arrays[0].flags.c_contiguous
 
     def may_overlap(self, other: Operand) -> bool:
         if len(self.arrays) == 1:

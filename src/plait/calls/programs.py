@@ -80,7 +80,9 @@ def built_in(collective: str, name: str, root: int, place: Place, bulk: bool) ->
 _lowered: WeakKeyDictionary[Schedule, dict[tuple[Place, bool], Runnable]] = WeakKeyDictionary()
 
 
-def from_schedule(schedule: Schedule, collective: str, root: int, place: Place, bulk: bool) -> Runnable:
+def from_schedule(
+    schedule: Schedule, collective: str, root: int, place: Place, bulk: bool
+) -> Runnable:
     if (schedule.collective, schedule.size) != (collective, place.shape.size):
         raise UsageError(f"{schedule!r} cannot run {collective} on {place.shape.size} ranks")
     if schedule.root != root:

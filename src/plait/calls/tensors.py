@@ -26,10 +26,19 @@ def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
     if name == "bfloat16" or name.startswith("float8"):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        known: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(known)
     if hasattr(np, name):
         return np.dtype(name)
     return np.dtype([(name, f"V{dtype.itemsize}")])
+
+
+@cache
+def _admit_to_fast_path(tensor_type: type, dtype: Any) -> None:
+    torch = sys.modules["torch"]
+    if tensor_type in (torch.Tensor, torch.nn.Parameter):  # a subclass may keep its data elsewhere
+        known = _numpy_dtype(dtype)
+        _engine.register_tensor(tensor_type, dtype, _engine.register_dtype(known, str(known)))
 
 
 def as_array(tensor: Any, name: str, *, writable: bool) -> np.ndarray[Any, Any]:
@@ -52,6 +61,7 @@ def as_array(tensor: Any, name: str, *, writable: bool) -> np.ndarray[Any, Any]:
             f"{name} is a {type(tensor).__name__} with no memory of its own; "
             "for a DTensor, pass .to_local()"
         )
+    _admit_to_fast_path(type(tensor), tensor.dtype)
     # The storage is the owner, since a tensor can be pointed at another while the call runs.
     owner = tensor.untyped_storage()
     return _engine.array_at(

@@ -1,0 +1,46 @@
+// An argument that the fast path can take as it is: a contiguous NumPy array or CPU tensor.
+#pragma once
+
+#include "bindings/python.hpp"
+
+namespace plait {
+
+struct Plain {
+  PyObject* object;
+  const DType* dtype = nullptr;  // null if the object is not plain
+  std::byte* data = nullptr;
+  size_t count = 1;
+
+  Plain(PyObject* given, bool writable) : object(given) {
+    if (!is_array()) {
+      read_tensor();
+      return;
+    }
+    if (!PyArray_CHKFLAGS(array(), NPY_ARRAY_C_CONTIGUOUS | (writable ? NPY_ARRAY_WRITEABLE : 0))) {
+      return;
+    }
+    dtype = known_dtype(array());
+    data = static_cast<std::byte*>(PyArray_DATA(array()));
+    for (int i = 0; i < PyArray_NDIM(array()); ++i) count *= PyArray_DIM(array(), i);
+  }
+
+  [[nodiscard]] bool is_array() const { return PyArray_CheckExact(object); }
+  [[nodiscard]] PyArrayObject* array() const { return reinterpret_cast<PyArrayObject*>(object); }
+  [[nodiscard]] std::span<std::byte> bytes() const { return {data, count * dtype->item_bytes}; }
+  [[nodiscard]] bool overlaps(const Plain& other) const {
+    return data < other.data + other.bytes().size() && other.data < data + bytes().size();
+  }
+  // The length of axis 0, or a negative number for a scalar.
+  [[nodiscard]] npy_intp rows() const {
+    if (!is_array()) return tensor_rows();
+    return PyArray_NDIM(array()) > 0 ? PyArray_DIM(array(), 0) : -1;
+  }
+  // What keeps `data` alive. A tensor can be pointed at another storage while a call runs.
+  [[nodiscard]] nb::object owner() const;
+
+ private:
+  void read_tensor();
+  [[nodiscard]] npy_intp tensor_rows() const;
+};
+
+}  // namespace plait
