@@ -1,0 +1,52 @@
+import contextlib
+import os
+
+import pytest
+from support.job import Job
+from support.network import Network, NotPermitted
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m deselects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "launch" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.processes)
+
+
+def pytest_sessionfinish(session):
+    """In CI a skip is a failure: otherwise a missing tool would quietly switch tests off."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("CI") == "true" and reporter and (skips := reporter.stats.get("skipped")):
+        reporter.line("")
+        for report in skips:
+            reporter.line(f"CI allows no skips: {report.nodeid}: {report.longrepr[-1]}", red=True)
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture
+def network():
+    """Two hosts, each a network namespace, joined by a cable."""
+    try:
+        hosts = Network()
+    except NotPermitted as refusal:
+        pytest.skip(f"cannot make network namespaces: {refusal}")
+    with contextlib.closing(hosts):
+        yield hosts
+
+
+@pytest.fixture
+def launch(request):
+    """Start a `Job` that ends with the test. Transport "mixed" spreads it over two hosts."""
+    with contextlib.ExitStack() as jobs:
+
+        def start(size, transport="shm", **options):
+            if transport == "mixed":
+                options["network"] = request.getfixturevalue("network")
+            return jobs.enter_context(Job(size, transport, **options))
+
+        yield start
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def transport(request):
+    return request.param

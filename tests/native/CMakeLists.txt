@@ -1,0 +1,18 @@
+file(GLOB test_sources CONFIGURE_DEPENDS test_*.cpp)
+add_executable(native_tests main.cpp ${test_sources})
+target_link_libraries(native_tests PRIVATE engine)
+# The references must round as the kernels do, and gain nothing from being optimised.
+target_compile_options(native_tests PRIVATE -ffp-contract=off -O1)
+if(link_time_optimization)
+  set_target_properties(native_tests PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
+
+if(PLAIT_SANITIZE MATCHES "fuzzer-no-link")
+  foreach(name frames handshake note tcp_link)
+    add_executable(fuzz_${name} fuzz_${name}.cpp)
+    target_link_libraries(fuzz_${name} PRIVATE engine)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    list(APPEND fuzzers fuzz_${name})
+  endforeach()
+  add_custom_target(fuzzers DEPENDS ${fuzzers})
+endif()

@@ -1,0 +1,72 @@
+"""Two throw-away hosts: network namespaces joined by one cable, which no packet can leave."""
+
+import ctypes
+import os
+import socket
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+INTERFACE = "cable"
+
+
+class NotPermitted(Exception):
+    pass
+
+
+class Host(NamedTuple):
+    holder: int
+    """The process that keeps the host's namespaces alive."""
+    address: str
+
+    def prefix(self):
+        return ["nsenter", f"--target={self.holder}", "--user", "--net", "--preserve-credentials"]
+
+    def ip(self, arguments):
+        path = os.environ["PATH"] + ":/usr/sbin:/sbin"
+        command = [*self.prefix(), "ip", *arguments.split()]
+        subprocess.run(command, check=True, env=os.environ | {"PATH": path})
+
+    def enter(self):
+        """Move this process, which must have one thread, to the host."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        for kind in ("user", "net", "uts"):
+            with Path(f"/proc/{self.holder}/ns/{kind}").open("rb") as namespace:
+                if libc.setns(namespace.fileno(), 0):
+                    raise OSError(ctypes.get_errno(), f"cannot enter the {kind} namespace")
+        # Both hosts get one name, which resolves to loopback: neither fact may mislead plait.
+        socket.sethostname("localhost")
+
+
+class Network:
+    def __init__(self):
+        self._holders = []
+        try:
+            first = self._add_host(["unshare", "--map-root-user"], "10.77.0.1")
+            second = self._add_host([*first.prefix(), "unshare"], "10.77.0.2")
+            self.hosts = [first, second]
+            first.ip(f"link add {INTERFACE} type veth peer name {INTERFACE} netns {second.holder}")
+            for host in self.hosts:
+                host.ip(f"address add {host.address}/24 dev {INTERFACE}")
+                host.ip(f"link set {INTERFACE} up")
+                host.ip("link set lo up")
+        except BaseException:
+            self.close()
+            raise
+
+    def _add_host(self, unshare, address):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [*unshare, "--net", "--uts", "sh", "-c", "echo ready; read _"]
+        holder = subprocess.Popen(command, text=True, **pipes)
+        self._holders.append(holder)
+        if not holder.stdout.readline():
+            raise NotPermitted(holder.stderr.read().strip())
+        return Host(holder.pid, address)
+
+    def unplug(self):
+        """The second host drops off: packets to it vanish, and no connection is reset."""
+        self.hosts[1].ip(f"link set {INTERFACE} down")
+
+    def close(self):
+        for holder in self._holders:
+            holder.communicate()
