@@ -1,0 +1,35 @@
+"""plait in PyTorch. The backend needs no import: `init_process_group("plait")` is enough."""
+
+from __future__ import annotations
+
+import _plait_torch
+from plait.errors import UsageError
+from plait.group import Group
+
+try:
+    import torch.distributed as dist
+except ImportError as error:
+    raise ImportError('plait.torch needs PyTorch: pip install ".[torch]"') from error
+
+from plait.torch.process_group import ProcessGroup
+
+__all__ = ["group"]
+
+_plait_torch.register()  # for where TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps torch from doing it
+
+
+def group(process_group: dist.ProcessGroup | None = None) -> Group:
+    """Return the `Group` behind a process group, by default behind torch's default one.
+
+    The two share one order of collectives, and `destroy_process_group` closes both.
+    """
+    chosen = dist.group.WORLD if process_group is None else process_group
+    if isinstance(chosen, ProcessGroup):
+        return chosen.group
+    if chosen is None:
+        raise UsageError('there is no process group yet: call init_process_group("plait") first')
+    if not isinstance(chosen, dist.ProcessGroup):
+        raise UsageError(f"expected a process group that has this rank in it, not {chosen!r}")
+    raise UsageError(
+        f'the process group runs on {chosen.name()}; make one with new_group(backend="plait")'
+    )

@@ -1,0 +1,73 @@
+"""Several calls that torch sees as one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from plait.errors import Error
+from plait.group import Group
+
+
+class Pending(Protocol):
+    """A `Request`, or a batch of them."""
+
+    def done(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> Any: ...
+    def _doze(self, limit: float) -> bool: ...
+
+
+class Batch:
+    def __init__(self, parts: Sequence[Pending | None]) -> None:
+        self._parts = [part for part in parts if part is not None]
+
+    def done(self) -> bool:
+        return all(part.done() for part in self._parts)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """A part's error is raised only once no other part still uses its tensors."""
+        start = time.monotonic()
+        failures = []
+        for part in self._parts:
+            left = None if timeout is None else max(0, timeout - (time.monotonic() - start))
+            try:
+                part.wait(left)
+            except Error as error:
+                if not part.done():
+                    raise
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def _doze(self, limit: float) -> bool:
+        return all(part._doze(limit) for part in self._parts)
+
+
+def start_each(
+    group: Group,
+    name: str,
+    start: Callable[..., Any],
+    rows: Sequence[Sequence[object]],
+    detach: bool,
+) -> Any:
+    """Call `start(group, *row, detach)` for each row.
+
+    A row that fails does not stop the later ones, as the other ranks are starting theirs.
+    """
+    if len(rows) == 1:
+        return start(group, *rows[0], detach)
+    parts, refusals = [], []
+    for row in rows:
+        before = group._context.collectives
+        try:
+            parts.append(start(group, *row, True))
+        except Exception as error:
+            group._refuse_unless_started(before, name, error)
+            refusals.append(error)
+    batch = Batch(parts)
+    if refusals or not detach:
+        batch.wait()
+    if refusals:
+        raise refusals[0]
+    return batch

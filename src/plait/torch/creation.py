@@ -1,0 +1,53 @@
+"""Forming the group that `init_process_group` or `new_group` asks for."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch.distributed as dist
+
+from plait.errors import Error, UsageError
+from plait.group import Group
+from plait.launch import init
+from plait.torch import reroutes
+from plait.torch.errors import for_torch
+from plait.torch.process_group import ProcessGroup
+
+
+def create(options: Any) -> ProcessGroup:
+    try:
+        _refuse_other_devices()
+        made = ProcessGroup(_form(options), options.store, options.group_id)
+        made.set_timeout(options.timeout)
+    except Error as error:
+        raise for_torch(error) from None
+    reroutes.install()
+    return made
+
+
+def _form(options: Any) -> Group:
+    world = dist.group.WORLD
+    if options.global_ranks_in_group and isinstance(world, ProcessGroup):
+        return world.group.subgroup(options.global_ranks_in_group)
+    return init(
+        store=options.store,
+        rank=options.group_rank,
+        size=options.group_size,
+        timeout=options.timeout,
+    )
+
+
+def _refuse_other_devices() -> None:
+    """Torch would let plait's group replace the whole mixed group, and say nothing."""
+    # It does not tell a backend about the others, but the caller's frame does.
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    config = frame and frame.f_locals.get("backend_config")
+    if config and set(config.get_device_backend_map()) != {"cpu"}:
+        raise UsageError(
+            f'the backend "{config}" cannot be made: plait serves the CPU only, and torch cannot '
+            "put it in one group with another backend. Make two groups, as in "
+            'init_process_group("nccl") and then cpu_group = new_group(backend="plait")'
+        )

@@ -1,0 +1,103 @@
+"""The futures of calls in flight."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from plait.errors import Error
+from plait.torch.batch import Pending
+from plait.torch.threads import Line, pool
+
+_DOZE_SECONDS = 0.1  # between looks at whether Python is ending
+
+
+class _ThreadState(threading.local):
+    in_hook_callback = False
+
+
+_thread = _ThreadState()
+
+
+class Promise:
+    """A future, which gets the value or the error of `outcome` once `pending` is done."""
+
+    def __init__(self, pending: Pending | None, outcome: Callable[[], Any]) -> None:
+        self._pending = pending
+        self._claim = threading.Lock()
+        self._unfulfilled = threading.Lock()
+        self._unfulfilled.acquire()
+        self.of_hook = False
+
+        def value(_trigger: object) -> Any:
+            if pending is not None and not pending.done():
+                raise Error("the process is ending with the call still under way")
+            return outcome()
+
+        # C++ takes what `set_exception` is given for a value, but sees an error raised in `then`.
+        self._trigger: Any = torch.futures.Future()
+        self.future: torch.futures.Future[Any] = self._trigger.then(value)
+
+    def doze(self) -> None:
+        while self._pending and not self._pending._doze(_DOZE_SECONDS) and not pool.stopping:
+            pass
+
+    def fulfil(self) -> None:
+        """Run the callbacks on this thread, unless another has begun to."""
+        if self._claim.acquire(blocking=False):
+            outer, _thread.in_hook_callback = _thread.in_hook_callback, self.of_hook
+            try:
+                self._trigger.set_result(None)
+            finally:
+                _thread.in_hook_callback = outer
+                self._unfulfilled.release()
+
+    def join(self) -> None:
+        """Wait until the callbacks have run."""
+        with self._unfulfilled:
+            pass
+
+    def drive(self) -> None:
+        """Wait in the engine, which is quicker than dozing and hears Ctrl-C, and then fulfil."""
+        if self._pending is not None:
+            with contextlib.suppress(Error):  # the future carries it
+                self._pending.wait()
+        self.fulfil()
+
+
+class Futures:
+    """Sees to it that the futures of one group's collectives are fulfilled."""
+
+    def __init__(self) -> None:
+        self.line = Line()
+        self.of_hooks: list[Promise] = []
+
+    def keep(self, promise: Promise, caller: FrameType | None) -> None:
+        if _thread.in_hook_callback:
+            promise.of_hook = True
+            promise.drive()  # so that the hook's whole chain is over when its first callback is
+            return
+        if caller is not None and caller.f_code.co_name == "_engine_run_backward":
+            # DDP's C++ is asking. It will wait at the end of backward, deaf to Ctrl-C.
+            torch.autograd.Variable._execution_engine.queue_callback(promise.drive)
+        elif torch._C._current_graph_task_id() >= 0:
+            promise.of_hook = True
+            self.of_hooks.append(promise)
+        self.line.add(promise)
+
+    def settle_hooks(self) -> None:
+        """Let the callbacks of DDP's Python hooks finish, before another collective starts.
+
+        PowerSGD's start collectives of their own. Racing with the next bucket's, they would be in
+        another order on each rank.
+        """
+        while self.of_hooks and not _thread.in_hook_callback:
+            promise = self.of_hooks.pop(0)
+            if torch._C._current_graph_task_id() >= 0:
+                promise.drive()
+                promise.join()

@@ -1,0 +1,40 @@
+"""Allreduce of sparse tensors: every rank gathers all entries, and adds them in rank order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait.errors import MismatchError, UsageError
+from plait.group import Group
+from plait.torch import reductions
+
+_HEADER = np.dtype([("entries", "i8"), ("terms", "S248")])
+
+
+def allreduce(group: Group, tensor: Tensor, reduce_op: Any, limit: float | None) -> None:
+    """It blocks, since a rank cannot size its buffers until it has heard from all."""
+    op, factor = reductions.operator_of(reduce_op)
+    if op not in ("sum", "avg"):
+        raise UsageError(f"sparse tensors can be summed or averaged, but not reduced by {op!r}")
+    if not tensor.is_cpu:
+        raise UsageError(f"the tensor is on the device {tensor.device}; copy it with .cpu()")
+    own = tensor.detach().coalesce()
+    values = reductions.scaled(own.values(), factor)
+    if op == "avg" and not values.is_floating_point():
+        raise UsageError(f"op 'avg' is not defined for dtype {values.dtype}")
+
+    terms = f"op={op}, {own.dtype}, sparse_dim={own.sparse_dim()}, shape={tuple(own.shape)}"
+    headers = group.allgather(np.array([(len(values), terms.encode())], _HEADER), timeout=limit)
+    if len(set(headers["terms"])) > 1:
+        said = (f"rank {rank} gave {text.decode()}" for rank, text in enumerate(headers["terms"]))
+        raise MismatchError(f"ranks disagree about a sparse allreduce: {'; '.join(said)}")
+
+    counts = headers["entries"]
+    indices = group.allgather(own.indices().t(), counts=counts, timeout=limit).t()
+    values = group.allgather(values, counts=counts, timeout=limit)
+    total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
+    reductions.overwrite(tensor, total / group.size if op == "avg" else total)
