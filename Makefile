@@ -1,0 +1,55 @@
+# Each target does its own set-up. It needs only Python 3.11 or later, make and a C++20 compiler.
+PYTHON ?= python3
+VENV ?= build/venv
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+SOURCES := CMakeLists.txt pyproject.toml \
+	$(shell find native src tests/native -name __pycache__ -prune -o -type f -print)
+
+# Compiling only the modules that get imported is much quicker than compiling all of torch.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+export PATH := $(BIN):$(PATH)
+
+# The packages of one of pyproject.toml's extras, without building plait.
+extra = $(BIN)/python -c 'import tomllib; \
+	project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*project["dependencies"], *project["optional-dependencies"]["$(1)"], sep="\n")'
+
+.PHONY: test bench install tools clean
+.NOTPARALLEL:
+
+test: install
+	build/release/tests/native/native_tests
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(VENV)/bench.txt $(VENV)/plait.stamp
+	$(BIN)/plait bench --against mpi $(ARGS)
+
+install: $(VENV)/test.txt $(VENV)/plait.stamp
+
+tools: $(VENV)/check.txt
+
+clean:
+	rm -rf build
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+# torch comes first, so that no other package's looser requirement picks another build.
+$(VENV)/test.txt: $(VENV)/torch.stamp
+$(VENV)/torch.stamp: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(INSTALL) $(TORCH)
+	@touch $@
+
+$(VENV)/%.txt: pyproject.toml | $(VENV)/pyvenv.cfg
+	@$(call extra,$*) > $@.new
+	$(INSTALL) --requirement $@.new
+	@mv $@.new $@
+
+$(VENV)/plait.stamp: $(SOURCES) | $(VENV)/pyvenv.cfg
+	SKBUILD_BUILD_DIR=build/release SKBUILD_CMAKE_DEFINE=PLAIT_NATIVE_TESTS=ON \
+		$(INSTALL) --no-deps .
+	@touch $@
