@@ -10,6 +10,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 option(PLAIT_PYTHON "Build the Python extension" ON)
 option(PLAIT_NATIVE_TESTS "Build the tests and fuzzers in tests/native" OFF)
+option(PLAIT_LINK_TIME_OPTIMIZATION "Optimize across files, where the compiler can" ON)
 set(PLAIT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 if(PLAIT_SANITIZE)
@@ -17,7 +18,7 @@ if(PLAIT_SANITIZE)
                       -fno-omit-frame-pointer -g1 -O1 -D_GLIBCXX_ASSERTIONS
                       $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${PLAIT_SANITIZE})
-else()
+elseif(PLAIT_LINK_TIME_OPTIMIZATION)
   include(CheckIPOSupported)
   check_ipo_supported(RESULT link_time_optimization)
 endif()

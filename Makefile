@@ -30,7 +30,7 @@ bench: $(VENV)/bench.txt $(VENV)/plait.stamp
 
 install: $(VENV)/test.txt $(VENV)/plait.stamp
 
-tools: $(VENV)/check.txt
+tools: $(VENV)/test.txt $(VENV)/check.txt
 
 clean:
 	rm -rf build

@@ -9,7 +9,7 @@ from support.network import Network, NotPermitted
 @pytest.hookimpl(tryfirst=True)  # before -m deselects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "launch" in getattr(item, "fixturenames", ()):
+        if {"launch", "ranks"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.processes)
 
 

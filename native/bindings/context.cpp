@@ -34,7 +34,8 @@ struct Flight {
   nb::object kept;
 
   Operation& operation() {
-    return std::visit([](Operation& held) -> Operation& { return held; }, either);
+    if (Task* task = std::get_if<Task>(&either)) return *task;
+    return *std::get_if<Transfer>(&either);
   }
 };
 

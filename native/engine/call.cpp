@@ -9,12 +9,12 @@ namespace plait {
 namespace {
 
 template <class Value>
-const Value& intern(const std::string& text, uint64_t number, Value value) {
+const Value& intern(const std::string& text, uint64_t number, const Value& value) {
   static std::mutex mutex;
   // Never freed: threads may outlive `main`.
   static auto* const values = new std::map<std::pair<std::string, uint64_t>, Value>;
   const std::scoped_lock lock(mutex);
-  return values->try_emplace({text, number}, std::move(value)).first->second;
+  return values->try_emplace({text, number}, value).first->second;
 }
 
 }  // namespace

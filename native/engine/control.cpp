@@ -6,8 +6,7 @@
 namespace plait {
 namespace {
 
-Note obituary(const Context& context) {
-  const Failure& failure = context.broken.value();
+Note obituary(const Context& context, const Failure& failure) {
   return {.fields = {.context = context.id,
                      .type = Note::Type::broken,
                      .timed_out = failure.type == Failure::Type::timeout ? uint8_t{1} : uint8_t{0}},
@@ -82,7 +81,7 @@ void Supervisor::on_query(Peer& peer, const Note::Fields& query) {
   const std::optional<uint32_t> issued =
       context != nullptr ? context->issued : hub_.issued_by_closed(query.context);
   if (context != nullptr && context->broken) {
-    post(peer, obituary(*context));
+    post(peer, obituary(*context, *context->broken));
   } else if (issued && (context == nullptr || context->closing) && query.wants_room == 0) {
     messages_.announce_closed(peer, query.context, *issued);
   }
@@ -114,7 +113,7 @@ void Supervisor::refuse(Context& context, const std::string& reason) {
 void Supervisor::break_group(Context& context, const Failure& failure, bool tell) {
   if (context.broken) return;
   context.broken = failure;
-  if (tell) tell_group(context, obituary(context));
+  if (tell) tell_group(context, obituary(context, failure));
   while (context.first != nullptr) executor_.fail_first(context, failure);
   messages_.abandon(context, failure);
   hub_.drop_stale_frames();

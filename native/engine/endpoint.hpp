@@ -87,9 +87,9 @@ class Endpoint final : private Switchboard::Client {
   }
   bool progress();
   template <class Done>
-  Outcome drive(Lock& lock, Caller* caller, Time deadline, Done done);
+  Outcome drive(Lock& lock, Caller* caller, Time deadline, const Done& done);
   template <class Done>
-  Outcome attend(Lock& lock, Caller& caller, Time deadline, Done done);
+  Outcome attend(Lock& lock, Caller& caller, Time deadline, const Done& done);
   Outcome drive_until(Lock& lock, Caller& caller, Time deadline, const std::function<bool()>& done);
   void let_others_in(Lock& lock);
   void yield(Lock& lock);

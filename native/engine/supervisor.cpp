@@ -129,11 +129,11 @@ void Supervisor::review_task(Context& context) {
     }
   }
   if (due) {
-    Note query{.fields = {.context = context.id,
-                          .signature = cursor.signature,
-                          .sequence = task.sequence,
-                          .slice = cursor.slice,
-                          .in_collective = 1}};
+    const Note query{.fields = {.context = context.id,
+                                .signature = cursor.signature,
+                                .sequence = task.sequence,
+                                .slice = cursor.slice,
+                                .in_collective = 1}};
     for (const Wait& wait : waits) post(*wait.peer, query);
     if (now_ - watch(task).stalled_since >= first_query) {
       for (uint32_t distance = 1; distance < context.size(); distance *= 2) {

@@ -126,7 +126,7 @@ void Endpoint::sleep(Lock& lock, Time until) {
 
 // Without a caller, this is the progress thread.
 template <class Done>
-Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, Done done) {
+Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, const Done& done) {
   const Duration patience = caller != nullptr ? sleep_after : progress_thread_sleeps_after;
   Time idle_since;
   Time reviewed;
@@ -179,7 +179,7 @@ Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, Don
 }
 
 template <class Done>
-Endpoint::Outcome Endpoint::attend(Lock& lock, Caller& caller, Time deadline, Done done) {
+Endpoint::Outcome Endpoint::attend(Lock& lock, Caller& caller, Time deadline, const Done& done) {
   ++waiters_;
   unattended_.store(false, std::memory_order_relaxed);
   if (polling_ || followers_ > 0) rouse();

@@ -13,7 +13,7 @@
 #endif
 
 namespace plait {
-namespace {
+namespace {  // NOLINT(cert-dcl59-cpp,misc-anonymous-namespace-in-header)
 
 #ifdef __AVX512F__
 constexpr size_t vector_bytes = 64;

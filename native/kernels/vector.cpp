@@ -14,8 +14,8 @@ V combine(V a, V b) {
   if constexpr (op == Operator::sum) return a + b;
   if constexpr (op == Operator::prod) return a * b;
   // The comparison is false if `b` is NaN, and `a != a` keeps a NaN in `a`.
-  if constexpr (op == Operator::min) return (a < b) | (a != a) ? a : b;
-  if constexpr (op == Operator::max) return (a > b) | (a != a) ? a : b;
+  if constexpr (op == Operator::min) return ((a < b) | (a != a)) ? a : b;
+  if constexpr (op == Operator::max) return ((a > b) | (a != a)) ? a : b;
   if constexpr (op == Operator::band) return a & b;
   if constexpr (op == Operator::bor) return a | b;
   if constexpr (op == Operator::bxor) return a ^ b;

@@ -39,7 +39,7 @@ def _create(options: Any, _backend_options: object) -> Any:
 class _Plugins(dict[str, Any]):
     """Torch gives a group such as "cpu:gloo" no default backend if `keys` shows any plugin.
 
-    Such a group then cannot even be destroyed, and installing plait must not cause that.
+    Its name is then "undefined". Installing plait must not change the groups of other backends.
     """
 
     def keys(self) -> Any:

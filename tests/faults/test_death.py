@@ -59,7 +59,7 @@ def test_a_rank_that_exits_early_is_named(launch, transport, leave):
         with blames(1):
             g.allreduce(np.ones(3))
 
-    job = launch(3, transport, fresh=leave is sys.exit)
+    job = launch(3, transport, start="spawn" if leave is sys.exit else "forkserver")
     job.start(work)
     job.results([0, 2])
     assert job.exit_status(1) == 0
@@ -149,7 +149,7 @@ def test_what_a_finished_rank_sent_is_delivered(launch, transport, ending):
             g.recv(x := np.empty(count, "float32"), 0)
             assert_same(x, values(0, count))
 
-    job = launch(2, transport, fresh=ending == "exit")
+    job = launch(2, transport, start="spawn" if ending == "exit" else "forkserver")
     job.start(send, ranks=[0])
     job.run(receive, ranks=[1])
     assert job.exit_status(0) == 0

@@ -33,7 +33,7 @@ def test_a_forked_child_is_refused_and_its_exit_harms_nobody(launch, transport):
         pending.verify()
         assert_usable(g)
 
-    launch(2, transport, fresh=True).run(work)
+    launch(2, transport, start="spawn").run(work)
 
 
 def test_a_forked_child_does_not_hide_its_parents_death(launch, transport, tmp_path):

@@ -23,7 +23,7 @@ def test_each_rank_leaves_a_trace_of_calls_and_steps(launch, transport, tmp_path
             g.close()
         sys.exit(0)
 
-    job = launch(2, transport, trace=tmp_path, fresh=ending == "exit")
+    job = launch(2, transport, trace=tmp_path, start="spawn" if ending == "exit" else "forkserver")
     job.start(work)
     assert [job.exit_status(rank) for rank in range(2)] == [0, 0]
     assert len(list(tmp_path.iterdir())) == 2

@@ -8,7 +8,7 @@ import sys
 from support.job import PATIENCE
 
 
-def run_python(*arguments, **environment):
+def run_python(*arguments, patience=PATIENCE, **environment):
     """If it hangs, kill it along with the ranks that it started."""
     with subprocess.Popen(
         [sys.executable, *arguments],
@@ -19,7 +19,7 @@ def run_python(*arguments, **environment):
         start_new_session=True,
     ) as process:
         try:
-            output = process.communicate(timeout=PATIENCE)
+            output = process.communicate(timeout=patience)
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
             raise

@@ -95,15 +95,18 @@ def _join(_, settings):
 class Job:
     """`size` processes that have formed a group, unless `join` is false.
 
-    With `fresh`, each is a new interpreter, which is slower to start but exits as a script does.
+    With `start="spawn"`, each is a new interpreter, which is slower but exits as a script does.
+    With "fork" it has all that the test has imported.
     """
 
-    def __init__(self, size, transport="shm", *, network=None, fresh=False, join=True, **settings):
+    def __init__(
+        self, size, transport="shm", *, network=None, start="forkserver", join=True, **settings
+    ):
         self.size = size
         self.transport = transport
         self.settings = TRANSPORTS[transport] | settings
         self._processes, self._connections = [], []
-        context = multiprocessing.get_context("spawn" if fresh else "forkserver")
+        context = multiprocessing.get_context(start)
         with contextlib.ExitStack() as self._cleanup:
             self.port = self._cleanup.enter_context(reserved_port())
             for rank in range(size):

@@ -61,7 +61,8 @@ def as_array(tensor: Any, name: str, *, writable: bool) -> np.ndarray[Any, Any]:
             f"{name} is a {type(tensor).__name__} with no memory of its own; "
             "for a DTensor, pass .to_local()"
         )
-    _admit_to_fast_path(type(tensor), tensor.dtype)
+    tensor_type: type = type(tensor)
+    _admit_to_fast_path(tensor_type, tensor.dtype)
     # The storage is the owner, since a tensor can be pointed at another while the call runs.
     owner = tensor.untyped_storage()
     return _engine.array_at(

@@ -50,7 +50,7 @@ def agent_store(host: str, port: int, timeout: float) -> Store:
     import datetime
 
     try:
-        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+        from torch.distributed import TCPStore
     except ImportError:
         raise UsageError(
             "torchrun's agent holds MASTER_PORT, and reaching its store needs torch: "

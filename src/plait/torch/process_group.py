@@ -63,7 +63,7 @@ def _collective(start: Callable[..., Any], event: str, options_type: type, *dept
 
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, group: Group, store: dist.Store, name: str) -> None:
-        super().__init__(group.rank, group.size)  # type: ignore[call-arg,arg-type]
+        super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         # Without a C++ backend, a call that bypasses Python raises. A fake one would be silent.
         self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, None)
         self.group = group

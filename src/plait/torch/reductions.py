@@ -13,7 +13,7 @@ from plait.errors import UsageError
 
 Data: TypeAlias = Tensor | Sequence[Tensor]
 
-_PREMULTIPLIED = ReduceOp.RedOpType.PREMUL_SUM.value
+_PREMULTIPLIED = ReduceOp.RedOpType.__members__["PREMUL_SUM"].value
 _OPERATORS = {
     ReduceOp.SUM.value: "sum",
     ReduceOp.AVG.value: "avg",

@@ -40,7 +40,7 @@ def _replace_kernel(library: torch.library.Library, name: str, own: Callable[...
     def kernel(keys: object, *args: Any, **kwargs: Any) -> Any:
         group: Any = args[-1]
         if isinstance(group, str):
-            group = c10d._resolve_process_group(group)
+            group = c10d._resolve_process_group(group)  # type: ignore[arg-type]
         elif isinstance(group, torch.ScriptObject):
             group = dist.ProcessGroup.unbox(group)
         if isinstance(group, ProcessGroup):
@@ -52,7 +52,7 @@ def _replace_kernel(library: torch.library.Library, name: str, own: Callable[...
 
 def _replace_builtin_hook() -> None:
     """DDP's C++ hook for float16 needs a typed future, which Python cannot make."""
-    usual = DistributedDataParallel._register_builtin_comm_hook
+    usual: Any = DistributedDataParallel._register_builtin_comm_hook
 
     @functools.wraps(usual)
     def register(model: Any, comm_hook_type: Any) -> None:
@@ -64,7 +64,7 @@ def _replace_builtin_hook() -> None:
         else:
             usual(model, comm_hook_type)
 
-    DistributedDataParallel._register_builtin_comm_hook = register
+    DistributedDataParallel._register_builtin_comm_hook = register  # type: ignore[method-assign]
 
 
 @functools.cache

@@ -1,0 +1,39 @@
+"""Whole programs: PyTorch's own suite, the workloads of the benchmarks, and the example."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support.commands import run_python
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 400
+
+pytestmark = [pytest.mark.processes, pytest.mark.timeout(PATIENCE + 10)]
+
+
+def torchrun(ranks, *program):
+    placement = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
+    finished = run_python("-m", "torch.distributed.run", *placement, *program, patience=PATIENCE)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+def test_torchs_own_suite():
+    """These are the 119 tests that Gloo passes on a CPU, and the 4 that it fails."""
+    suite = Path(__file__).with_name("upstream_suite.py")
+    finished = run_python(suite, "--backend", "plait", "--profiler", "-v", patience=PATIENCE)
+    assert "\n123 passed, 0 failed" in finished.stdout, finished.stdout + finished.stderr
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_workloads_match_one_process(size):
+    workloads = ROOT / "benchmarks" / "torch_workloads.py"
+    output = torchrun(size, workloads, "--backend", "plait", "--steps", "1")
+    assert [json.loads(line)["ok"] for line in output.splitlines()] == [True] * 12
+
+
+def test_a_split_model_gives_the_tokens_of_one_process():
+    example = ROOT / "examples" / "generate_on_two_ranks.py"
+    output = torchrun(2, example, "--tokens", "12", "--repeats", "1")
+    assert "tokens a second" in output and "one process gives the same tokens" in output
