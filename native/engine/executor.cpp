@@ -56,7 +56,7 @@ void Executor::begin(Task& task) {
   }
   cursor.chunk_bytes = chunk_bytes(task, cursor.block_bytes);
   const bool cold = task.longest_buffer() >= program.cold_from_bytes;
-  cursor.copying = cold ? cold_copying() : Copying::plain;
+  cursor.copying = cold ? cold_copying() : warm_copying();
   cursor.brief = is_brief(task);
   if (program.scratch_chunks > 0) {
     // Rounding can make a chunk of a shorter block up to a line longer.

@@ -1,7 +1,6 @@
 #include "engine/hub.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 namespace plait {
 
@@ -100,7 +99,7 @@ bool Hub::set_aside(Peer& peer, const Frame& frame, bool all) {
     if ((!all && is_early(header)) || !peer.link->load()) return false;
     ParkedFrame& parked = peer.parked.emplace_back();
     std::byte* payload = parked.payload.reserve(header.bytes + size_t{1});
-    std::memcpy(payload, frame.data, header.bytes);
+    copy_warm(payload, frame.data, header.bytes);
     parked.frame = {header, payload};
   }
   peer.link->pop();

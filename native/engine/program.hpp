@@ -48,10 +48,11 @@ struct Program {
   uint32_t parts;  // chunks in a block
   uint32_t scratch_chunks;
   size_t slice_bytes;
-  size_t lend_from_bytes;  // a message this long may be read from the caller's buffer
-  size_t cold_from_bytes;  // a buffer this long is taken to be outside the cache
-  bool rounds_once;        // each reducing step gives a final value, so it can also average
-  bool simple = false;     // set from `is_simple`
+  size_t lend_from_bytes;      // a message this long may be read from the caller's buffer
+  size_t cold_from_bytes;      // a buffer this long is taken to be outside the cache
+  bool rounds_once;            // each reducing step gives a final value, so it can also average
+  bool lends_to_idle = false;  // a message is lent only to a peer that keeps up
+  bool simple = false;         // set from `is_simple`
 
   // One phase of steps that each take a whole block, or none, and wait for no other lane.
   [[nodiscard]] bool is_simple() const {

@@ -132,9 +132,12 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
   for (const Channel& channel : step.to) {
     Peer& peer = peer_at(task, channel);
     header.channel = channel.number;
-    const Link* link = hub_.link_with_room(peer, header);
-    if (link == nullptr && lane.wait.peer == nullptr) lane.wait = {&peer, Wait::For::room};
-    if (link != nullptr && link->stages(may_lend)) stager = &peer;
+    Link* link = hub_.link_with_room(peer, header);
+    if (link == nullptr) {
+      if (lane.wait.peer == nullptr) lane.wait = {&peer, Wait::For::room};
+    } else if (link->stages(may_lend && (!task.program->lends_to_idle || link->keeps_up()))) {
+      stager = &peer;
+    }
   }
   if (lane.wait.peer != nullptr) return false;
 
@@ -176,7 +179,7 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
 void Executor::evaluate(const Task& task, const Step& step, bool landed, std::byte* message) {
   const Cursor& cursor = task.context->cursor;
   const size_t operands = landed ? 1 : step.sources.size();
-  const Copying for_reuse = cursor.copying == Copying::past_cache ? Copying::plain : cursor.copying;
+  const Copying for_reuse = cursor.copying == Copying::past_cache ? warm_copying() : cursor.copying;
   size_t at = 0;
   for (size_t index = 0; index < step.like.size(); ++index) {
     const size_t bytes = piece(task, step.like[index]).bytes;

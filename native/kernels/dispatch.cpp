@@ -35,4 +35,17 @@ Copying cold_copying() {
 #endif
 }
 
+// For long ranges memcpy uses `rep movsb`, which on Zen is five times slower at most alignments.
+Copying warm_copying() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("intel") ? Copying::plain : Copying::looped;
+#else
+  return Copying::plain;
+#endif
+}
+
+void copy_warm(std::byte* into, const std::byte* from, size_t bytes) {
+  supported_kernels().front()->copy(into, nullptr, from, bytes, warm_copying());
+}
+
 }  // namespace plait

@@ -42,7 +42,8 @@ struct Reduction {
 using Reducer = void (*)(const Reduction&);
 
 enum class Copying : uint8_t {
-  plain,
+  plain,        // memcpy
+  looped,       // a loop of vectors
   interleaved,  // several stretches at once, which keeps more reads from memory under way
   past_cache,   // the first destination bypasses the cache
 };
@@ -60,5 +61,9 @@ std::span<const Kernels* const> supported_kernels();
 
 // The fastest way on this processor to copy data that no cache holds.
 Copying cold_copying();
+// The same for data that is in a cache, or is wanted there.
+Copying warm_copying();
+
+void copy_warm(std::byte* into, const std::byte* from, size_t bytes);
 
 }  // namespace plait

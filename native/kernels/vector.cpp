@@ -217,6 +217,7 @@ void copy(std::byte* into, std::byte* also, const std::byte* from, size_t bytes,
     at = -reinterpret_cast<uintptr_t>(into) % line;
     copy_bytes(into, also, from, 0, at);
     at = how == Copying::past_cache ? sweep<1, true>(into, also, from, at, bytes)
+         : how == Copying::looped   ? sweep<1, false>(into, also, from, at, bytes)
                                     : sweep<4, false>(into, also, from, at, bytes);
   }
   copy_bytes(into, also, from, at, bytes);

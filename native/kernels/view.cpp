@@ -4,6 +4,8 @@
 #include <cstring>
 #include <ranges>
 
+#include "kernels/kernels.hpp"
+
 namespace plait {
 namespace {
 
@@ -21,6 +23,12 @@ void copy_runs_of(Strided into, Strided from, size_t runs, size_t run_bytes) {
 }
 
 void copy_runs(Strided into, Strided from, size_t runs, size_t run_bytes) {
+  if (run_bytes >= 2048) {
+    for (ptrdiff_t i = 0; i < static_cast<ptrdiff_t>(runs); ++i) {
+      copy_warm(into.data + i * into.stride, from.data + i * from.stride, run_bytes);
+    }
+    return;
+  }
   switch (run_bytes) {
     case 1: copy_runs_of<1>(into, from, runs, run_bytes); break;
     case 2: copy_runs_of<2>(into, from, runs, run_bytes); break;

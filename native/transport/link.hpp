@@ -65,6 +65,8 @@ class Link {
   virtual bool has_room(const FrameHeader& header) = 0;
   // Whether a payload must be written to `stage`, unless it may be lent.
   [[nodiscard]] virtual bool stages(bool /*may_lend*/) const { return false; }
+  // Whether the peer reads frames as fast as they are sent.
+  virtual bool keeps_up() { return true; }
   // Memory for one payload, which any link of this transport can send; null if none is free.
   virtual std::byte* stage(size_t /*bytes*/, Staging /*staging*/) { return nullptr; }
   // Needs `has_room`. A lent payload must stay as it is until the ticket is delivered or recalled.

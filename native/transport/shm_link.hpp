@@ -92,6 +92,11 @@ class ShmLink final : public Link {
     return !may_lend || !out_.reads_peer_memory.load(std::memory_order_relaxed);
   }
 
+  bool keeps_up() override {
+    reclaim();
+    return sent_ - reclaimed_ <= 1;
+  }
+
   std::byte* stage(size_t bytes, Staging staging) override {
     if (bytes <= shm::cell_payload_bytes) {
       return staging == Staging::many_readers ? home_.small_payload_.data() : tail().payload(bytes);

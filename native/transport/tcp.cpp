@@ -9,6 +9,8 @@
 #include <cerrno>
 #include <cstring>
 
+#include "kernels/kernels.hpp"
+
 namespace plait {
 namespace {
 
@@ -69,7 +71,7 @@ bool TcpLink::load() {
 bool TcpLink::fetch(std::byte* into) {
   const size_t bytes = frame_.header.bytes;
   const size_t at_hand = std::min(buffered(), bytes - fetched_);
-  std::memcpy(into + fetched_, buffer_.data() + begin_, at_hand);
+  copy_warm(into + fetched_, buffer_.data() + begin_, at_hand);
   begin_ += at_hand;
   fetched_ += at_hand;
   if (fetched_ < bytes) fetched_ += receive(into + fetched_, bytes - fetched_);

@@ -31,6 +31,7 @@ class Program:
         lend_from_bytes: int,
         cold_from_bytes: int,
         rounds_once: bool,
+        lends_to_idle: bool,
     ) -> None: ...
 
 class Endpoint:

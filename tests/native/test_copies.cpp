@@ -35,7 +35,8 @@ TEST(kernels_copy_in_every_mode_and_alignment) {
   for (const size_t bytes : {0, 1, 63, 2047, 2048, 2049, 2111, 2560, 3071, 20'011}) {
     const Bytes source = random_bytes(bytes + 3, random);
     for (const Kernels* kernels : supported_kernels()) {
-      for (const Copying how : {Copying::plain, Copying::interleaved, Copying::past_cache}) {
+      for (const Copying how :
+           {Copying::plain, Copying::looped, Copying::interleaved, Copying::past_cache}) {
         for (size_t offset = 0; offset < 64; ++offset) {
           check_copy(*kernels, how, std::span(source).last(bytes), offset);
         }

@@ -57,6 +57,7 @@ def _lower(
         lend_from_bytes=tuning.lend_from_bytes if writes_once else ANY_SIZE,
         cold_from_bytes=tuning.cold_from_bytes,
         rounds_once=rounds_once,
+        lends_to_idle=tuning.lends_to_idle,
     )
 
 

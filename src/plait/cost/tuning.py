@@ -15,6 +15,7 @@ ANY_SIZE = sys.maxsize
 BULK_FROM_BYTES = 4 * MiB
 """A call with blocks this long is bound by memory, and is tuned apart."""
 
+_POOL_BYTES = 2 * MiB  # as in native/transport/shm_layout.hpp
 _ONE_WAY = ("broadcast", "gather", "scatter")
 
 
@@ -31,21 +32,30 @@ class Tuning(NamedTuple):
     slice_bytes: int
     lend_from_bytes: int
     cold_from_bytes: int
+    lends_to_idle: bool
 
 
 def tune(collective: str, shape: Shape, width: int, *, bulk: bool, intel: bool) -> Tuning:
     """For a program with at most `width` chunks in one message."""
-    # An allreduce writes what it has just read, which is in the cache however long the array.
-    cold_from_bytes = ANY_SIZE if collective == "allreduce" else 4 * MiB
-    lend_from_bytes = ANY_SIZE
+    cold_from_bytes = 4 * MiB
+    if collective == "allreduce":  # it writes what it has just read, which is in the cache
+        cold_from_bytes = ANY_SIZE
+    elif collective == "allgather" and not intel:  # its input is short, and leaves the cache room
+        cold_from_bytes = 32 * MiB
+    lend_from_bytes, lends_to_idle = ANY_SIZE, False
     message_bytes = 256 * KiB
     if shape.shares_memory and shape.peer_memory and collective == "alltoall" and bulk:
         # Each byte has one reader, so staging would be a second copy that nobody shares.
-        message_bytes, lend_from_bytes = MiB, 64 * KiB
+        # Where lending turns out to be forbidden, the messages must still fit the pool.
+        message_bytes = max(min(MiB, _POOL_BYTES // shape.size), 4 * KiB)
+        lend_from_bytes = 16 * KiB
     elif shape.shares_memory:
+        message_bytes = 128 * KiB if intel and not bulk else message_bytes
         # A message to each rank must fit the staging pool at once.
-        message_bytes = max(min(message_bytes if bulk else 128 * KiB, MiB // shape.size), 16 * KiB)
-        # Between the dies of other processors, writing lines that a peer has only read is slow.
-        if collective in _ONE_WAY and not intel:
-            lend_from_bytes = 32 * KiB
-    return Tuning(max(message_bytes // width // 64 * 64, 16), lend_from_bytes, cold_from_bytes)
+        message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // shape.size), 4 * KiB)
+        if collective in _ONE_WAY and bulk:
+            # Between dies, writing lines that a peer has only read is slow. A reader that would
+            # wait for the staging then does better to fetch the next slice itself.
+            lend_from_bytes, lends_to_idle = 16 * KiB, True
+    slice_bytes = max(message_bytes // width // 64 * 64, 16)
+    return Tuning(slice_bytes, lend_from_bytes, cold_from_bytes, lends_to_idle)
