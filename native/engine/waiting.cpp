@@ -32,6 +32,8 @@ size_t bytes_of(const Operation& operation) {
   return static_cast<const Task&>(operation).longest_buffer();
 }
 
+uint64_t mark_of(const Task& task) { return task.context->id + task.sequence; }
+
 }  // namespace
 
 Endpoint::Lock Endpoint::acquire(Caller* caller) {
@@ -81,6 +83,7 @@ void Endpoint::after_change() {
 void Endpoint::yield(Lock& lock) {
   const Link* awaited = nullptr;
   if (executor_.busy().size() == 1 && !messages_.active()) {
+    if (shared_memory_) shared_memory_->set_yielded_in(mark_of(*executor_.busy().front()->first));
     int waiting_lanes = 0;
     for (const auto& lane : executor_.busy().front()->cursor.lanes) {
       if (lane.wait.peer == nullptr) continue;
@@ -211,8 +214,13 @@ bool Endpoint::run(Operation& operation, Caller& caller) {
     auto& task = static_cast<Task&>(operation);
     const bool alone = !has_work();
     executor_.enqueue(task);
-    const int passes = crowded_ || task.detached ? 1 : sprint_passes;
-    if (alone && shared_memory_ && executor_.sprint(task, passes)) {
+    // Once the ranks on this core have all arrived, yielding to them would gain nothing.
+    const auto passes = [&] {
+      if (task.detached) return 1;
+      if (!crowded_) return sprint_passes;
+      return shared_memory_->core_has_reached(mark_of(task)) ? sprint_passes / 4 : 1;
+    };
+    if (alone && shared_memory_ && executor_.sprint(task, passes())) {
       shared_memory_->wake_neighbours();
       return true;
     }

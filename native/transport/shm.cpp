@@ -97,6 +97,11 @@ bool SharedMemory::core_is_wanted() {
          });
 }
 
+bool SharedMemory::core_has_reached(uint64_t call) const {
+  const int cpu = sched_getcpu();
+  return std::ranges::none_of(links_, [&](const ShmLink* link) { return link->lags_on(cpu, call); });
+}
+
 void SharedMemory::set_awaited(const Link* awaited) {
   const bool known = awaited != nullptr && awaited->transport == Transport::shm;
   segment_.awaited.store(known ? static_cast<const ShmLink*>(awaited)->neighbour() + 1 : 0,

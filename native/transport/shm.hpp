@@ -43,6 +43,9 @@ class SharedMemory {
   [[nodiscard]] bool core_is_wanted();
   // Tells those who share this core that this rank has no work until that link has a frame.
   void set_awaited(const Link* awaited);
+  void set_yielded_in(uint64_t call) { segment_.yielded_in.store(call, std::memory_order_relaxed); }
+  // Whether all ranks that share this core have come as far as this call.
+  [[nodiscard]] bool core_has_reached(uint64_t call) const;
 
  private:
   friend class ShmLink;

@@ -57,7 +57,9 @@ struct Segment {
   alignas(apart) std::atomic<bool> asleep;
   alignas(apart) std::atomic<int> cpu;
   // While the owner yields its core: one more than the neighbour whose frame it needs, else zero.
-  std::atomic<uint32_t> awaited;
+  // Only those on its core read this line, so writing it never waits for another.
+  alignas(apart) std::atomic<uint32_t> awaited;
+  std::atomic<uint64_t> yielded_in;  // a mark of the call in which it last yielded
   alignas(4096) std::byte pool[pool_bytes];
 
   static size_t bytes_for(size_t neighbours) {

@@ -182,6 +182,11 @@ class ShmLink final : public Link {
     return inlet.cells[popped % cells_per_ring].stamp.load(std::memory_order_relaxed) == popped + 1;
   }
 
+  [[nodiscard]] bool lags_on(int cpu, uint64_t call) const {
+    return theirs_.cpu.load(std::memory_order_relaxed) == cpu &&
+           theirs_.yielded_in.load(std::memory_order_relaxed) != call;
+  }
+
   [[nodiscard]] uint32_t neighbour() const { return neighbour_; }
 
  private:

@@ -21,11 +21,13 @@ def _table(collective: str, shape: Shape, half: bool) -> dict[int, str]:
     """The algorithm for blocks of up to each number of bytes."""
     size = shape.size
     if size <= 2:
-        return {ANY_SIZE: "direct"}
+        # In two rounds, half of the result goes from the socket straight to its place.
+        in_two = collective == "allreduce" and not shape.shares_memory
+        return {1024 * KiB: "direct", ANY_SIZE: "direct2"} if in_two else {ANY_SIZE: "direct"}
     # Only the direct algorithms round half precision once.
     if (shape.shares_memory and size <= _FEW_RANKS) or (half and shape.one_machine):
-        in_two = {512 * KiB // size**2: "direct", ANY_SIZE: "direct2"}
-        return in_two if collective in ("allreduce", "reduce") else {ANY_SIZE: "direct"}
+        by_size = {512 * KiB // size**2: "direct", ANY_SIZE: "direct2"}
+        return by_size if collective in ("allreduce", "reduce") else {ANY_SIZE: "direct"}
     bulk = "direct" if shape.shares_memory else "ring"
     return {
         "allreduce": {32 * KiB: "doubling", size * 64 * KiB: "halving", ANY_SIZE: "ring"},

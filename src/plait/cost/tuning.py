@@ -57,5 +57,7 @@ def tune(collective: str, shape: Shape, width: int, *, bulk: bool, intel: bool) 
             # Between dies, writing lines that a peer has only read is slow. A reader that would
             # wait for the staging then does better to fetch the next slice itself.
             lend_from_bytes, lends_to_idle = 16 * KiB, True
+    elif shape.size == 2:  # no pipeline has to fill, and each frame costs system calls
+        message_bytes = MiB
     slice_bytes = max(message_bytes // width // 64 * 64, 16)
     return Tuning(slice_bytes, lend_from_bytes, cold_from_bytes, lends_to_idle)
