@@ -35,6 +35,7 @@ class Job:
             shares_memory=self.settings.transport == "auto" and hosts.on_one_host(cards),
             one_machine=hosts.on_one_host(cards),
             peer_memory=self.settings.peer_memory == "auto",
+            intel=_engine.IS_INTEL,
         )
         context = _engine.Context(self._endpoint, identity, rank, members, self.settings.timeout)
         self._open.append(context)

@@ -42,14 +42,17 @@ def test_proved_as_declared(algorithm):
 def test_agreement_lane_only_where_the_data_does_not_agree(algorithm):
     schedule = algorithm.schedule(5, 2)
     has_lane = len(schedule.programs[0].phases[0]) == 2
-    bare = [program._replace(phases=(program.phases[0][:1],)) for program in schedule.programs]
+    bare = [
+        program._replace(phases=tuple(p[:1] for p in program.phases))
+        for program in schedule.programs
+    ]
     assert type(schedule)("bare", algorithm.collective, bare, 2).proof.agrees != has_lane
 
 
 @every_built_in
 def test_a_program_for_a_large_group_is_short(algorithm):
     for size in (1000, 1024):
-        ((lane, *_),) = algorithm.program(512, size, 7).phases
+        lane = [item for phase in algorithm.program(512, size, 7).phases for item in phase[0]]
         steps = sum(len(item.steps) if isinstance(item, Repeat) else 1 for item in lane)
         assert steps <= (7 if algorithm.name in ("ring", "direct", "direct2") else 40)
 

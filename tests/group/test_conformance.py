@@ -45,6 +45,12 @@ def test_every_algorithm_on_a_few_mebibytes(every_job):
     every_job.run(check, every_form(lambda name: [block_for(5 << 19, name, every_job.size)]))
 
 
+def test_blocks_that_are_bound_by_memory(job):
+    """They are tuned apart: lent, and copied past the cache."""
+    names = ["allgather", "alltoall", "broadcast", "gather", "scatter", "reduce_scatter"]
+    job.run(check, [Case(name, (7 << 20 | 5,), "uint8", root=1) for name in names])
+
+
 def test_every_algorithm_with_shrunken_slices(sliced_job):
     sliced_job.run(check, every_form(lambda _: [(1,), (4,), (16,), (17,), (37, 3)], dtype="int32"))
 

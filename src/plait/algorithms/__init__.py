@@ -26,6 +26,7 @@ _BUILT_IN = (
     Algorithm("broadcast", "tree", tree.broadcast),
     Algorithm("broadcast", "chain", chain.broadcast),
     Algorithm("allgather", "direct", direct.allgather),
+    Algorithm("allgather", "apart", direct.allgather_apart),
     Algorithm("allgather", "ring", ring.allgather),
     Algorithm("allgather", "doubling", doubling.allgather, doubling.allgather_width),
     Algorithm("allgather", "bruck", bruck.allgather, bruck.allgather_width),

@@ -44,6 +44,14 @@ def allgather(p: Builder) -> None:
     _collect(p)
 
 
+def allgather_apart(p: Builder) -> None:
+    """Peers read a long input faster from memory than from the cache of a rank that copies it."""
+    p.copy(p.input, p.output[p.rank])
+    p.phase()
+    p.send(p.input, p.others())
+    _collect(p)
+
+
 def gather(p: Builder) -> None:
     if p.rank == p.root:
         p.copy(p.input, p.output[p.rank])

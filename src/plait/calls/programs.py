@@ -40,7 +40,7 @@ def _lower(
     rounds_once: bool,
     writes_once: bool,
 ) -> _engine.Program:
-    tuning = tune(collective, place.shape, width, bulk=bulk, intel=_engine.IS_INTEL)
+    tuning = tune(collective, name, place.shape, width, bulk=bulk)
     slice_bytes = min(tuning.slice_bytes, place.slice_bytes or tuning.slice_bytes)
     if width * slice_bytes > _engine.MAX_FRAME_BYTES:
         limit = _engine.MAX_FRAME_BYTES // slice_bytes

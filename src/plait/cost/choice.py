@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, KiB, Shape
+from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, KiB, MiB, Shape
 
 # Above this many ranks, a message to each costs more than the rounds of a logarithmic algorithm.
 _FEW_RANKS = 16
@@ -20,10 +20,13 @@ class Choice(NamedTuple):
 def _table(collective: str, shape: Shape, half: bool) -> dict[int, str]:
     """The algorithm for blocks of up to each number of bytes."""
     size = shape.size
+    reads_fast = shape.shares_memory and shape.peer_memory and not shape.intel
+    if collective == "allgather" and reads_fast and size <= _FEW_RANKS:
+        return {(16 if size <= 2 else 6) * MiB: "direct", ANY_SIZE: "apart"}
     if size <= 2:
         # In two rounds, half of the result goes from the socket straight to its place.
         in_two = collective == "allreduce" and not shape.shares_memory
-        return {1024 * KiB: "direct", ANY_SIZE: "direct2"} if in_two else {ANY_SIZE: "direct"}
+        return {MiB: "direct", ANY_SIZE: "direct2"} if in_two else {ANY_SIZE: "direct"}
     # Only the direct algorithms round half precision once.
     if (shape.shares_memory and size <= _FEW_RANKS) or (half and shape.one_machine):
         by_size = {512 * KiB // size**2: "direct", ANY_SIZE: "direct2"}

@@ -26,6 +26,8 @@ class Shape(NamedTuple):
     shares_memory: bool
     one_machine: bool
     peer_memory: bool = True
+    intel: bool = False
+    """Of this rank's processor, so ranks agree on it only if they share memory."""
 
 
 class Tuning(NamedTuple):
@@ -35,22 +37,23 @@ class Tuning(NamedTuple):
     lends_to_idle: bool
 
 
-def tune(collective: str, shape: Shape, width: int, *, bulk: bool, intel: bool) -> Tuning:
+def tune(collective: str, algorithm: str, shape: Shape, width: int, *, bulk: bool) -> Tuning:
     """For a program with at most `width` chunks in one message."""
     cold_from_bytes = 4 * MiB
     if collective == "allreduce":  # it writes what it has just read, which is in the cache
         cold_from_bytes = ANY_SIZE
-    elif collective == "allgather" and not intel:  # its input is short, and leaves the cache room
+    elif (collective, algorithm) == ("allgather", "direct") and not shape.intel:
+        # Its input is short, and leaves the cache room for more output.
         cold_from_bytes = 32 * MiB
     lend_from_bytes, lends_to_idle = ANY_SIZE, False
     message_bytes = 256 * KiB
-    if shape.shares_memory and shape.peer_memory and collective == "alltoall" and bulk:
-        # Each byte has one reader, so staging would be a second copy that nobody shares.
+    reads_in_place = algorithm == "apart" or (collective == "alltoall" and bulk)
+    if shape.shares_memory and shape.peer_memory and reads_in_place:
         # Where lending turns out to be forbidden, the messages must still fit the pool.
         message_bytes = max(min(MiB, _POOL_BYTES // shape.size), 4 * KiB)
         lend_from_bytes = 16 * KiB
     elif shape.shares_memory:
-        message_bytes = 128 * KiB if intel and not bulk else message_bytes
+        message_bytes = 128 * KiB if shape.intel and not bulk else message_bytes
         # A message to each rank must fit the staging pool at once.
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // shape.size), 4 * KiB)
         if collective in _ONE_WAY and bulk:
