@@ -99,7 +99,8 @@ bool SharedMemory::core_is_wanted() {
 
 bool SharedMemory::core_has_reached(uint64_t call) const {
   const int cpu = sched_getcpu();
-  return std::ranges::none_of(links_, [&](const ShmLink* link) { return link->lags_on(cpu, call); });
+  return std::ranges::none_of(links_,
+                              [&](const ShmLink* link) { return link->lags_on(cpu, call); });
 }
 
 void SharedMemory::set_awaited(const Link* awaited) {

@@ -14,9 +14,12 @@
 namespace plait {
 namespace {
 
+constexpr size_t framing_bytes = sizeof(WireHeader) + 2 * WireHeader::stride;
+constexpr std::array<std::byte, WireHeader::stride> padding{};
+
 // A small frame arrives with its header in one read. The bulk of a large one is left in the
 // socket, from where it can go straight to its place.
-constexpr size_t header_read_ahead = (size_t{32} << 10) + sizeof(FrameHeader);
+constexpr size_t header_read_ahead = (size_t{32} << 10) + framing_bytes;
 constexpr size_t buffer_bytes = max_frame_bytes + 2 * header_read_ahead;
 
 }  // namespace
@@ -34,8 +37,9 @@ bool TcpLink::buffer_at_least(size_t bytes, size_t read_ahead) {
   if (buffered() >= bytes) return true;
   std::byte* buffer = buffer_.reserve(buffer_bytes);
   if (begin_ > header_read_ahead || buffered() == 0) {
-    std::memmove(buffer, buffer + begin_, buffered());
-    end_ -= std::exchange(begin_, 0);
+    const size_t start = begin_ % WireHeader::stride;
+    std::memmove(buffer + start, buffer + begin_, buffered());
+    end_ -= std::exchange(begin_, start) - start;
   }
   end_ += receive(buffer + end_, read_ahead - buffered());
   return buffered() >= bytes;
@@ -49,13 +53,17 @@ const Frame* TcpLink::peek() {
     begin_ += dropped;
     to_discard_ -= dropped;
   }
-  if (!buffer_at_least(sizeof(FrameHeader), header_read_ahead)) return nullptr;
-  std::memcpy(&frame_.header, buffer_.data() + begin_, sizeof(FrameHeader));
-  if (frame_.header.bytes > max_frame_bytes) {
+  WireHeader wire;
+  if (!buffer_at_least(sizeof wire, header_read_ahead)) return nullptr;
+  std::memcpy(&wire, buffer_.data() + begin_, sizeof wire);
+  if (wire.frame.bytes > max_frame_bytes || wire.lead >= WireHeader::stride) {
     sever("it sent a frame that is too long");
     return nullptr;
   }
-  begin_ += sizeof(FrameHeader);
+  if (!buffer_at_least(sizeof wire + wire.lead, header_read_ahead)) return nullptr;
+  begin_ += sizeof wire + wire.lead;
+  tail_ = wire.tail();
+  frame_.header = wire.frame;
   frame_.data = buffered() >= frame_.header.bytes ? buffer_.data() + begin_ : nullptr;
   has_frame_ = true;
   return &frame_;
@@ -63,7 +71,7 @@ const Frame* TcpLink::peek() {
 
 bool TcpLink::load() {
   const size_t bytes = frame_.header.bytes;
-  if (fetched_ > 0 || !buffer_at_least(bytes, bytes + sizeof(FrameHeader))) return false;
+  if (fetched_ > 0 || !buffer_at_least(bytes, bytes + framing_bytes)) return false;
   frame_.data = buffer_.data() + begin_;
   return true;
 }
@@ -74,12 +82,17 @@ bool TcpLink::fetch(std::byte* into) {
   copy_warm(into + fetched_, buffer_.data() + begin_, at_hand);
   begin_ += at_hand;
   fetched_ += at_hand;
-  if (fetched_ < bytes) fetched_ += receive(into + fetched_, bytes - fetched_);
+  if (fetched_ < bytes) {
+    const size_t received = receive(into + fetched_, bytes - fetched_);
+    fetched_ += received;
+    // The buffer is empty, and keeps its alignment with the stream.
+    begin_ = end_ = (end_ + received) % WireHeader::stride;
+  }
   return fetched_ == bytes;
 }
 
 void TcpLink::pop() {
-  const size_t unread = frame_.header.bytes - std::exchange(fetched_, 0);
+  const size_t unread = frame_.header.bytes + tail_ - std::exchange(fetched_, 0);
   const size_t at_hand = std::min(buffered(), unread);
   begin_ += at_hand;
   to_discard_ = unread - at_hand;
@@ -103,10 +116,16 @@ size_t TcpLink::transmit(std::span<iovec> parts) {
 }
 
 Ticket TcpLink::send(const FrameHeader& header, const std::byte* payload) {
-  std::array parts{iovec{const_cast<FrameHeader*>(&header), sizeof header},
-                   iovec{const_cast<std::byte*>(payload), header.bytes}};
+  struct {
+    WireHeader wire;
+    std::array<std::byte, WireHeader::stride> lead{};
+  } head{
+      {header, (reinterpret_cast<uintptr_t>(payload) - sizeof(WireHeader)) % WireHeader::stride}};
+  std::array parts{iovec{&head, sizeof(WireHeader) + head.wire.lead},
+                   iovec{const_cast<std::byte*>(payload), header.bytes},
+                   iovec{const_cast<std::byte*>(padding.data()), head.wire.tail()}};
   size_t written = backlog_.empty() ? transmit(parts) : 0;
-  if (written == sizeof header + header.bytes) return 0;
+  if (written == parts[0].iov_len + parts[1].iov_len + parts[2].iov_len) return 0;
   Remainder& rest = backlog_.emplace_back(Remainder{header, {}, 0});
   for (const iovec& part : parts) {
     const auto* bytes = static_cast<const std::byte*>(part.iov_base);

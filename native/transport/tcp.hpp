@@ -11,6 +11,19 @@
 
 namespace plait {
 
+// On the wire a frame is this, `lead` bytes of padding, the payload, and padding to a whole stride.
+//
+// The kernel copies with `rep movsb`, which on Zen is up to fifteen times slower unless source and
+// destination are aligned alike. So the payload lies in the stream as it does in memory.
+struct WireHeader {
+  static constexpr size_t stride = 32;
+
+  FrameHeader frame;
+  uint64_t lead;
+
+  [[nodiscard]] size_t tail() const { return -(sizeof(WireHeader) + lead + frame.bytes) % stride; }
+};
+
 class TcpLink final : public Link {
  public:
   explicit TcpLink(Fd socket) : Link(Transport::tcp), socket_(std::move(socket)) {}
@@ -51,6 +64,7 @@ class TcpLink final : public Link {
   Frame frame_{};
   bool has_frame_ = false;
   size_t fetched_ = 0;     // bytes of the payload that `fetch` has moved
+  size_t tail_ = 0;        // the padding after it
   size_t to_discard_ = 0;  // bytes of a popped frame that are still to come
   bool hungry_ = false;
 

@@ -25,17 +25,18 @@ class Reader {
     for (auto rest = wire_.stream(); true;) {
       const Frame* frame = nullptr;
       const bool found = eventually([&] { return (frame = link_->peek()) != nullptr; });
-      FrameHeader header{};
-      const bool has_header = rest.size() >= sizeof header;
-      if (has_header) std::memcpy(&header, rest.data(), sizeof header);
-      CHECK(link_->severed() == (header.bytes > max_frame_bytes));
-      CHECK(found == (has_header && !link_->severed()));
+      WireHeader wire{};
+      if (rest.size() >= sizeof wire) std::memcpy(&wire, rest.data(), sizeof wire);
+      const FrameHeader& header = wire.frame;
+      CHECK(link_->severed() ==
+            (header.bytes > max_frame_bytes || wire.lead >= WireHeader::stride));
+      CHECK(found == (!link_->severed() && rest.size() >= sizeof wire + wire.lead));
       if (!found) return;
       CHECK(std::memcmp(&frame->header, &header, sizeof header) == 0);
-      rest = rest.subspan(sizeof header);
+      rest = rest.subspan(sizeof wire + wire.lead);
       read_payload(*frame, rest);
       link_->pop();
-      rest = rest.subspan(std::min<size_t>(header.bytes, rest.size()));
+      rest = rest.subspan(std::min<size_t>(header.bytes + wire.tail(), rest.size()));
     }
   }
 

@@ -28,11 +28,12 @@ class Wire {
   void queue_frame(const FrameHeader& header) {
     static const Bytes noise = [] {
       std::mt19937 random(1);
-      return random_bytes(max_frame_bytes + 256, random);
+      return random_bytes(max_frame_bytes + 512, random);
     }();
-    queue(std::as_bytes(std::span(&header, 1)));
+    const WireHeader wire{header, (header.bytes ^ header.context) % WireHeader::stride};
+    queue(std::as_bytes(std::span(&wire, 1)));
     if (header.bytes <= max_frame_bytes) {
-      queue(std::span(noise).subspan(stream_.size() % 256, header.bytes));
+      queue(std::span(noise).subspan(stream_.size() % 256, wire.lead + header.bytes + wire.tail()));
     }
   }
 
