@@ -224,6 +224,8 @@ nb::object start_detached(nb::handle context, FlatCall flat) {
   if (flat.program != nullptr) {
     Task& task = std::get<Task>(flight->either);
     task.program = flat.program;
+    task.detail = flight->detail = flat.detail;
+    if (flat.uneven != nullptr) task.uneven = &(flight->uneven = *flat.uneven);
     task.buffers[0].point_at(input.data(), input.size());
     task.buffers[1].point_at(output.data(), output.size());
   } else {
@@ -297,6 +299,11 @@ void bind_context(nb::module_& module) {
       .def("transfer", transfer, arg("kind"), arg("arrays"), arg("dtype"), arg("count"),
            arg("peer").none(), arg("tag"), arg("timeout").none(), arg("detached"))
       .def("add_route", add_route)
+      .def("route_uneven_alltoall",
+           [](PythonContext& self, std::shared_ptr<Program> program) {
+             // A call in flight may be using the first.
+             if (!self.uneven_alltoall) self.uneven_alltoall = std::move(program);
+           })
       .def("refuse", refuse)
       .def("abort", abort)
       .def("close", close)

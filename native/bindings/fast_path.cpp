@@ -1,12 +1,14 @@
-// A method of Group that runs the plain case without any Python: contiguous arrays, and a
-// program that has been routed. Any other call, and every mistake, goes to the
-// Python function that it wraps, which defines the behaviour.
+// A method of Group that runs the plain case without any Python: contiguous arrays, and a program
+// that has been routed. Any other call, and every mistake, goes to the Python function that it
+// wraps, which defines the behaviour.
+#include "bindings/exchange.hpp"
 #include "bindings/plain.hpp"
 
 // After Python.h.
 #include <structmember.h>
 
 #include <algorithm>
+#include <numeric>
 
 namespace plait {
 namespace {
@@ -30,25 +32,21 @@ struct Words {
   PyObject* timeout;
   PyObject* algorithm;
   PyObject* async_op;
+  PyObject* send_counts;
+  PyObject* recv_counts;
   std::array<PyObject*, operator_names.size()> operators;
 } words;
 
 struct Options {
   Operator op = Operator::sum;
   PyObject* out = nullptr;
+  PyObject* send_counts = nullptr;
+  PyObject* recv_counts = nullptr;
   uint32_t root = 0;
   uint32_t tag = 0;
   bool detached = false;
   Duration timeout;
 };
-
-bool read_below(PyObject* number, uint64_t limit, uint32_t& value) {
-  if (!PyLong_CheckExact(number)) return false;
-  int overflow = 0;
-  const long long read = PyLong_AsLongLongAndOverflow(number, &overflow);
-  value = static_cast<uint32_t>(read);
-  return read >= 0 && static_cast<uint64_t>(read) < limit;
-}
 
 bool read_option(Kind kind, const Context& context, PyObject* name, PyObject* value,
                  Options& options) {
@@ -74,6 +72,10 @@ bool read_option(Kind kind, const Context& context, PyObject* name, PyObject* va
   if (name == words.async_op) {
     options.detached = value == Py_True;
     return PyBool_Check(value);
+  }
+  if (name == words.send_counts || name == words.recv_counts) {
+    (name == words.send_counts ? options.send_counts : options.recv_counts) = value;
+    return kind == Kind::alltoall;
   }
   return name == words.timeout ||
          (name == words.algorithm && kind < Kind::send && value == Py_None);
@@ -103,13 +105,19 @@ struct Callee {
 struct Buffers {
   const Plain* input = nullptr;
   const Plain* output = nullptr;
+  const Unevenness* uneven = nullptr;
+  std::string_view detail;
 };
 
-nb::object detach(const Callee& callee, const Call& call, const Program* program, Buffers buffers,
-                  const Options& options, nb::handle result) {
+nb::object detach(const Callee& callee, const Call& call, const Program* program,
+                  const Buffers& buffers, const Options& options, nb::handle result) {
   static const nb::handle request =
       nb::object(nb::module_::import_("plait.request").attr("Request")).release();
-  FlatCall flat{.call = call, .program = program, .timeout = options.timeout};
+  FlatCall flat{.call = call,
+                .program = program,
+                .timeout = options.timeout,
+                .uneven = buffers.uneven,
+                .detail = buffers.detail};
   if (buffers.input != nullptr) {
     flat.buffers = {buffers.input->bytes(), buffers.output->bytes()};
     flat.kept = buffers.input->owner();
@@ -121,15 +129,18 @@ nb::object detach(const Callee& callee, const Call& call, const Program* program
 
 // These return no object if they decline the call.
 
-nb::object try_task(const Callee& callee, Call call, Buffers buffers, const Options& options,
+nb::object try_task(const Callee& callee, Call call, const Buffers& buffers, const Options& options,
                     nb::handle result) {
-  const Program* program = routed(callee.context, call);
+  const Program* program = buffers.uneven != nullptr ? callee.context.uneven_alltoall.get()
+                                                     : routed(callee.context, call);
   if (program == nullptr) return {};
   call.algorithm = program->name;
   if (options.detached) return detach(callee, call, program, buffers, options, result);
   Task task;
   task.call = call;
   task.program = program;
+  task.uneven = buffers.uneven;
+  task.detail = buffers.detail;
   task.context = &callee.context.context;
   task.timeout = options.timeout;
   if (buffers.input != nullptr) {
@@ -186,6 +197,35 @@ nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Op
   return try_task(callee, call, {&input, &output}, options, result);
 }
 
+nb::object try_exchange(const Callee& callee, PyObject* x, const Options& options) {
+  const Context& context = callee.context.context;
+  const Plain input(x, false);
+  auto exchange = Exchange::read(options.send_counts, options.recv_counts, context.size());
+  if (input.dtype == nullptr || input.count == 0 || !exchange) return {};
+  auto& [sent, received] = *exchange;
+  const size_t rows_sent = std::reduce(sent.begin(), sent.end());
+  const size_t rows = std::reduce(received.begin(), received.end());
+  if (std::cmp_not_equal(rows_sent, input.rows()) || sent[context.rank] != received[context.rank]) {
+    return {};
+  }
+  nb::object result = nb::borrow(options.out);
+  if (options.out == nullptr && input.is_array()) {
+    result = new_like(input.array(), static_cast<npy_intp>(rows));
+  }
+  if (!result.is_valid()) return {};
+  const Plain output(result.ptr(), true);
+  const size_t row = input.count / rows_sent;
+  if (output.dtype != input.dtype || output.count % row != 0 || output.count / row != rows ||
+      output.overlaps(input)) {
+    return {};
+  }
+  for (size_t& count : sent) count *= row;
+  for (size_t& count : received) count *= row;
+  const Unevenness uneven = exchange->unevenness(context.rank, input.dtype->item_bytes);
+  const Call call{.kind = Kind::alltoall, .detail = exchange_detail, .dtype = input.dtype};
+  return try_task(callee, call, {&input, &output, &uneven, exchange->describe()}, options, result);
+}
+
 nb::object try_barrier(const Callee& callee, const Options& options) {
   static const DType& no_data = intern_dtype("uint8", 1);
   return try_task(callee, {.dtype = &no_data}, {}, options, Py_None);
@@ -228,6 +268,9 @@ nb::object attempt(const FastPath& method, std::span<PyObject* const> positional
   }
   if (kind == Kind::barrier) return try_barrier(callee, options);
   if (kind >= Kind::send) return try_transfer(callee, kind, positional[1], positional[2], options);
+  if (options.send_counts != nullptr || options.recv_counts != nullptr) {
+    return try_exchange(callee, positional[1], options);
+  }
   return try_collective(callee, kind, positional[1], options);
 }
 
@@ -298,8 +341,11 @@ void bind_fast_path(nb::module_& module) {
   const auto word = [](std::string_view text) {
     return PyUnicode_InternFromString(std::string(text).c_str());
   };
-  words = {word("op"),      word("out"),       word("root"),     word("tag"),
-           word("timeout"), word("algorithm"), word("async_op"), {}};
+  words = {word("op"),          word("out"),
+           word("root"),        word("tag"),
+           word("timeout"),     word("algorithm"),
+           word("async_op"),    word("send_counts"),
+           word("recv_counts"), {}};
   std::ranges::transform(operator_names, words.operators.begin(), word);
 
   module.def("fast_path", [type = make_type()](uint8_t kind, nb::handle general) {

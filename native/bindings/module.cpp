@@ -38,6 +38,7 @@ NB_MODULE(_engine, module) {
   module.attr("IS_INTEL") = plait::cold_copying() == plait::Copying::interleaved;
   plait::bind_arrays(module);
   plait::bind_plain(module);
+  plait::bind_exchange(module);
   plait::bind_program(module);
   plait::bind_endpoint(module);
   plait::bind_context(module);

@@ -68,7 +68,8 @@ struct PythonContext {
 
   std::shared_ptr<Endpoint> endpoint;
   Context context;
-  uint64_t collectives = 0;  // made or refused; guarded by the GIL
+  std::shared_ptr<const Program> uneven_alltoall;  // its route, whatever the counts
+  uint64_t collectives = 0;                        // made or refused; guarded by the GIL
 
  private:
   std::array<std::array<std::vector<std::vector<Route>>, 2>, kind_names.size()> routes_;
@@ -82,9 +83,19 @@ struct FlatCall {
   Duration timeout;
   std::array<std::span<std::byte>, 2> buffers;
   nb::object kept;
+  const Unevenness* uneven = nullptr;
+  std::string_view detail;
 };
 // Returns the Operation.
 nb::object start_detached(nb::handle context, FlatCall flat);
+
+inline bool read_below(PyObject* number, uint64_t limit, uint32_t& value) {
+  if (!PyLong_CheckExact(number)) return false;
+  int overflow = 0;
+  const long long read = PyLong_AsLongLongAndOverflow(number, &overflow);
+  value = static_cast<uint32_t>(read);
+  return read >= 0 && static_cast<uint64_t>(read) < limit;
+}
 
 // An endless time is cut to one that a clock can hold.
 Duration to_duration(double seconds);
@@ -95,6 +106,7 @@ const DType* known_dtype(PyArrayObject* array);
 
 void bind_arrays(nb::module_& module);
 void bind_plain(nb::module_& module);
+void bind_exchange(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_endpoint(nb::module_& module);
 void bind_context(nb::module_& module);

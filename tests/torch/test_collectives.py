@@ -171,6 +171,8 @@ def test_uneven_forms(ranks):
         out = torch.empty(SIZE * rank, 2)
         dist.all_to_all_single(out, of(rank, 3, 2), input_split_sizes=[0, 1, 2])
         same(out, torch.cat([of(r, 3, 2).split([0, 1, 2])[rank] for r in everyone]))
+        dist.all_to_all_single(flat := torch.empty(out.numel()), of(rank, 3, 2), None, [0, 1, 2])
+        same(flat, out.flatten())
         dist.reduce_scatter_single(out := torch.empty(4), of(rank, 2, 6))
         same(out, total(12).chunk(SIZE)[rank])
         dist.all_gather_single(out := torch.empty(SIZE, 0, 2), torch.empty(1, 0, 2))

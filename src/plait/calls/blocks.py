@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from plait import _engine
 from plait.calls import options
 from plait.calls.operands import Operand
 from plait.errors import UsageError
@@ -232,10 +233,5 @@ def exchanged(x: Any, out: Any, send_counts: Any, recv_counts: Any, rank: int, s
     row = math.prod(row_shape)
     sent, received = [n * row for n in sent], [n * row for n in received]
     blocks.lengths = (sent, received)
-    blocks.detail = f"send_counts={_abridged(sent)}, recv_counts={_abridged(received)} in elements"
-    blocks.detail_hash = 1  # no rank knows all the counts, so they are checked by the balance
-    terms = (
-        _hash(rank, peer, sent[peer]) - _hash(peer, rank, received[peer]) for peer in range(size)
-    )
-    blocks.balance = sum(terms) & _MASK
+    blocks.detail, blocks.detail_hash, blocks.balance = _engine.exchange_terms(rank, sent, received)
     return blocks

@@ -86,6 +86,11 @@ class Dispatcher:
         uneven = blocks.lengths is not None
         block_bytes = blocks.count * blocks.data.dtype.itemsize
         bulk = block_bytes >= BULK_FROM_BYTES
+        if algorithm is None and uneven and name == "alltoall":
+            # No rank knows all the counts, so they cannot guide the choice.
+            runnable = programs.built_in(name, "direct", root, self._place, False)
+            self._context.route_uneven_alltoall(runnable.program)
+            return runnable
         if algorithm is None:
             chosen = self._chosen(name, half, root, block_bytes)
             if chosen.uneven or not uneven:

@@ -24,9 +24,10 @@ def _table(collective: str, shape: Shape, half: bool) -> dict[int, str]:
     if collective == "allgather" and reads_fast and size <= _FEW_RANKS:
         return {(16 if size <= 2 else 6) * MiB: "direct", ANY_SIZE: "apart"}
     if size <= 2:
-        # In two rounds, half of the result goes from the socket straight to its place.
-        in_two = collective == "allreduce" and not shape.shares_memory
-        return {MiB: "direct", ANY_SIZE: "direct2"} if in_two else {ANY_SIZE: "direct"}
+        if collective != "allreduce" or (shape.shares_memory and shape.intel):
+            return {ANY_SIZE: "direct"}
+        # In two rounds as much data travels, but each rank reduces only half of it.
+        return {64 * KiB if shape.shares_memory else MiB: "direct", ANY_SIZE: "direct2"}
     # Only the direct algorithms round half precision once.
     if (shape.shares_memory and size <= _FEW_RANKS) or (half and shape.one_machine):
         by_size = {512 * KiB // size**2: "direct", ANY_SIZE: "direct2"}

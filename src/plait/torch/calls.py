@@ -168,24 +168,27 @@ def all_to_all_single(
 ) -> Any:
     if not len(out_splits) and not len(in_splits):
         return group.alltoall(x, out=out, timeout=limit, async_op=detach)
-    sent = _split(x, in_splits, "input", group.size)
-    received = _split(out, out_splits, "output", group.size)
+    shape, out_shape = x.shape or (1,), out.shape or (1,)
+    sent = _shares(shape[0], in_splits, "input", group.size)
+    received = _shares(out_shape[0], out_splits, "output", group.size)
+    source: Tensor | Tensors = x
+    if shape[1:] != out_shape[1:]:  # the two sides' rows differ, so count elements
+        source, sent = [x], [share * math.prod(shape[1:]) for share in sent]
+        received = [share * math.prod(out_shape[1:]) for share in received]
     return group.alltoall(
-        [x], out=out, send_counts=sent, recv_counts=received, timeout=limit, async_op=detach
+        source, out=out, send_counts=sent, recv_counts=received, timeout=limit, async_op=detach
     )
 
 
-def _split(tensor: Tensor, splits: Sequence[int], side: str, size: int) -> list[int]:
-    """The elements for each rank. `splits` counts rows, and if it is empty they are equal."""
-    rows, *row_shape = tensor.shape or (1,)
+def _shares(rows: int, splits: Sequence[int], side: str, size: int) -> Sequence[int]:
+    """The rows for each rank. If `splits` is empty, they are equal."""
     shares = splits if len(splits) else [rows // size] * size
     if len(shares) != size or sum(shares) != rows:
         raise UsageError(
             f"{side}_split_sizes={list(splits)} does not share the {rows} rows of the {side} "
             f"among {size} ranks"
         )
-    row = math.prod(row_shape)
-    return [share * row for share in shares]
+    return shares
 
 
 def barrier(group: Group, _opts: Any, limit: Limit, detach: bool) -> Any:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -23,37 +22,47 @@ from plait.torch.threads import Line
 from plait.torch.work import Work
 
 _ZERO = timedelta(0)
+_FINISHED = Work(None, [], None)  # of every blocking call, whose caller only waits for it
+_is_profiling = torch.autograd._profiler_enabled
+
+
+def _give_up(error: BaseException, record: object) -> None:
+    if record is not None:
+        profiling.end(record)
+    if isinstance(error, Error):
+        raise for_torch(error) from None
 
 
 def _collective(start: Callable[..., Any], event: str, options_type: type, *depths: int) -> Any:
     """The method that runs `start`. `depths` tells how many lists each argument lies in."""
     inputs = min(len(depths), 2) - 1
 
-    def launch(self: ProcessGroup, args: Sequence[Any]) -> Work:
-        options = args[-1]
-        timeout = options.timeout  # negative if it is not set
-        detach = options.asyncOp
-        limit = timeout.total_seconds() if timeout > _ZERO else None
-        pending = start(self.group, *args, limit, detach)
-        return Work(pending if detach else None, args[0], self._futures)
-
-    def method(self: ProcessGroup, *args: Any, **kwargs: Any) -> Work:
-        if self._futures.of_hooks:
-            self._futures.settle_hooks()
-        before = self.group._context.collectives
+    def method(self: ProcessGroup, *args: Any, opts: object = None, **kwargs: Any) -> Work:
+        group, futures, record = self.group, self._futures, None
+        if futures.of_hooks:
+            futures.settle_hooks()
+        before = group._context.collectives
         try:
+            if opts is not None:
+                args = (*args, opts)
             if kwargs or not args or type(args[-1]) is not options_type:
                 args = long_form(options_type, depths, args, kwargs)
-            if profiling.is_enabled():
-                begin = functools.partial(launch, self, args)
-                work = profiling.recorded(event, args[inputs], begin, self._futures.line)
+            if _is_profiling():
+                record = profiling.begin(event, args[inputs])
+            options = args[-1]
+            timeout = options.timeout  # negative if it is not set
+            limit = timeout.total_seconds() if timeout > _ZERO else None
+            if options.asyncOp:
+                work = Work(start(group, *args, limit, True), args[0], futures)
             else:
-                work = launch(self, args)
+                start(group, *args, limit, False)
+                work = _FINISHED
         except BaseException as error:
-            self.group._refuse_unless_started(before, event, error)
-            if isinstance(error, Error):
-                raise for_torch(error) from None
+            group._refuse_unless_started(before, event, error)
+            _give_up(error, record)
             raise
+        if record is not None:
+            profiling.end_with(work, record, futures.line)
         if self._coalesced is not None:
             self._coalesced.append(work.pending)
         return work
@@ -131,14 +140,14 @@ class ProcessGroup(dist.ProcessGroup):
         peer: int | None,
         tag: int,
     ) -> Work:
-        def start() -> Work:
-            return Work(call(calls.only(tensors), peer, tag=tag, async_op=True), tensors, None)
-
+        record = profiling.begin(event, tensors) if _is_profiling() else None
         try:
-            enabled = profiling.is_enabled()
-            work = profiling.recorded(event, tensors, start, Line()) if enabled else start()
-        except Error as error:
-            raise for_torch(error) from None
+            work = Work(call(calls.only(tensors), peer, tag=tag, async_op=True), tensors, None)
+        except BaseException as error:
+            _give_up(error, record)
+            raise
+        if record is not None:
+            profiling.end_with(work, record, Line())
         if self._coalesced is not None:
             self._coalesced.append(work.pending)
         return work

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 
 from plait.torch.futures import Promise
 from plait.torch.threads import Line
 from plait.torch.work import Work, tensors_in
 
-is_enabled: Callable[[], bool] = torch.autograd._profiler_enabled
+
+def begin(event: str, inputs: object) -> object:
+    return torch.autograd._record_function_with_args_enter(f"plait:{event}", *tensors_in(inputs))
 
 
-def recorded(event: str, inputs: object, start: Callable[[], Work], line: Line) -> Work:
-    """Start a call, with an event that lasts until it is done."""
-    record = torch.autograd._record_function_with_args_enter(f"plait:{event}", *tensors_in(inputs))
-    try:
-        work = start()
-    except BaseException:
-        torch.autograd._record_function_with_args_exit(record)
-        raise
-    # The profiler lets an event overlap with later ones only if another thread ends it.
+def end(record: object) -> None:
+    torch.autograd._record_function_with_args_exit(record)  # type: ignore[arg-type]
+
+
+def end_with(work: Work, record: object, line: Line) -> None:
+    """The profiler lets an event overlap with later ones only if another thread ends it."""
     promise = Promise(work.pending, lambda: None)
     torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, promise.future)
     if work.is_completed():
@@ -30,4 +27,3 @@ def recorded(event: str, inputs: object, start: Callable[[], Work], line: Line) 
     else:
         work.profiled = promise
         line.add(promise)
-    return work

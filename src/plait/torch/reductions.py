@@ -32,7 +32,7 @@ _WIDER = {torch.complex32: torch.complex64} | {
 
 def operator_of(reduce_op: Any) -> tuple[str, Tensor | float | None]:
     """plait's name for the operator, and the factor by which to multiply the input first."""
-    number = int(reduce_op.op)
+    number = reduce_op.op.value
     if number not in _OPERATORS:
         raise UsageError(f"plait has no operator {reduce_op.op}")
     return _OPERATORS[number], reduce_op.__getstate__()[1] if number == _PREMULTIPLIED else None

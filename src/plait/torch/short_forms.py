@@ -17,12 +17,12 @@ def long_form(
 
     `depths` tells how many lists each of the former lies in.
     """
-    named = sorted(kwargs.keys() - {"opts", *_FIELDS}, key=_position)
-    given = [*args, *(kwargs[name] for name in named)]
+    named = [kwargs[name] for name in sorted(kwargs.keys() - _FIELDS.keys(), key=_position)]
+    given = sorted([*args, *named], key=lambda value: isinstance(value, options_type))
     data, rest = given[: len(depths)], given[len(depths) :]
     if len(data) < len(depths):
         raise TypeError(f"expected {len(depths)} arguments before the options, not {len(data)}")
-    options = kwargs.get("opts", rest[0] if rest else None)
+    options = rest[0] if rest else None
     if not isinstance(options, options_type):
         options = options_type()
         names = [name for name, field in _FIELDS.items() if hasattr(options, field)]

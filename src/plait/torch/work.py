@@ -25,7 +25,7 @@ class Work(dist.Work):
 
     def __init__(self, pending: Pending | None, outputs: Any, futures: Futures | None) -> None:
         """`pending` is None if the call is over, and `futures` if it is a send or a receive."""
-        super().__init__()
+        dist.Work.__init__(self)
         self.pending = pending
         self._outputs = outputs
         self._futures = futures

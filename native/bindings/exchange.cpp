@@ -1,0 +1,75 @@
+#include "bindings/exchange.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+namespace plait {
+namespace {
+
+constexpr size_t max_listed = 64;
+
+bool read_counts(PyObject* list, uint32_t size, std::vector<size_t>& counts) {
+  if (list == nullptr || !PyList_CheckExact(list) || PyList_GET_SIZE(list) != size) return false;
+  counts.reserve(size);
+  for (uint32_t rank = 0; rank < size; ++rank) {
+    uint32_t count = 0;
+    if (!read_below(PyList_GET_ITEM(list, rank), UINT32_MAX, count)) return false;
+    counts.push_back(count);
+  }
+  return true;
+}
+
+std::vector<size_t> offsets_of(const std::vector<size_t>& counts, size_t item_bytes) {
+  std::vector<size_t> offsets(counts.size() + 1);
+  for (size_t i = 0; i < counts.size(); ++i) offsets[i + 1] = offsets[i] + counts[i] * item_bytes;
+  return offsets;
+}
+
+std::string listed(const std::vector<size_t>& counts) {
+  std::string text = "[";
+  for (size_t i = 0; i < std::min(counts.size(), max_listed); ++i) {
+    text.append(i > 0 ? ", " : "").append(std::to_string(counts[i]));
+  }
+  return text.append(counts.size() > max_listed ? ", ...]" : "]");
+}
+
+uint64_t hash_of(uint64_t sender, uint64_t receiver, uint64_t count) {
+  return mix(mix(mix(sender + 1, receiver), count), 0);
+}
+
+}  // namespace
+
+std::optional<Exchange> Exchange::read(PyObject* send_counts, PyObject* recv_counts,
+                                       uint32_t size) {
+  Exchange exchange;
+  const bool plain = read_counts(send_counts, size, exchange.sent) &&
+                     read_counts(recv_counts, size, exchange.received);
+  return plain ? std::optional(std::move(exchange)) : std::nullopt;
+}
+
+uint64_t Exchange::balance(uint32_t rank) const {
+  uint64_t sum = 0;
+  for (size_t peer = 0; peer < sent.size(); ++peer) {
+    sum += hash_of(rank, peer, sent[peer]) - hash_of(peer, rank, received.at(peer));
+  }
+  return sum;
+}
+
+Unevenness Exchange::unevenness(uint32_t rank, size_t item_bytes) const {
+  return {{offsets_of(sent, item_bytes), offsets_of(received, item_bytes)}, balance(rank)};
+}
+
+std::string Exchange::describe() const {
+  return "send_counts=" + listed(sent) + ", recv_counts=" + listed(received) + " in elements";
+}
+
+void bind_exchange(nb::module_& module) {
+  module.def("exchange_terms",
+             [](uint32_t rank, std::vector<size_t> sent, std::vector<size_t> received) {
+               const Exchange exchange{std::move(sent), std::move(received)};
+               return std::tuple(exchange.describe(), exchange_detail, exchange.balance(rank));
+             });
+}
+
+}  // namespace plait
