@@ -126,7 +126,8 @@ class Endpoint final : private Switchboard::Client {
   std::mutex nap_mutex_;
   std::condition_variable nap_ended_;
   std::atomic<bool> unattended_ = false;
-  std::atomic<bool> napping_lightly_ = false;
+  std::atomic<Duration> nap_{Duration::max()};  // how long the progress thread sleeps at a time
+  std::atomic<bool> wants_short_naps_ = false;
   std::atomic<bool> stopping_ = false;
   std::thread progress_thread_;
 };

@@ -36,6 +36,20 @@ bool Executor::progress() {
   return moved;
 }
 
+bool Executor::owes_peers() const {
+  return std::ranges::any_of(busy_, [](const Context* context) {
+    const Cursor& cursor = context->cursor;
+    if (!cursor.begun || context->first->next != nullptr) return true;
+    const Program& program = *context->first->program;
+    if (program.phases.size() > 1 || cursor.chunk_bytes > program.slice_bytes) return true;
+    for (size_t i = 0; i < cursor.lanes.size(); ++i) {
+      const auto left = std::span(program.phases.front()[i]).subspan(cursor.lanes[i].next);
+      if (std::ranges::any_of(left, [](const Step& step) { return !step.to.empty(); })) return true;
+    }
+    return false;
+  });
+}
+
 void Executor::begin(Task& task) {
   Cursor& cursor = task.context->cursor;
   const Program& program = *task.program;

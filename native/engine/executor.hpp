@@ -13,6 +13,8 @@ class Executor {
   [[nodiscard]] const std::vector<Context*>& busy() const { return busy_; }
 
   void enqueue(Task& task);
+  // Whether any task has yet to send something.
+  [[nodiscard]] bool owes_peers() const;
   // Takes each group's first task as far as it can go within one slice.
   bool progress();
   bool advance(Context& context);

@@ -23,8 +23,10 @@ constexpr Duration sleep_after = 5ms;
 constexpr Duration progress_thread_sleeps_after = 30us;
 constexpr Duration review_gap = 10ms;
 constexpr Duration interrupt_check_gap = 50ms;
-constexpr Duration light_nap = 1ms;
-constexpr int light_naps = 50;
+// Each waking takes a core from the application, so naps are short only while peers may need it.
+constexpr Duration short_nap = 1ms;
+constexpr Duration long_nap = 20ms;
+constexpr int naps_after_work = 50;
 
 size_t bytes_of(const Operation& operation) {
   if (operation.call.kind >= Kind::send)
@@ -272,13 +274,16 @@ void Endpoint::poll() {
   if (const Lock lock(mutex_, std::try_to_lock); lock && has_work()) progress();
 }
 
-// A thread that naps lightly finds the work by itself, which spares a small call the wake-up.
+// A thread that naps finds the work by itself, which spares a small call the wake-up.
 void Endpoint::hand_over(bool urgent) {
   if (waiters_ > 0 || closed_ || !has_work()) return;
+  const bool is_owed = messages_.active() || !hub_.backlogged.empty() || executor_.owes_peers();
+  const Duration tolerated = urgent ? Duration{} : is_owed ? short_nap : long_nap;
+  if (tolerated == short_nap) wants_short_naps_ = true;
   unattended_ = true;
   if (!progress_thread_.joinable()) {
     progress_thread_ = start_thread("plait-progress", [this] { run_progress_thread(); });
-  } else if (urgent || !napping_lightly_) {
+  } else if (nap_.load() > tolerated) {
     {
       const std::scoped_lock nap_lock(nap_mutex_);
     }
@@ -288,21 +293,24 @@ void Endpoint::hand_over(bool urgent) {
 
 void Endpoint::run_progress_thread() {
   int naps_left = 0;
+  int short_naps_left = 0;
   while (!stopping_) {
     if (unattended_.exchange(false)) {
       Lock lock = acquire(nullptr);
       const auto relieved = [this] { return waiters_ > 0 || stopping_ || !has_work(); };
       if (!relieved()) drive(lock, nullptr, Time::max(), relieved);
-      naps_left = light_naps;
+      naps_left = naps_after_work;
     }
+    if (wants_short_naps_.exchange(false)) short_naps_left = naps_after_work;
     Lock nap_lock(nap_mutex_);
-    napping_lightly_ = naps_left > 0;
+    nap_ = short_naps_left > 0 ? short_nap : naps_left > 0 ? long_nap : Duration::max();
     if (unattended_ || stopping_) continue;
-    if (naps_left-- > 0) {
-      nap_ended_.wait_for(nap_lock, light_nap);
-    } else {
+    if (nap_.load() == Duration::max()) {
       nap_ended_.wait(nap_lock);
-      naps_left = light_naps;
+      naps_left = naps_after_work;
+    } else {
+      --(short_naps_left > 0 ? short_naps_left : naps_left);
+      nap_ended_.wait_for(nap_lock, nap_.load());
     }
   }
 }

@@ -14,7 +14,7 @@ from plait.errors import UsageError
 Data: TypeAlias = Tensor | Sequence[Tensor]
 
 _PREMULTIPLIED = ReduceOp.RedOpType.__members__["PREMUL_SUM"].value
-_OPERATORS = {
+_PLAIN_OPERATORS = {
     ReduceOp.SUM.value: "sum",
     ReduceOp.AVG.value: "avg",
     ReduceOp.PRODUCT.value: "prod",
@@ -23,7 +23,6 @@ _OPERATORS = {
     ReduceOp.BAND.value: "band",
     ReduceOp.BOR.value: "bor",
     ReduceOp.BXOR.value: "bxor",
-    _PREMULTIPLIED: "sum",
 }
 _WIDER = {torch.complex32: torch.complex64} | {
     dtype: torch.float32 for name, dtype in vars(torch).items() if name.startswith("float8_")
@@ -33,34 +32,39 @@ _WIDER = {torch.complex32: torch.complex64} | {
 def operator_of(reduce_op: Any) -> tuple[str, Tensor | float | None]:
     """plait's name for the operator, and the factor by which to multiply the input first."""
     number = reduce_op.op.value
-    if number not in _OPERATORS:
+    if number == _PREMULTIPLIED:
+        return "sum", reduce_op.__getstate__()[1]
+    if number not in _PLAIN_OPERATORS:
         raise UsageError(f"plait has no operator {reduce_op.op}")
-    return _OPERATORS[number], reduce_op.__getstate__()[1] if number == _PREMULTIPLIED else None
+    return _PLAIN_OPERATORS[number], None
 
 
 def run(
     call: Callable[..., Any],
     x: Data,
-    out: Tensor | None,
+    out: Data | None,
     reduce_op: Any,
     limit: float | None,
     detach: bool,
     **options: Any,
 ) -> Any:
     """Make one of a group's reducing calls. Without `out` it is in place."""
-    op, factor = operator_of(reduce_op)
+    op = _PLAIN_OPERATORS.get(reduce_op.op.value)
     dtype = (x if isinstance(x, Tensor) else x[0]).dtype
-    if factor is None and dtype not in _WIDER:
+    if op and dtype not in _WIDER and not options:
+        return call(x, op=op, out=out, timeout=limit, async_op=detach)
+
+    op, factor = operator_of(reduce_op)
+    target = x if out is None else out
+    if dtype not in _WIDER:
+        if factor is not None:
+            x, out = _each(x, lambda tensor: scaled(tensor, factor)), target
         return call(x, op=op, out=out, timeout=limit, async_op=detach, **options)
 
-    target = x if out is None else out
-    source = _each(x, lambda tensor: scaled(_widened(tensor), factor))
-    if dtype not in _WIDER:
-        return call(source, op=op, out=target, timeout=limit, async_op=detach, **options)
-
     # Narrowing needs Python, so the call blocks: then no result depends on somebody's waiting.
-    if out is not None and out.dtype != dtype:
-        raise UsageError(f"the output has dtype {out.dtype}, but the input has {dtype}")
+    if (other := _listed(target)[0].dtype) != dtype:
+        raise UsageError(f"the output has dtype {other}, but the input has {dtype}")
+    source = _each(x, lambda tensor: scaled(tensor.detach().to(_WIDER[dtype]), factor))
     wide = _each(target, lambda tensor: torch.empty_like(tensor, dtype=_WIDER[dtype]))
     if call(source, op=op, out=wide, timeout=limit, **options) is not None:
         for narrow, result in zip(_listed(target), _listed(wide), strict=True):
@@ -80,10 +84,6 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
     """Also if it is a parameter, or was made in inference mode."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(values)
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(_WIDER.get(tensor.dtype, tensor.dtype))
 
 
 def _each(data: Data, change: Callable[[Tensor], Tensor]) -> Data:
