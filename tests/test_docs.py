@@ -46,7 +46,8 @@ def test_the_table_of_settings_is_the_codes():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^:)#]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    links = re.findall(r"\]\(([^:)#]+)(?:#([^)]*))?\)", page.read_text(encoding="utf-8"))
+    for path, anchor in links:
         text = (page.parent / path).read_text(encoding="utf-8")
         headings = re.findall(r"^#+ (.*)$", text, re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]

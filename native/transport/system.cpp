@@ -85,10 +85,13 @@ Mapping::Mapping(int fd, size_t bytes) : bytes_(bytes) {
 
 Mapping::~Mapping() { munmap(data_, bytes_); }
 
+// Aligned by hand: glibc does not reuse a freed block for an aligned request of the same size.
 void Workspace::grow(size_t bytes) {
-  const size_t lines = (bytes + sizeof(Line) - 1) / sizeof(Line);
-  lines_ = std::make_unique_for_overwrite<Line[]>(lines);
-  capacity_ = lines * sizeof(Line);
+  constexpr size_t line = 64;
+  capacity_ = 0;
+  memory_ = std::make_unique_for_overwrite<std::byte[]>(bytes + line - 1);
+  skipped_ = -reinterpret_cast<uintptr_t>(memory_.get()) % line;
+  capacity_ = bytes;
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {

@@ -74,15 +74,13 @@ class Workspace {
     if (bytes > capacity_) grow(bytes);
     return data();
   }
-  [[nodiscard]] std::byte* data() const { return reinterpret_cast<std::byte*>(lines_.get()); }
+  [[nodiscard]] std::byte* data() const { return memory_ ? memory_.get() + skipped_ : nullptr; }
 
  private:
-  struct alignas(64) Line {
-    std::byte bytes[64];
-  };
   void grow(size_t bytes);
 
-  std::unique_ptr<Line[]> lines_;
+  std::unique_ptr<std::byte[]> memory_;
+  size_t skipped_ = 0;
   size_t capacity_ = 0;
 };
 

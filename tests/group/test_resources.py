@@ -117,7 +117,7 @@ def test_repeated_init_and_close_leak_nothing(launch, transport):
                 with plait.init(**settings) as g:
                     assert g.allreduce(np.ones(100_000), async_op=True).wait().min() == 2
 
-        assert_no_growth(lives, 10, MIB // 2)
+        assert_no_growth(lives, 30, MIB // 2)
         assert process.shared_mappings() == 0
 
     job = launch(2, transport, join=False)

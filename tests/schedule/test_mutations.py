@@ -24,14 +24,14 @@ def spelt_out(program):
             step.to,
             runs(step.like),
         )
-        for step in program.unroll(program.phases[0][0])
+        for step in program.unroll(program.phases[-1][0])
     ]
 
 
 def with_lane(schedule, rank, steps):
     programs = list(schedule.programs)
-    ((_, *agreement),) = programs[rank].phases
-    programs[rank] = programs[rank]._replace(phases=((tuple(steps), *agreement),))
+    *earlier, (_, *agreement) = programs[rank].phases
+    programs[rank] = programs[rank]._replace(phases=(*earlier, (tuple(steps), *agreement)))
     return Schedule("mutant", schedule.collective, programs, schedule.root)
 
 
