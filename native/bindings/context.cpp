@@ -151,8 +151,8 @@ PythonOperation transfer(Self self, uint8_t kind, const nb::tuple& arrays, const
 }
 
 void add_route(PythonContext& self, uint8_t kind, bool half, uint32_t root, size_t least,
-               size_t most, std::shared_ptr<Program> program) {
-  self.routes(Kind{kind}, half, root).push_back({least, most, std::move(program)});
+               size_t most, std::shared_ptr<Program> program, std::string name) {
+  self.routes(Kind{kind}, half, root).push_back({least, most, std::move(program), std::move(name)});
 }
 
 void refuse(PythonContext& self, const std::string& reason) {

@@ -42,6 +42,7 @@ struct Options {
   PyObject* out = nullptr;
   PyObject* send_counts = nullptr;
   PyObject* recv_counts = nullptr;
+  std::string_view algorithm;
   uint32_t root = 0;
   uint32_t tag = 0;
   bool detached = false;
@@ -77,8 +78,14 @@ bool read_option(Kind kind, const Context& context, PyObject* name, PyObject* va
     (name == words.send_counts ? options.send_counts : options.recv_counts) = value;
     return kind == Kind::alltoall;
   }
-  return name == words.timeout ||
-         (name == words.algorithm && kind < Kind::send && value == Py_None);
+  if (name == words.algorithm && kind < Kind::send) {
+    if (PyUnicode_CheckExact(value) && PyUnicode_IS_COMPACT_ASCII(value)) {
+      options.algorithm = {static_cast<const char*>(PyUnicode_DATA(value)),
+                           static_cast<size_t>(PyUnicode_GET_LENGTH(value))};
+    }
+    return value == Py_None || !options.algorithm.empty();
+  }
+  return name == words.timeout;
 }
 
 // On some processors a 64-bit division takes a twentieth of a small call's time.
@@ -86,10 +93,11 @@ size_t divide(size_t count, uint32_t parts) {
   return count <= UINT32_MAX ? static_cast<uint32_t>(count) / parts : count / parts;
 }
 
-const Program* routed(PythonContext& group, const Call& call) {
+const Program* routed(PythonContext& group, const Call& call, std::string_view algorithm) {
   const size_t bytes = call.count * call.dtype->item_bytes;
   for (const Route& route : group.routes(call.kind, call.dtype->is_half(), call.root)) {
-    if (route.least <= bytes && bytes <= route.most) return route.program.get();
+    if (route.least <= bytes && bytes <= route.most && route.name == algorithm)
+      return route.program.get();
   }
   return nullptr;
 }
@@ -131,8 +139,9 @@ nb::object detach(const Callee& callee, const Call& call, const Program* program
 
 nb::object try_task(const Callee& callee, Call call, const Buffers& buffers, const Options& options,
                     nb::handle result) {
-  const Program* program = buffers.uneven != nullptr ? callee.context.uneven_alltoall.get()
-                                                     : routed(callee.context, call);
+  const Program* program = buffers.uneven != nullptr
+                               ? callee.context.uneven_alltoall.get()
+                               : routed(callee.context, call, options.algorithm);
   if (program == nullptr) return {};
   call.algorithm = program->name;
   if (options.detached) return detach(callee, call, program, buffers, options, result);
@@ -201,7 +210,8 @@ nb::object try_exchange(const Callee& callee, PyObject* x, const Options& option
   const Context& context = callee.context.context;
   const Plain input(x, false);
   auto exchange = Exchange::read(options.send_counts, options.recv_counts, context.size());
-  if (input.dtype == nullptr || input.count == 0 || !exchange) return {};
+  if (input.dtype == nullptr || input.count == 0 || !exchange || !options.algorithm.empty())
+    return {};
   auto& [sent, received] = *exchange;
   const size_t rows_sent = std::reduce(sent.begin(), sent.end());
   const size_t rows = std::reduce(received.begin(), received.end());

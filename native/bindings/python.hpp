@@ -47,6 +47,7 @@ struct Route {
   size_t least;
   size_t most;
   std::shared_ptr<const Program> program;
+  std::string name;  // that a call gives as its algorithm; empty for plait's own choice
 };
 
 struct PythonContext {

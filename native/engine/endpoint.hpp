@@ -116,6 +116,7 @@ class Endpoint final : private Switchboard::Client {
   Supervisor supervisor_{hub_, executor_, messages_};
   unsigned passes_without_messages_ = 0;
 
+  Time caller_woke_at_;
   // Of the threads that sleep, one polls; the others wait for it to wake.
   int waiters_ = 0;
   int followers_ = 0;

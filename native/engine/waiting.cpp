@@ -16,9 +16,11 @@ constexpr size_t brief_bytes = size_t{64} << 10;
 constexpr int sprint_passes = 512;
 constexpr unsigned passes_between_clock_reads = 32;
 constexpr Duration yield_after = 30us;
-// On a busy hypervisor an idle core takes milliseconds to wake. With less patience than that, the
-// rank that woke it would be asleep by then, and the two would take turns at it.
-constexpr Duration sleep_after = 5ms;
+constexpr Duration sleep_after = 2ms;
+// On a busy hypervisor an idle core takes milliseconds to wake. The rank that woke it may be asleep
+// by then, and the two would take turns at it. So one that slept lately has more patience.
+constexpr Duration sleep_again_after = 6ms;
+constexpr Duration lately = 20ms;
 // The progress thread shares its core with the application.
 constexpr Duration progress_thread_sleeps_after = 30us;
 constexpr Duration review_gap = 10ms;
@@ -132,7 +134,7 @@ void Endpoint::sleep(Lock& lock, Time until) {
 // Without a caller, this is the progress thread.
 template <class Done>
 Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, const Done& done) {
-  const Duration patience = caller != nullptr ? sleep_after : progress_thread_sleeps_after;
+  Duration patience = caller != nullptr ? sleep_after : progress_thread_sleeps_after;
   Time idle_since;
   Time reviewed;
   Time checked;
@@ -153,7 +155,10 @@ Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, con
 
     if (caller != nullptr) caller->before_blocking();
     const Time now = Clock::now();
-    if (checked == Time{}) reviewed = checked = now;
+    if (checked == Time{}) {
+      reviewed = checked = now;
+      if (caller != nullptr && now - caller_woke_at_ < lately) patience = sleep_again_after;
+    }
     if (std::exchange(moved_lately, false)) idle_since = now;
     if (now >= deadline) return Outcome::out_of_time;
     spun = now - idle_since >= yield_after;
@@ -169,6 +174,7 @@ Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, con
     }
     if (tired) {
       if (wake_at > now) sleep(lock, wake_at);
+      if (caller != nullptr) caller_woke_at_ = Clock::now();
     } else if (core_is_wanted || spun) {
       yield(lock);
     }

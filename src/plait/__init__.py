@@ -1,11 +1,22 @@
 """Fast, checked collective communication between processes on CPUs."""
 
+import os
+
 from plait.errors import Error, MismatchError, PeerError, ScheduleError, Timeout, UsageError
 from plait.group import Group
 from plait.launch import init, spawn
 from plait.request import Request
+from plait.schedule import Schedule
 
 __version__ = "0.1.0"
+
+
+def load_schedule(path: str | os.PathLike[str]) -> Schedule:
+    """Read a schedule's file and verify it. The schedule takes the file's stem as its name."""
+    from plait import formats  # it is slow to import
+
+    return formats.load_schedule(path)
+
 
 __all__ = [
     "Error",
@@ -17,5 +28,6 @@ __all__ = [
     "Timeout",
     "UsageError",
     "init",
+    "load_schedule",
     "spawn",
 ]

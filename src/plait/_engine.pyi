@@ -95,7 +95,15 @@ class Context:
         detached: bool,
     ) -> Operation: ...
     def add_route(
-        self, kind: int, half: bool, root: int, least: int, most: int, program: Program, /
+        self,
+        kind: int,
+        half: bool,
+        root: int,
+        least: int,
+        most: int,
+        program: Program,
+        name: str,
+        /,
     ) -> None: ...
     def route_uneven_alltoall(self, program: Program, /) -> None: ...
     def refuse(self, reason: str, /) -> None: ...

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from plait import _engine, hosts, logs
 from plait.group import Group
 from plait.job import Job
+from plait.knowledge import Knowledge
 from plait.settings import Settings
 
 _FIRST_GROUP = 1
@@ -22,7 +23,9 @@ class Endpoint:
         self._engine = _engine.Endpoint(socket_name, address)
         self.card = hosts.Card.of_this_process(socket_name, address, self._engine.port).encode()
 
-    def join(self, rank: int, size: int, key: bytes, cards: Sequence[bytes]) -> Group:
+    def join(
+        self, rank: int, size: int, key: bytes, cards: Sequence[bytes], knowledge: Knowledge
+    ) -> Group:
         """Take every rank's card and the job's key. No connection is made until one is needed."""
         everyone = [hosts.Card.decode(card) for card in cards]
         own = everyone[rank]
@@ -49,7 +52,7 @@ class Endpoint:
             *(rank, size, len({card.host for card in everyone})),
             *(f"{own.ip} port {own.port}" if needs_tcp else "unused", crowded),
         )
-        job = Job(self._engine, self._settings, rank, everyone)
+        job = Job(self._engine, self._settings, knowledge, rank, everyone)
         return Group(job, _FIRST_GROUP, range(size), range(size))
 
     def close(self) -> None:

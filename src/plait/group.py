@@ -12,19 +12,21 @@ import numpy as np
 from plait import _engine, request
 from plait.calls import blocks, options
 from plait.calls.blocks import Blocks
-from plait.calls.dispatch import KIND, Dispatcher
+from plait.calls.dispatch import KIND
 from plait.calls.operands import Operand
+from plait.cost.candidates import Candidate
 from plait.errors import UsageError
 from plait.job import Job
 from plait.request import Receipt, Request
-from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
+    from plait.topology import Topology
+
 Seconds: TypeAlias = "float | timedelta | None"
-Algorithm: TypeAlias = str | Schedule | None
+Algorithm: TypeAlias = str | Candidate | None
 Counts: TypeAlias = Iterable[int] | None
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -88,19 +90,23 @@ class Group:
     def __init__(
         self, job: Job, identity: int, members: Sequence[int], parent_ranks: Iterable[int]
     ) -> None:
-        self._context, place = job.open(identity, members)
+        self._context, self._calls = job.open(identity, members)
         self._job = job
         self._identity = identity
         self._members = members
-        self._calls = Dispatcher(self._context, place)
         self._offspring: dict[object, int] = {}
-        self.rank: int = place.rank
+        self.rank: int = self._calls.rank
         self.size: int = len(members)
         self.parent_ranks: list[int] = list(parent_ranks)
         """The rank that each member has in the group that this one was made from."""
 
     def __repr__(self) -> str:
         return f"<plait.Group: rank {self.rank} of {self.size}>"
+
+    @property
+    def topology(self) -> Topology:
+        """What the group's algorithms are chosen for: the setting's, or else an assumed one."""
+        return self._calls.topology
 
     def __reduce__(self) -> str:
         raise UsageError("a group belongs to its process, and cannot be pickled or copied")

@@ -1,12 +1,20 @@
 """What each rank tells the others about where it runs, and what follows from all their cards."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from plait.errors import Error
+from plait.settings import Settings
+from plait.topology.parts import (
+    GIGABIT,
+    INTEL,
+    LOOPBACK,
+    SHARED_MEMORY,
+    USUAL_CONTENTION,
+    Processor,
+)
+from plait.topology.topology import Topology
 
 
 class Card(NamedTuple):
@@ -22,7 +30,7 @@ class Card(NamedTuple):
     port: int
 
     @classmethod
-    def of_this_process(cls, socket_name: str, ip: str, port: int) -> Card:
+    def of_this_process(cls, socket_name: str, ip: str, port: int) -> "Card":
         with open("/proc/sys/kernel/random/boot_id") as boot:  # noqa: PTH123 (pathlib loads slowly)
             machine = boot.read().strip()
         network = os.stat("/proc/self/ns/net").st_ino  # noqa: PTH116
@@ -34,7 +42,7 @@ class Card(NamedTuple):
         return "\0".join(fields).encode(errors="replace")
 
     @classmethod
-    def decode(cls, data: bytes) -> Card:
+    def decode(cls, data: bytes) -> "Card":
         try:
             hostname, pid, machine, network, cores, name, ip, port = data.decode().split("\0")
             numbers = int(network, 16), int(cores, 16)
@@ -52,6 +60,29 @@ def on_one_host(cards: Sequence[Card]) -> bool:
     # Machines that were cloned while running differ in nothing but their address.
     outside = {card.ip for card in cards if not card.ip.startswith("127.") and card.ip != "::1"}
     return len({card.host for card in cards}) == 1 and len(outside) <= 1
+
+
+def assumed_topology(cards: Sequence[Card], settings: Settings, intel: bool) -> Topology:
+    """Where nobody has calibrated: a usual processor, and 10 Gbit/s Ethernet between hosts."""
+    cores: dict[str, int] = {}
+    for card in cards:
+        cores[card.machine] = cores.get(card.machine, 0) | card.cores
+    alone = on_one_host(cards)
+    places = [card.host if alone else (*card.host, card.ip) for card in cards]
+    numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
+    machines = {machine: number for number, machine in enumerate(cores)}
+    shares_memory = settings.transport == "auto"
+    return Topology(
+        map(numbers.__getitem__, places),
+        name="assumed",
+        machines=[machines[card.machine] for card in cards],
+        cores=[mask.bit_count() for mask in cores.values()],
+        local=SHARED_MEMORY if shares_memory else LOOPBACK,
+        card=10 * GIGABIT,
+        card_contention=USUAL_CONTENTION,
+        processor=INTEL if intel and alone else Processor(),
+        shared_memory=shares_memory,
+    )
 
 
 def is_crowded(own: Card, cards: Sequence[Card]) -> bool:

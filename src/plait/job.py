@@ -7,9 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from plait import _engine, hosts
+from plait.calls.dispatch import Dispatcher
 from plait.calls.programs import Place
 from plait.cost.tuning import Shape
+from plait.knowledge import Knowledge
 from plait.settings import Settings
+from plait.topology import Topology
 
 # How long the last group's `close` waits for a peer to take what was sent to it.
 _LINGER_SECONDS = 30.0
@@ -17,16 +20,23 @@ _LINGER_SECONDS = 30.0
 
 class Job:
     def __init__(
-        self, endpoint: _engine.Endpoint, settings: Settings, rank: int, cards: list[hosts.Card]
+        self,
+        endpoint: _engine.Endpoint,
+        settings: Settings,
+        knowledge: Knowledge,
+        rank: int,
+        cards: list[hosts.Card],
     ) -> None:
         self.settings = settings
         self._endpoint = endpoint
+        self._schedules = knowledge.schedules
         self._rank = rank
         self._cards = cards
+        self._topology = knowledge.topology or self.assumed_topology(range(len(cards)))
         self._open: list[_engine.Context] = []
         atexit.register(self._close_at_exit)
 
-    def open(self, identity: int, members: Sequence[int]) -> tuple[_engine.Context, Place]:
+    def open(self, identity: int, members: Sequence[int]) -> tuple[_engine.Context, Dispatcher]:
         """A context for a group of these ranks of the job. All give it the same identity."""
         rank = members.index(self._rank)
         cards = [self._cards[member] for member in members]
@@ -35,11 +45,17 @@ class Job:
             shares_memory=self.settings.transport == "auto" and hosts.on_one_host(cards),
             one_machine=hosts.on_one_host(cards),
             peer_memory=self.settings.peer_memory == "auto",
-            intel=_engine.IS_INTEL,
+            intel=_engine.IS_INTEL and hosts.on_one_host(cards),
         )
+        topology = self._topology.restricted(members)
         context = _engine.Context(self._endpoint, identity, rank, members, self.settings.timeout)
         self._open.append(context)
-        return context, Place(rank, shape, self.settings.slice_bytes)
+        place = Place(rank, shape, self.settings.slice_bytes)
+        return context, Dispatcher(context, place, topology, self._schedules)
+
+    def assumed_topology(self, members: Sequence[int]) -> Topology:
+        cards = [self._cards[member] for member in members]
+        return hosts.assumed_topology(cards, self.settings, _engine.IS_INTEL)
 
     def is_open(self, context: _engine.Context) -> bool:
         return context in self._open

@@ -1,7 +1,5 @@
 """Every setting, in one table: an argument of `plait.init` and an environment variable each."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -36,10 +34,17 @@ def _slice_bytes(value: Any) -> int:
     return int(value)
 
 
+def _paths(value: Any) -> tuple[str, ...]:
+    paths = value if isinstance(value, list | tuple) else os.fspath(value).split(":")
+    return tuple(filter(None, map(os.fspath, paths)))
+
+
 class Settings(NamedTuple):
     transport: str = "auto"
     peer_memory: str = "auto"
     slice_bytes: int = 0
+    topology: str = ""
+    schedules: tuple[str, ...] = ()
     interface: str = ""
     timeout: float = 1800.0
     secret: str = ""
@@ -75,6 +80,14 @@ TABLE = (
         _slice_bytes,
         "An upper limit on a slice, for tests and tuning; 0 leaves it to plait.",
         must_agree=True,
+    ),
+    Setting(
+        "topology", os.fspath, "A file from `plait calibrate`, for which algorithms are chosen."
+    ),
+    Setting(
+        "schedules",
+        _paths,
+        "Files or folders, separated by colons, whose schedules join the candidates.",
     ),
     Setting(
         "interface",

@@ -32,6 +32,7 @@ def test_new_buffers_of_new_sizes_run_no_python(launch):
                 g.alltoall(x),
                 g.alltoall(x, send_counts=counts, recv_counts=counts),
                 g.barrier(),
+                g.allreduce(x, op="min", algorithm="ring"),
             )
 
         assert python_calls(calls(1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from plait.algorithms import samples
 from plait.schedule import Builder, Schedule
 from plait.schedule.agreement import with_agreement
 from plait.schedule.collectives import collective_named
@@ -15,7 +16,8 @@ class Algorithm:
 
     The tests hold each declaration to the proofs. ``all_to_all`` says that data flows from every
     rank to every other although the collective does not require it, and ``relays_counts`` that
-    ranks pass on blocks whose counts they are not given.
+    ranks pass on blocks whose counts they are not given. ``sample`` picks the ranks that stand for
+    a large group when it is priced.
     """
 
     def __init__(
@@ -28,6 +30,7 @@ class Algorithm:
         rounds_once: bool = False,
         all_to_all: bool = False,
         relays_counts: bool = False,
+        sample: samples.Sampler = samples.shifted,
     ) -> None:
         definition = collective_named(collective)
         self.collective = collective
@@ -35,19 +38,21 @@ class Algorithm:
         self.uneven = definition.has_counts and not relays_counts
         self.rounds_once = rounds_once or not definition.reduces
         self.writes_once = not definition.reduces
+        self.sample = sample
         self._definition = definition
         self._write = write
         self._width = width
-        self._needs_agreement = (definition.rooted or collective == "scan") and not all_to_all
+        self.needs_agreement = (definition.rooted or collective == "scan") and not all_to_all
 
     def __repr__(self) -> str:
         return f"<Algorithm {self.name!r} for {self.collective}>"
 
-    def program(self, rank: int, size: int, root: int = 0) -> Program:
-        """One rank's program, with the agreement lane if it needs one."""
+    def program(self, rank: int, size: int, root: int = 0, *, bare: bool = False) -> Program:
+        """One rank's program, with the agreement lane if it needs one and is not to be `bare`."""
         builder = Builder(self.collective, rank, size, root)
         self._write(builder)
-        return with_agreement(builder.program()) if self._needs_agreement else builder.program()
+        program = builder.program()
+        return with_agreement(program) if self.needs_agreement and not bare else program
 
     def schedule(self, size: int, root: int = 0) -> Schedule:
         """Every rank's `program`."""

@@ -11,9 +11,12 @@ from plait.calls import options, programs
 from plait.calls.blocks import Blocks
 from plait.calls.operands import Operand, engine_dtype
 from plait.cost import choice
-from plait.cost.tuning import BULK_FROM_BYTES
+from plait.cost.candidates import BuiltIn, Candidate, candidates, named
+from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES
 from plait.errors import UsageError
 from plait.schedule import Schedule
+from plait.schedule.collectives import COLLECTIVES
+from plait.topology import Topology
 
 KIND = {name: number for number, name in enumerate(_engine.KINDS)}
 
@@ -21,10 +24,23 @@ _MAX_TAG = (1 << 32) - 1
 
 
 class Dispatcher:
-    def __init__(self, context: _engine.Context, place: programs.Place) -> None:
+    def __init__(
+        self,
+        context: _engine.Context,
+        place: programs.Place,
+        topology: Topology,
+        schedules: tuple[Schedule, ...],
+    ) -> None:
+        self.rank = place.rank
+        self.shape = place.shape
+        self.topology = topology
+        self.schedules = schedules
+        self._candidates: dict[tuple[str, int], list[Candidate]] = {}
         self._context = context
         self._place = place
-        self._routes: dict[tuple[str, bool, int], list[tuple[int, int, programs.Runnable]]] = {}
+        self._routes: dict[
+            tuple[str, bool, int, str | None], list[tuple[int, int, programs.Runnable]]
+        ] = {}
 
     def collective(
         self,
@@ -43,7 +59,7 @@ class Dispatcher:
         outputs = target.arrays if target else ()
         if blocks.read_only:
             # A built-in only copies the root's input onto itself, which is skipped if it is flat.
-            if isinstance(algorithm, Schedule) or not blocks.data.is_flat():
+            if not runnable.is_built_in or not blocks.data.is_flat():
                 outputs = (np.empty(blocks.count, blocks.data.dtype),)
         elif source and target:
             needs_copy = not runnable.in_place if blocks.in_place else source.may_overlap(target)
@@ -85,34 +101,58 @@ class Dispatcher:
     ) -> programs.Runnable:
         uneven = blocks.lengths is not None
         block_bytes = blocks.count * blocks.data.dtype.itemsize
-        bulk = block_bytes >= BULK_FROM_BYTES
         if algorithm is None and uneven and name == "alltoall":
             # No rank knows all the counts, so they cannot guide the choice.
-            runnable = programs.built_in(name, "direct", root, self._place, False)
+            direct = self._named(name, "direct", root)
+            runnable = programs.runnable(direct, name, root, self._place, False)
             self._context.route_uneven_alltoall(runnable.program)
             return runnable
-        if algorithm is None:
-            chosen = self._chosen(name, half, root, block_bytes)
-            if chosen.uneven or not uneven:
-                return chosen
-            algorithm = "direct"
-        if isinstance(algorithm, str):
-            runnable = programs.built_in(name, algorithm, root, self._place, bulk)
-        elif isinstance(algorithm, Schedule):
-            runnable = programs.from_schedule(algorithm, name, root, self._place, bulk)
+        bulk = block_bytes >= BULK_FROM_BYTES
+        if isinstance(algorithm, BuiltIn | Schedule):
+            runnable = programs.runnable(algorithm, name, root, self._place, bulk)
+        elif algorithm is None or isinstance(algorithm, str):
+            runnable = self._routed(name, half, root, algorithm, block_bytes)
         else:
             raise UsageError(f"algorithm must be a name or a Schedule, not {algorithm!r}")
         if uneven and not runnable.uneven:
+            if algorithm is None:
+                return self._routed(name, half, root, "direct", block_bytes)
             raise UsageError(f"the {name} algorithm {runnable.name!r} cannot take uneven counts")
         return runnable
 
-    def _chosen(self, name: str, half: bool, root: int, block_bytes: int) -> programs.Runnable:
-        routes = self._routes.setdefault((name, half, root), [])
-        for least, most, runnable in routes:
+    def _named(self, name: str, algorithm: str, root: int) -> Candidate:
+        if (name, root) not in self._candidates:
+            self._candidates[name, root] = candidates(name, self.topology, root, self.schedules)
+        return named(algorithm, self._candidates[name, root])
+
+    def _routed(
+        self, name: str, half: bool, root: int, algorithm: str | None, block_bytes: int
+    ) -> programs.Runnable:
+        """The engine learns the route too, and then runs such calls by itself."""
+        for least, most, runnable in self._routes.get((name, half, root, algorithm), ()):
             if least <= block_bytes <= most:
                 return runnable
-        algorithm, least, most = choice.choose(name, self._place.shape, block_bytes, half=half)
-        runnable = programs.built_in(name, algorithm, root, self._place, least >= BULK_FROM_BYTES)
-        routes.append((least, most, runnable))
-        self._context.add_route(KIND[name], half, root, least, most, runnable.program)
+        if algorithm is None:
+            candidate, least, most = choice.choose(
+                name,
+                self.topology,
+                block_bytes,
+                shape=self.shape,
+                half=half,
+                root=root,
+                schedules=self.schedules,
+            )
+        else:
+            candidate, least, most = self._named(name, algorithm, root), 0, ANY_SIZE
+        bulk = block_bytes >= BULK_FROM_BYTES
+        least, most = (
+            (max(least, BULK_FROM_BYTES), most) if bulk else (least, min(most, BULK_FROM_BYTES - 1))
+        )
+        runnable = programs.runnable(candidate, name, root, self._place, bulk)
+        self._routes.setdefault((name, half, root, algorithm), []).append((least, most, runnable))
+        # The engine would run it in place without asking whether it can.
+        if runnable.in_place or COLLECTIVES[name].per_rank:
+            self._context.add_route(
+                KIND[name], half, root, least, most, runnable.program, algorithm or ""
+            )
         return runnable

@@ -1,16 +1,15 @@
-"""The program that a call runs: chosen or named, built on first use, and kept."""
-
-from __future__ import annotations
+"""The program that a call runs: built on first use, and kept."""
 
 from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from plait import _engine, algorithms, logs
+from plait import _engine, logs
+from plait.cost.candidates import BuiltIn, Candidate
 from plait.cost.tuning import ANY_SIZE, Shape, tune
 from plait.errors import UsageError
 from plait.schedule import Schedule
-from plait.schedule.steps import Buffer, Program
+from plait.schedule.steps import Buffer
 
 
 class Place(NamedTuple):
@@ -26,26 +25,48 @@ class Runnable(NamedTuple):
     name: str
     in_place: bool
     uneven: bool
+    is_built_in: bool
 
 
-def _lower(
-    program: Program,
-    collective: str,
-    place: Place,
-    bulk: bool,
-    *,
-    name: str,
-    digest: int,
-    width: int,
-    rounds_once: bool,
-    writes_once: bool,
-) -> _engine.Program:
-    tuning = tune(collective, name, place.shape, width, bulk=bulk)
+def runnable(
+    candidate: Candidate, collective: str, root: int, place: Place, bulk: bool
+) -> Runnable:
+    if (candidate.collective, candidate.size) != (collective, place.shape.size):
+        raise UsageError(f"{candidate!r} cannot run {collective} on {place.shape.size} ranks")
+    if candidate.root != root:
+        raise UsageError(f"{candidate!r} has root {candidate.root}, but the call has root {root}")
+    if isinstance(candidate, BuiltIn):
+        return _built_in(candidate, place, bulk)
+    known = _lowered.setdefault(candidate, {})
+    if (place, bulk) not in known:
+        proof = candidate.proof
+        program = _lower(candidate, candidate.digest, place, bulk)
+        # Uneven alltoall's counts are checked by one message between each pair of ranks.
+        uneven = proof.uneven and collective != "alltoall"
+        known[place, bulk] = Runnable(program, candidate.name, proof.in_place, uneven, False)
+    return known[place, bulk]
+
+
+_lowered: WeakKeyDictionary[Schedule, dict[tuple[Place, bool], Runnable]] = WeakKeyDictionary()
+
+
+@lru_cache(maxsize=4096)
+def _built_in(candidate: BuiltIn, place: Place, bulk: bool) -> Runnable:
+    # The ranks agreed on the topology, and so on a laid ring's order.
+    program = _lower(candidate, 0, place, bulk)
+    return Runnable(program, candidate.name, True, candidate.algorithm.uneven, True)
+
+
+def _lower(candidate: Candidate, digest: int, place: Place, bulk: bool) -> _engine.Program:
+    name, width = candidate.name, candidate.width
+    facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
+    tuning = tune(candidate.collective, name, place.shape, width, bulk=bulk)
     slice_bytes = min(tuning.slice_bytes, place.slice_bytes or tuning.slice_bytes)
     if width * slice_bytes > _engine.MAX_FRAME_BYTES:
         limit = _engine.MAX_FRAME_BYTES // slice_bytes
         raise UsageError(f"a step of {name!r} has {width} chunks, and the limit is {limit}")
-    logs.debug("rank %d builds %s %r: %s", place.rank, collective, name, tuning)
+    logs.debug("rank %d builds %s %r: %s", place.rank, candidate.collective, name, tuning)
+    program = candidate.runnable(place.rank)
     return _engine.Program(
         name=name,
         digest=digest,
@@ -54,55 +75,8 @@ def _lower(
         scratch_chunks=program.lengths[Buffer.SCRATCH],
         slice_bytes=slice_bytes,
         # A peer may read a buffer at any time until the call ends, so nothing may overwrite it.
-        lend_from_bytes=tuning.lend_from_bytes if writes_once else ANY_SIZE,
+        lend_from_bytes=tuning.lend_from_bytes if facts.writes_once else ANY_SIZE,
         cold_from_bytes=tuning.cold_from_bytes,
-        rounds_once=rounds_once,
+        rounds_once=facts.rounds_once,
         lends_to_idle=tuning.lends_to_idle,
     )
-
-
-@lru_cache(maxsize=4096)
-def built_in(collective: str, name: str, root: int, place: Place, bulk: bool) -> Runnable:
-    algorithm = algorithms.find(collective, name)
-    program = _lower(
-        algorithm.program(place.rank, place.shape.size, root),
-        collective,
-        place,
-        bulk,
-        name=name,
-        digest=0,
-        width=algorithm.width(place.shape.size),
-        rounds_once=algorithm.rounds_once,
-        writes_once=algorithm.writes_once,
-    )
-    return Runnable(program, name, in_place=True, uneven=algorithm.uneven)
-
-
-_lowered: WeakKeyDictionary[Schedule, dict[tuple[Place, bool], Runnable]] = WeakKeyDictionary()
-
-
-def from_schedule(
-    schedule: Schedule, collective: str, root: int, place: Place, bulk: bool
-) -> Runnable:
-    if (schedule.collective, schedule.size) != (collective, place.shape.size):
-        raise UsageError(f"{schedule!r} cannot run {collective} on {place.shape.size} ranks")
-    if schedule.root != root:
-        raise UsageError(f"{schedule!r} has root {schedule.root}, but the call has root {root}")
-    known = _lowered.setdefault(schedule, {})
-    if (place, bulk) not in known:
-        proof = schedule.proof
-        program = _lower(
-            schedule.runnable(place.rank),
-            collective,
-            place,
-            bulk,
-            name=schedule.name,
-            digest=schedule.digest,
-            width=schedule.width,
-            rounds_once=proof.rounds_once,
-            writes_once=proof.writes_once,
-        )
-        # Uneven alltoall's counts are checked by one message between each pair of ranks.
-        uneven = proof.uneven and collective != "alltoall"
-        known[place, bulk] = Runnable(program, schedule.name, proof.in_place, uneven)
-    return known[place, bulk]

@@ -1,58 +1,75 @@
-"""One small table chooses the algorithm, from facts that are the same on every rank."""
+"""The cheapest candidate at every size, from facts that are the same on all ranks."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, KiB, MiB, Shape
+import numpy as np
 
-# Above this many ranks, a message to each costs more than the rounds of a logarithmic algorithm.
-_FEW_RANKS = 16
+from plait.cost.candidates import Candidate, candidates, objection
+from plait.cost.model import Profile
+from plait.cost.tuning import ANY_SIZE, Shape
+from plait.schedule import Schedule
+from plait.topology import Topology
+
+_BLOCK_BYTES = np.array([n << power for power in range(36) for n in (4, 5, 6, 7)], float)
+# Candidates that differ only by rounding errors must not take turns.
+_TIE = 1e-6
 
 
 class Choice(NamedTuple):
-    algorithm: str
+    candidate: Candidate
     least: int
     most: int
     """It is the choice for blocks of `least` to `most` bytes."""
 
 
-def _table(collective: str, shape: Shape, half: bool) -> dict[int, str]:
-    """The algorithm for blocks of up to each number of bytes."""
-    size = shape.size
-    reads_fast = shape.shares_memory and shape.peer_memory and not shape.intel
-    if collective == "allgather" and reads_fast and size <= _FEW_RANKS:
-        return {(16 if size <= 2 else 6) * MiB: "direct", ANY_SIZE: "apart"}
-    if size <= 2:
-        if collective != "allreduce" or (shape.shares_memory and shape.intel):
-            return {ANY_SIZE: "direct"}
-        # In two rounds as much data travels, but each rank reduces only half of it.
-        return {64 * KiB if shape.shares_memory else MiB: "direct", ANY_SIZE: "direct2"}
-    # Only the direct algorithms round half precision once.
-    if (shape.shares_memory and size <= _FEW_RANKS) or (half and shape.one_machine):
-        by_size = {512 * KiB // size**2: "direct", ANY_SIZE: "direct2"}
-        return by_size if collective in ("allreduce", "reduce") else {ANY_SIZE: "direct"}
-    bulk = "direct" if shape.shares_memory else "ring"
-    return {
-        "allreduce": {32 * KiB: "doubling", size * 64 * KiB: "halving", ANY_SIZE: "ring"},
-        "reduce": {256 * KiB: "tree", ANY_SIZE: "chain"},
-        "scan": {256 * KiB: "doubling", ANY_SIZE: "chain"},
-        "broadcast": {256 * KiB: "tree", ANY_SIZE: "direct" if shape.shares_memory else "chain"},
-        "allgather": {8 * KiB: "bruck", ANY_SIZE: bulk},
-        "gather": {KiB: "tree", ANY_SIZE: "direct"},
-        "reduce_scatter": {8 * KiB: "halving", ANY_SIZE: bulk},
-        "scatter": {KiB: "tree", ANY_SIZE: "direct"},
-        "alltoall": {KiB: "bruck" if size > 8 else "direct", ANY_SIZE: "direct"},
-        "barrier": {ANY_SIZE: "dissemination"},
-    }[collective]
-
-
-def choose(collective: str, shape: Shape, block_bytes: int, *, half: bool) -> Choice:
+def choose(
+    collective: str,
+    topology: Topology,
+    block_bytes: int,
+    *,
+    shape: Shape,
+    half: bool = False,
+    root: int = 0,
+    schedules: Sequence[Schedule] = (),
+) -> Choice:
+    fitting = tuple(s for s in schedules if (s.collective, s.size) == (collective, topology.size))
+    # On a regular topology, one root's crossovers serve for all.
+    priced_root = 0 if topology.is_regular and not fitting else root
+    must_round_once = half and shape.one_machine
     least = 0
-    for most, algorithm in _table(collective, shape, half).items():
+    for most, index in _table(collective, topology, shape, must_round_once, priced_root, fitting):
         if block_bytes <= most:
-            if block_bytes >= BULK_FROM_BYTES:
-                return Choice(algorithm, max(least, BULK_FROM_BYTES), most)
-            return Choice(algorithm, least, min(most, BULK_FROM_BYTES - 1))
+            return Choice(candidates(collective, topology, root, fitting)[index], least, most)
         least = most + 1
     raise AssertionError("every table ends with ANY_SIZE")
+
+
+@lru_cache(maxsize=256)
+def _table(
+    collective: str,
+    topology: Topology,
+    shape: Shape,
+    must_round_once: bool,
+    root: int,
+    schedules: tuple[Schedule, ...],
+) -> list[tuple[int, int]]:
+    """The number of the candidate for blocks of up to each number of bytes."""
+    if topology.size == 1:
+        return [(ANY_SIZE, 0)]
+    every = candidates(collective, topology, root, schedules)
+    times = np.full((len(every), len(_BLOCK_BYTES)), np.inf)
+    for index, candidate in enumerate(every):
+        if not objection(candidate, must_round_once=must_round_once):
+            parts = Profile(candidate, topology, shape).parts(_BLOCK_BYTES)
+            times[index] = parts.sum(0) * (1 + _TIE * index)
+    winners = times.argmin(0)
+    table = []
+    for at in np.flatnonzero(np.diff(winners)):
+        before, after = times[winners[at + 1], at : at + 2] - times[winners[at], at : at + 2]
+        low, high = _BLOCK_BYTES[at : at + 2]
+        # In steps, so that processors whose last bits differ still agree.
+        share = round(64 * before / (before - after)) / 64
+        table.append((int(low + share * (high - low)), int(winners[at])))
+    return [*table, (ANY_SIZE, int(winners[-1]))]

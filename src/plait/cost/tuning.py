@@ -3,10 +3,10 @@
 Slices must be equal on all ranks, so they follow from the group and the call alone.
 """
 
-from __future__ import annotations
-
 import sys
 from typing import NamedTuple
+
+from plait.topology import Topology
 
 KiB = 1 << 10
 MiB = 1 << 20
@@ -20,14 +20,19 @@ _ONE_WAY = ("broadcast", "gather", "scatter")
 
 
 class Shape(NamedTuple):
-    """All that the choice and the tuning know of a group."""
+    """All that the tuning knows of a group."""
 
     size: int
     shares_memory: bool
     one_machine: bool
     peer_memory: bool = True
     intel: bool = False
-    """Of this rank's processor, so ranks agree on it only if they share memory."""
+    """Whether the group is on one host, and that has an Intel processor."""
+
+    @classmethod
+    def of(cls, topology: Topology) -> "Shape":
+        one_host = topology.host_count == 1
+        return cls(topology.size, one_host and topology.shared_memory, one_host)
 
 
 class Tuning(NamedTuple):

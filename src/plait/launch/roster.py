@@ -4,8 +4,6 @@ Each rank sends rank 0 a hello, sealed against rank 0's challenge. Rank 0 answer
 sealed verdict, which repeats each hello's nonce: so both sides prove that they hold the secret now.
 """
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -37,7 +35,7 @@ class Hello(NamedTuple):
         return wire.pack(*self[:4], terms, *self[5:])
 
     @classmethod
-    def decode(cls, data: bytes) -> Hello:
+    def decode(cls, data: bytes) -> "Hello":
         try:
             rank, size, host, pid, terms, master, patience, nonce, card = wire.unpack(data)
             pairs = dict(term.decode().split("=", 1) for term in wire.unpack(terms))

@@ -1,0 +1,143 @@
+"""The candidates for a call, their prices, the winner, and why each of the others loses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from plait.cost import units
+from plait.cost.bounds import Bound, lower_bound
+from plait.cost.candidates import Candidate, candidates, objection
+from plait.cost.choice import choose
+from plait.cost.model import PARTS, Profile
+from plait.cost.pricing import Price, check_size, price_of
+from plait.cost.tuning import Shape
+from plait.errors import UsageError
+from plait.schedule import Schedule
+from plait.schedule.collectives import collective_named
+from plait.topology import Topology
+
+_CLOSE = 1.02
+
+
+class Entry(NamedTuple):
+    name: str
+    price: Price
+    why: str
+    """Why it is not chosen; empty for the one that is."""
+    candidate: Candidate
+    """It can be passed as `algorithm=`."""
+
+
+class Explanation(NamedTuple):
+    collective: str
+    nbytes: int
+    topology: Topology
+    chosen: str
+    candidates: list[Entry]
+    """The chosen one first, and then by price."""
+    bound: Bound
+
+    def __str__(self) -> str:
+        head = f"{self.collective} of {units.size(self.nbytes)} on {self.topology.name}"
+        rows = (
+            f"{e.name}: {units.duration(e.price.seconds)}; {e.why or 'chosen'}"
+            for e in self.candidates
+        )
+        bound = f"bound: {units.duration(self.bound.seconds)}, set by {self.bound.cause}"
+        return "\n  ".join([head, *rows, bound])
+
+
+def explain(
+    collective: str,
+    nbytes: int,
+    topology: Topology,
+    *,
+    schedules: Iterable[Schedule] = (),
+    root: int = 0,
+    half: bool = False,
+    shape: Shape | None = None,
+) -> Explanation:
+    """Price the built-ins and `schedules` for a whole vector of `nbytes`.
+
+    `half` says that the elements are float16 or bfloat16, which on one host must round once.
+    """
+    definition, schedules = collective_named(collective), tuple(schedules)
+    definition.check_group(topology.size, root)
+    nbytes, root = check_size(nbytes) * (collective != "barrier"), root * definition.rooted
+    shape = shape or Shape.of(topology)
+    every = candidates(collective, topology, root, schedules)
+    for schedule in schedules:
+        if schedule not in every:
+            call = (
+                f"{collective} on {topology.size} ranks{f' with root {root}' * definition.rooted}"
+            )
+            raise UsageError(f"{schedule!r} cannot run {call}")
+    names = [candidate.name for candidate in every]
+    if len(set(names)) < len(names):
+        raise UsageError(f"two candidates are named {max(names, key=names.count)!r}; rename one")
+
+    bound = lower_bound(collective, topology, nbytes, root)
+    profiles = [Profile(candidate, topology, shape) for candidate in every]
+    block_bytes = -(-nbytes // profiles[0].blocks)
+    chosen = choose(
+        collective, topology, block_bytes, shape=shape, half=half, root=root, schedules=schedules
+    ).candidate.name
+    priced = sorted(
+        ((profile, price_of(profile, nbytes, bound)) for profile in profiles),
+        key=lambda pair: (pair[0].candidate.name != chosen, pair[1].seconds),
+    )
+    entries = []
+    for profile, price in priced:
+        candidate = profile.candidate
+        why = objection(candidate, must_round_once=half and shape.one_machine)
+        if candidate.name != chosen and not why:
+            why = _why(profile, price, *priced[0], nbytes)
+        entries.append(Entry(candidate.name, price, why, candidate))
+    return Explanation(collective, nbytes, topology, chosen, entries, bound)
+
+
+def _why(loser: Profile, price: Price, winner: Profile, best: Price, nbytes: int) -> str:
+    rival = winner.candidate.name
+    if price.seconds < best.seconds * _CLOSE:
+        return f"it is as fast as {rival}"
+    part = max(PARTS, key=lambda name: getattr(price, name) - getattr(best, name))
+    if part == "wire":
+        return _why_by_wire(loser, price, nbytes)
+    (core, own), (_, rivals) = loser.busiest_core(), winner.busiest_core()
+    if part == "latency":
+        if loser.rounds > winner.rounds:
+            return f"it takes {loser.rounds} rounds, where {rival} takes {winner.rounds}"
+        mine, theirs = (work.shm_messages + work.tcp_messages for work in (own, rivals))
+        if mine > theirs:
+            return f"{core} handles {mine:g} messages a slice, against {theirs:g} in {rival}"
+        return f"its rounds cross slower links, or recur in more slices, than those of {rival}"
+    amounts = [
+        (work.reduced if part == "reduce" else work.passed - work.reduced) * _chunk(each, nbytes)
+        for work, each in ((own, loser), (rivals, winner))
+    ]
+    verb = "reduces" if part == "reduce" else "copies"
+    if amounts[0] > amounts[1] * _CLOSE:
+        return (
+            f"{core} {verb} {units.size(amounts[0])}, against {units.size(amounts[1])} in {rival}"
+        )
+    return f"it {verb} no more than {rival}, but more slowly or with fewer cores at a time"
+
+
+def _chunk(profile: Profile, nbytes: int) -> float:
+    return nbytes / profile.blocks / profile.chunks
+
+
+def _why_by_wire(loser: Profile, price: Price, nbytes: int) -> str:
+    wire, load = next(iter(loser.wires().items()))
+    carried = load.chunks * _chunk(loser, nbytes)
+    chunks = f"{load.chunks:g} chunk{'s' * (load.chunks != 1)} ({units.size(carried)})"
+    why = f"{wire.name} carries {chunks} at {units.rate(wire.bandwidth)}"
+    links = [*loser.topology.links.values(), loser.topology.remote]
+    speeds = [link.bandwidth for link in links if link and link.bandwidth < math.inf]
+    if wire.name.startswith("link") and (share := wire.bandwidth / max([1.0, *speeds])) < 0.9:
+        why += f", {share:.0%} of the fastest link's speed"
+    if (busy := carried / wire.bandwidth / price.seconds) < 0.75:
+        why += f", and is busy for only {busy:.0%} of the time, as the rounds take turns"
+    return why

@@ -1,0 +1,249 @@
+"""What programs ask of a topology's links and cores, round by round and whatever the size."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from plait.algorithms.samples import Sample
+from plait.cost import work
+from plait.cost.rounds import AHEAD, Act, Round, rounds_of
+from plait.cost.work import NONE, Work
+from plait.schedule.steps import Program
+from plait.topology import Topology
+
+
+class Wire(NamedTuple):
+    """A link, or what links share."""
+
+    name: str
+    bandwidth: float
+    burst: float
+
+
+class Load(NamedTuple):
+    messages: float
+    chunks: float
+
+
+class Stage(NamedTuple):
+    """A round's demands."""
+
+    times: float
+    latency: float
+    wires: dict[Wire, Load]
+    work: Work
+    """Of the busiest sender and then the busiest receiver, or of a core that ranks share."""
+    bus: float
+    """The busiest machine's use of its memory bus, in chunks copied."""
+    recurs: bool
+    """Whether ranks must wait for it again in every slice, so that it cannot be pipelined."""
+
+
+class Phase(NamedTuple):
+    stages: list[Stage]
+    wires: dict[Wire, Load]
+    cores: dict[Work, str]
+    """The whole work of each kind of core, and one that has it."""
+
+
+def phases_of(
+    programs: Sequence[Program], topology: Topology, in_place: bool, sample: Sample | None = None
+) -> list[Phase]:
+    """`programs` are those of all ranks, or of `sample` on a regular topology."""
+    ledger = _Ledger(topology, in_place, sample)
+    ahead = sample is not None and sample.others_are_ahead
+    return [
+        ledger.phase(rounds_of(programs, phase, others_are_ahead=ahead))
+        for phase in range(len(programs[0].phases))
+    ]
+
+
+def _add(wires: dict[Wire, Load], wire: Wire, messages: float, chunks: float) -> None:
+    if wire.bandwidth < math.inf and messages:
+        before = wires.get(wire, (0, 0))
+        wires[wire] = Load(before[0] + messages, before[1] + chunks)
+
+
+def _on_cycles(rounds: Iterable[Round], given_all: bool) -> set[int]:
+    """The ranks whose data depends on what they sent themselves, and those between them."""
+    sending = [act for each in rounds for act in each.sending if act.chunks and act.targets]
+    targets: dict[int, set[int]] = defaultdict(set)
+    sources: dict[int, set[int]] = defaultdict(set)
+    for act in sending:
+        targets[act.rank].update(act.targets)
+    for act in (act for each in rounds for act in each.receiving if act.chunks):
+        sources[act.rank].update(act.sources)
+    ranks = {rank for rank in targets if rank in sources}
+    if not given_all:  # a cycle through a sample shows as an answer, or as a way round the group
+        return {r for r in ranks if targets[r] & sources[r] or r == 0 < max(sources[r])}
+    while loose := {r for r in ranks if not (targets[r] & ranks and sources[r] & ranks)}:
+        ranks -= loose
+    return ranks
+
+
+class _Ledger:
+    def __init__(self, topology: Topology, in_place: bool, sample: Sample | None) -> None:
+        self._topology = topology
+        self._in_place = in_place
+        self._sample = sample
+        self._senders: dict[Wire, set[int]] = defaultdict(set)
+        self._host_sizes = Counter(topology.hosts)
+        self._machine_sizes = Counter(topology.machines)
+
+    def phase(self, rounds: dict[int, Round]) -> Phase:
+        stretch = self._sample.stretch if self._sample else 1
+        cyclic = _on_cycles(list(rounds.values()), self._sample is None)
+        stages, wires = [], dict[Wire, Load]()
+        by_rank: dict[int, Work] = defaultdict(Work)
+        for number, each in rounds.items():
+            stage, works = self._stage(each, cyclic)
+            for wire, (messages, chunks) in stage.wires.items():
+                _add(wires, wire, messages * each.times, chunks * each.times)
+            for rank, own in works.items():
+                by_rank[rank] = by_rank[rank].plus(own.times(each.times))
+            if number != AHEAD and (each.receiving or stretch == 1):
+                stages.append(stage._replace(times=stage.times * stretch))
+        cores = {own: f"the core of rank {rank}" for rank, own in reversed(by_rank.items())}
+        for machine, total in self._crowded(by_rank, stretch).items():
+            cores[total] = f"each core of machine {machine}"
+        stages = [stage._replace(wires=self._contended(stage.wires)) for stage in stages]
+        return Phase(stages, self._contended(wires), cores)
+
+    def _contended(self, wires: dict[Wire, Load]) -> dict[Wire, Load]:
+        """A card that several senders compete for delivers less."""
+        left = 1 - self._topology.card_contention
+        return {
+            wire._replace(bandwidth=wire.bandwidth * left)
+            if len(self._senders[wire]) > 1
+            else wire: load
+            for wire, load in wires.items()
+        }
+
+    def _stage(self, each: Round, cyclic: set[int]) -> tuple[Stage, dict[int, Work]]:
+        wires: dict[Wire, Load] = {}
+        sending: dict[int, Work] = defaultdict(Work)
+        receiving: dict[int, Work] = defaultdict(Work)
+        latencies = [0.0]
+        for act in each.sending:
+            by_shm = self._by_shm(act.rank, act.targets)
+            sending[act.rank] = sending[act.rank].plus(work.of_sending(act, by_shm, self._in_place))
+            if act.targets and self._sample:
+                latencies.append(self._carry_sampled(wires, act, act.targets, outward=True))
+            elif act.targets:
+                latencies += [self._carry(wires, act, target) for target in act.targets]
+        for act in each.receiving:
+            own = work.of_receiving(act, self._by_shm(act.rank, act.sources), self._in_place)
+            receiving[act.rank] = receiving[act.rank].plus(own)
+        for act, sources in each.arrivals:
+            latencies.append(self._carry_sampled(wires, act, sources, outward=False))
+
+        by_rank = {
+            rank: sending.get(rank, NONE).plus(receiving.get(rank, NONE))
+            for rank in sorted({*sending, *receiving})
+        }
+        alone = work.most(sending.values()).plus(work.most(receiving.values()))
+        has_messages = len(latencies) > 1
+        waking = {rank: own._replace(switches=has_messages) for rank, own in by_rank.items()}
+        crowded = self._crowded(waking, 1).values()
+        busiest = work.most([alone._replace(switches=has_messages and bool(crowded)), *crowded])
+        machines = self._by_machine(by_rank, 1).values()
+        bus = max([0.0, *((total.read + total.written) / 2 for total in machines)])
+        recurs = any(act.rank in cyclic for act in each.sending if act.chunks)
+        return Stage(each.times, max(latencies), wires, busiest, bus, recurs), by_rank
+
+    def _by_machine(self, by_rank: dict[int, Work], stretch: float) -> dict[int, Work]:
+        machines, sample = self._topology.machines, self._sample
+        totals: dict[int, Work] = defaultdict(Work)
+        for rank, own in by_rank.items():
+            totals[machines[rank]] = totals[machines[rank]].plus(own)
+        if sample is None or (sample.stretch > 1 and stretch == 1):
+            return totals
+        # The ranks that are not sampled do what the least busy of the sampled ones does.
+        for machine, sampled in Counter(machines[rank] for rank in sample.ranks).items():
+            works = [by_rank.get(rank, NONE) for rank in sample.ranks if machines[rank] == machine]
+            usual = works[len(works) // 2] if stretch > 1 else min(works, key=sum)
+            rest = usual.times(self._machine_sizes[machine] - sampled)
+            totals[machine] = totals[machine].plus(rest)
+        return totals
+
+    def _crowded(self, by_rank: dict[int, Work], stretch: float) -> dict[int, Work]:
+        """The work of a core, on each machine that has more ranks than cores."""
+        cores = self._topology.cores
+        return {
+            machine: total.times(1 / cores[machine])
+            for machine, total in self._by_machine(by_rank, stretch).items()
+            if self._machine_sizes[machine] > cores[machine]
+        }
+
+    def _by_shm(self, rank: int, peers: Sequence[int]) -> int:
+        topology = self._topology
+        if not topology.shared_memory or not peers:
+            return 0
+        if self._sample:
+            return sum(crossing == 0 for crossing in self._crossings(rank, peers))
+        return sum(topology.hosts[peer] == topology.hosts[rank] for peer in peers)
+
+    def _carry(self, wires: dict[Wire, Load], act: Act, target: int) -> float:
+        """Load what one message passes, and return its latency."""
+        topology, latency = self._topology, 0.0
+        route = topology.route(act.rank, target)
+        for near, far in itertools.pairwise(route):
+            link = topology.link(near, far)
+            assert link is not None
+            latency += link.latency
+            passed = [Wire(f"link {near}→{far}", link.bandwidth, link.burst)]
+            if topology.hosts[near] != topology.hosts[far]:
+                passed += self._card(near, outward=True), self._card(far, outward=False)
+                if act.chunks:
+                    self._senders[passed[-1]].add(near)
+            for each in topology.shared:
+                if near in each.sources and far in each.targets:
+                    passed.append(Wire(each.name, each.bandwidth, each.burst))
+            for wire in passed:
+                _add(wires, wire, 1, act.chunks)
+        return latency
+
+    def _card(self, rank: int, *, outward: bool) -> Wire:
+        topology = self._topology
+        name = f"the {'uplink' if outward else 'downlink'} of host {topology.hosts[rank]}"
+        return Wire(name, topology.card, topology.card_burst)
+
+    def _crossings(self, rank: int, peers: Sequence[int]) -> list[int]:
+        """For each peer, how many messages like this rank's cross the card of its host."""
+        assert self._sample is not None
+        hosts, size = self._topology.hosts, self._topology.size
+        host, mates = hosts[rank], self._sample.mates
+        count = self._host_sizes[host]
+        if count == size:
+            return [0] * len(peers)
+        if count > 1 and mates == "shifted":
+            if hosts[count - 1] != 0:  # the ranks of a host are not neighbours
+                return [count] * len(peers)
+            return [min(count, (peer - rank) % size, (rank - peer) % size) for peer in peers]
+        count = 1 if mates == "idle" else count
+        return [count * (hosts[peer] != host) for peer in peers]
+
+    def _carry_sampled(
+        self, wires: dict[Wire, Load], act: Act, peers: Sequence[int], *, outward: bool
+    ) -> float:
+        """Load what a sampled rank's messages pass, and their like from the rest of its host."""
+        topology = self._topology
+        crossings = self._crossings(act.rank, peers)
+        crossing = sum(crossings)
+        link = (topology.remote if crossing else None) or topology.local
+        peer = peers[crossings.index(max(crossings))]
+        near, far = (act.rank, peer) if outward else (peer, act.rank)
+        _add(wires, Wire(f"link {near}→{far}", link.bandwidth, link.burst), 1, act.chunks)
+        _add(wires, self._card(act.rank, outward=outward), crossing, crossing * act.chunks)
+        if act.chunks and not outward:
+            senders = (peer for peer, count in zip(peers, crossings, strict=True) if count)
+            self._senders[self._card(act.rank, outward=False)].update(itertools.islice(senders, 2))
+        if outward and self._sample:  # the targets that are sampled too have no arrivals for it
+            for target in set(self._sample.ranks).intersection(peers):
+                count = crossings[peers.index(target)]
+                _add(wires, self._card(target, outward=False), count, count * act.chunks)
+                if count and act.chunks:
+                    self._senders[self._card(target, outward=False)].add(act.rank)
+        return link.latency

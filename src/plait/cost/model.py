@@ -1,0 +1,209 @@
+"""The time that programs take, from their loads and a topology's constants.
+
+The first slice takes the sum of its rounds. A round takes its latency, the longer of its busiest
+wire and its cores' moving of messages, and their copies and reductions. Each further slice takes
+what cannot be pipelined: the rounds that recur, or the busiest wire or core if that is longer.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from plait.cost import loads
+from plait.cost.candidates import BuiltIn, Candidate
+from plait.cost.loads import Load, Phase, Stage, Wire
+from plait.cost.rates import Vector, blocks_held, seconds_a_byte
+from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Shape, tune
+from plait.cost.work import NONE, Work
+from plait.errors import UsageError
+from plait.schedule.collectives import collective_named
+from plait.topology import Topology
+
+PARTS = ("latency", "wire", "copy", "reduce")
+
+# A message's headers on the wire: plait's own, and those of TCP, IP and Ethernet.
+_FRAMING_BYTES = 64 + 66
+# Up to these sizes, on regular and on other topologies, every rank's program is priced.
+_ALL_RANKS_UP_TO = {True: 8, False: 64}
+
+Parts = np.ndarray[Any, np.dtype[np.float64]]
+"""A row for each of `PARTS`, and a column for each size."""
+
+
+class Profile:
+    """A candidate's loads on a topology, from which its price at any size follows."""
+
+    def __init__(
+        self,
+        candidate: Candidate,
+        topology: Topology,
+        shape: Shape | None = None,
+        *,
+        all_ranks: bool = False,
+    ) -> None:
+        size, collective = topology.size, collective_named(candidate.collective)
+        if candidate.size != size:
+            raise UsageError(f"{candidate!r} cannot run on {topology!r}")
+        self.candidate = candidate
+        self.topology = topology
+        self.blocks = size if collective.per_rank else 1
+        """In the whole vector."""
+        self._shape = shape or Shape.of(topology)
+        in_place = not collective.per_rank
+        is_small = size <= _ALL_RANKS_UP_TO[topology.is_regular]
+        if all_ranks or is_small or not isinstance(candidate, BuiltIn):
+            programs = [candidate.runnable(rank) for rank in range(size)]
+            self.phases = loads.phases_of(programs, topology, in_place)
+        else:
+            even = (topology.restricted(candidate.order) if candidate.order else topology).evened()
+            sample = candidate.algorithm.sample(size, even.hosts.count(0))
+            bare = sample.stretch > 1  # the agreement is over long before such a chain
+            programs = [candidate.algorithm.program(rank, size, bare=bare) for rank in sample.ranks]
+            self.phases = loads.phases_of(programs, even, in_place, sample)
+        self.chunks = programs[0].chunks
+        """In a block."""
+
+    def parts(self, block_bytes: Vector, *, strided: bool = False, fresh: bool = False) -> Parts:
+        # Longer slices begin at one size, and must not make a longer call cheaper.
+        sizes = np.append(block_bytes, BULK_FROM_BYTES - 1)
+        if self.candidate.collective == "barrier":
+            sizes *= 0
+        rates = _Rates(self, sizes, strided, fresh)
+        total = sum((rates.phase(phase) for phase in self.phases), np.zeros((4, len(sizes))))
+        total[0] += self.topology.processor.call
+        floor = total[:, -1:] * (sizes >= BULK_FROM_BYTES)
+        return _longer(total[:, :-1], floor[:, :-1])
+
+    def timeline(self, block_bytes: float) -> list[tuple[Stage, Parts]]:
+        """Each round of the first slice, with its parts."""
+        rates = _Rates(self, np.array([block_bytes], float), False, False)
+        stages = (stage for phase in self.phases for stage in phase.stages)
+        return [(stage, rates.stages([stage])[:, 0]) for stage in stages]
+
+    def tuned(self, block_bytes: Vector) -> tuple[Vector, Vector]:
+        """The length of a slice, and whether peers read it in place."""
+        each = self.candidate
+        lendable = (each.algorithm if isinstance(each, BuiltIn) else each.proof).writes_once
+        lendable = lendable and self._shape.peer_memory
+        slices, lends = [], []
+        for bulk in (True, False):
+            tuning = tune(each.collective, each.name, self._shape, each.width, bulk=bulk)
+            slices.append(tuning.slice_bytes)
+            lends.append(
+                lendable and tuning.lend_from_bytes < ANY_SIZE and not tuning.lends_to_idle
+            )
+        bulky = block_bytes >= BULK_FROM_BYTES
+        return np.where(bulky, *slices), np.where(bulky, *lends)
+
+    @property
+    def rounds(self) -> int:
+        stages = (stage for phase in self.phases for stage in phase.stages)
+        return round(sum(s.times for s in stages if s.work.shm_messages or s.work.tcp_messages))
+
+    def wires(self) -> dict[Wire, Load]:
+        """What each wire carries in all, busiest first."""
+        totals: dict[Wire, Load] = {}
+        for wire, load in (item for phase in self.phases for item in phase.wires.items()):
+            totals[wire] = Load(*map(sum, zip(load, totals.get(wire, (0, 0)), strict=True)))
+        return dict(sorted(totals.items(), key=lambda item: -item[1].chunks / item[0].bandwidth))
+
+    def busiest_core(self) -> tuple[str, Work]:
+        totals: dict[str, Work] = defaultdict(Work)
+        for own, name in (item for phase in self.phases for item in phase.cores.items()):
+            totals[name] = totals[name].plus(own)
+        return max(totals.items(), key=lambda item: item[1].passed, default=("a core", NONE))
+
+
+def _longer(first: Parts, second: Parts) -> Parts:
+    longer: Parts = np.where(first.sum(0) >= second.sum(0), first, second)
+    return longer
+
+
+def _heaviest(wires: Mapping[Wire, Load]) -> frozenset[tuple[float, ...]]:
+    return frozenset((wire.bandwidth, wire.burst, *load) for wire, load in wires.items())
+
+
+class _Rates:
+    """Turns counts of chunks and messages into seconds, for one slice at each size."""
+
+    def __init__(self, profile: Profile, block_bytes: Vector, strided: bool, fresh: bool) -> None:
+        self._processor = processor = profile.topology.processor
+        self._chunk = block_bytes / profile.chunks
+        most, lends = profile.tuned(block_bytes)
+        self._slice = np.minimum(self._chunk, most)
+        self._slices = np.maximum(self._chunk / most, 1)
+        self._zero = np.zeros(len(block_bytes))
+        held = block_bytes * blocks_held(profile.candidate.collective, profile.topology.size)
+
+        def cost(name: str) -> Vector:
+            return seconds_a_byte(getattr(processor, name), held) * self._slice
+
+        shm = cost("shm_rate")
+        self._staged = np.where(lends, 0, shm)
+        self._fetched = np.where(lends, cost("peer_read_rate"), shm)
+        self._streamed, self._copied = cost("tcp_rate"), cost("copy")
+        self._reduced, self._bus = cost("reduce"), cost("memory_bus")
+        self._read = cost("strided_copy") if strided else self._zero
+        self._written = self._read + (cost("fresh_memory") if fresh else 0)
+
+    def phase(self, phase: Phase) -> Parts:
+        total: Parts = self.stages(phase.stages)
+        recurring = [stage for stage in phase.stages if stage.recurs]
+        period = total if len(recurring) == len(phase.stages) else self.stages(recurring)
+        for own in phase.cores:
+            parts = self._apart_from_moving(own)
+            parts[2] += self._moving(own)
+            period = _longer(period, parts)
+        # A shaper's burst helps a round, but not the stream of slices and calls.
+        wire = self._wire(_heaviest(phase.wires), bursts=False)
+        period = _longer(period, np.array([self._zero, wire, self._zero, self._zero]))
+        total += period * (self._slices - 1)
+        total[1] += np.maximum(wire * self._slices - total.sum(0), 0)
+        return total
+
+    def stages(self, stages: list[Stage]) -> Parts:
+        work, latency = NONE, 0.0
+        alike: dict[tuple[frozenset[tuple[float, ...]], Work, float], float] = defaultdict(float)
+        for stage in stages:
+            work = work.plus(stage.work.times(stage.times))
+            latency += stage.latency * stage.times
+            alike[_heaviest(stage.wires), stage.work, stage.bus] += stage.times
+        total = self._apart_from_moving(work)
+        total[0] += latency
+        for (wires, own, bus), times in alike.items():
+            wire = self._wire(wires, bursts=True) * times
+            moving = self._moving(own)
+            crossing = bus * self._bus - own.copied * self._copied - own.reduced * self._reduced
+            moving = np.maximum(moving, crossing) * times
+            total[1] += wire * (wire > moving)
+            total[2] += moving * (wire <= moving)
+        return total
+
+    def _wire(self, wires: frozenset[tuple[float, ...]], *, bursts: bool) -> Vector:
+        longest = self._zero
+        for bandwidth, burst, messages, chunks in wires:
+            fixed = messages * _FRAMING_BYTES - (burst if bursts else 0)
+            longest = np.maximum(longest, (chunks * self._slice + fixed) / bandwidth)
+        return longest
+
+    def _moving(self, own: Work) -> Vector:
+        """What a core does while the wire is busy too."""
+        return (
+            own.staged * self._staged + own.fetched * self._fetched + own.streamed * self._streamed
+        )
+
+    def _apart_from_moving(self, own: Work) -> Parts:
+        processor = self._processor
+        parts = np.zeros((4, len(self._zero)))
+        parts[0] = (
+            own.shm_messages * processor.shm_overhead
+            + own.tcp_messages * processor.tcp_overhead
+            + own.switches * processor.context_switch
+        )
+        parts[2] = own.copied * self._copied + own.read * self._read + own.written * self._written
+        parts[3] = own.reduced * self._reduced
+        return parts

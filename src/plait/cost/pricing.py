@@ -1,0 +1,77 @@
+"""The price of one call: its time, its parts, its bottleneck and its bound."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.cost.bounds import Bound, lower_bound
+from plait.cost.candidates import Candidate, candidates, named
+from plait.cost.model import Profile
+from plait.errors import UsageError
+from plait.schedule import Schedule
+from plait.schedule.collectives import collective_named
+from plait.topology import Topology
+
+MAX_BYTES = 1 << 50
+
+
+class Price(NamedTuple):
+    """The seconds of one call among many in a row. The four parts add up to them."""
+
+    seconds: float
+    latency: float
+    wire: float
+    copy: float
+    reduce: float
+    bottleneck: str
+    bound: Bound
+    """What no schedule for the collective can beat on this topology."""
+
+
+def price_of(
+    profile: Profile, nbytes: int, bound: Bound, *, strided: bool = False, fresh: bool = False
+) -> Price:
+    block_bytes = np.array([nbytes / profile.blocks])
+    latency, wire, copy, reduce = profile.parts(block_bytes, strided=strided, fresh=fresh)[
+        :, 0
+    ].tolist()
+    if latency >= max(wire, copy + reduce):
+        bottleneck = f"the latency of {profile.rounds} round{'s' * (profile.rounds != 1)}"
+    elif wire >= copy + reduce:
+        bottleneck = next(iter(profile.wires())).name
+    else:
+        bottleneck = profile.busiest_core()[0]
+    return Price(latency + wire + copy + reduce, latency, wire, copy, reduce, bottleneck, bound)
+
+
+def check_size(nbytes: object) -> int:
+    if not isinstance(nbytes, int | np.integer) or not 0 <= nbytes <= MAX_BYTES:
+        raise UsageError(f"the size must be a whole number of bytes up to 2**50, not {nbytes!r}")
+    return int(nbytes)
+
+
+def price(
+    schedule: Schedule | str,
+    topology: Topology,
+    nbytes: int,
+    *,
+    collective: str | None = None,
+    root: int = 0,
+    strided: bool = False,
+    fresh: bool = False,
+) -> Price:
+    """Price a schedule, or a built-in algorithm of `collective`, for a whole vector of `nbytes`.
+
+    With `strided` the arrays are not contiguous, and with `fresh` the output is new memory.
+    """
+    candidate: Candidate
+    if not isinstance(schedule, str):
+        candidate = schedule
+    elif collective is None:
+        raise UsageError(f"{schedule!r} names an algorithm, so say of which collective=")
+    else:
+        collective_named(collective).check_group(topology.size, root)
+        candidate = named(schedule, candidates(collective, topology, root))
+    profile = Profile(candidate, topology)
+    bound = lower_bound(candidate.collective, topology, check_size(nbytes), candidate.root)
+    return price_of(profile, nbytes, bound, strided=strided, fresh=fresh)

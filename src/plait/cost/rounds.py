@@ -1,0 +1,150 @@
+"""Sorts the steps of programs into rounds. A message's round is the number of those before it on
+the longest chain of messages that it has to wait for.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from plait.errors import ScheduleError
+from plait.schedule.spans import count_chunks
+from plait.schedule.steps import Buffer, Lane, Peer, Position, Program, Repeat, Step
+
+AHEAD = -1
+"""The round of messages that nobody waits for. They only take up capacity."""
+
+
+class Act(NamedTuple):
+    """A step as the model sees it."""
+
+    rank: int
+    sources: Sequence[int]
+    targets: Sequence[int]
+    chunks: int
+    own_operands: tuple[Buffer, ...]
+    stores: Buffer | None
+    steps: int = 1
+    """If above 1, this stands for that many steps, with one peer each."""
+
+
+class Round:
+    def __init__(self) -> None:
+        self.times = 1
+        self.sending: list[Act] = []
+        """Steps that send this round's messages, or that are local."""
+        self.receiving: list[Act] = []
+        self.arrivals: list[tuple[Act, Sequence[int]]] = []
+        """Messages from ranks whose programs are not given, with those ranks."""
+
+
+class _Entry(NamedTuple):
+    act: Act
+    source_channels: Sequence[int]
+    target_channels: Sequence[int]
+    after: tuple[Position, ...]
+    times: int
+
+
+def rounds_of(
+    programs: Sequence[Program], phase: int, *, others_are_ahead: bool = False
+) -> dict[int, Round]:
+    """Ranks whose programs are missing keep step with those that are given, or are ahead."""
+    sorter = _Sorter({program.rank for program in programs}, others_are_ahead)
+    is_sample = len(programs) < programs[0].size
+    unfinished = []
+    for program in programs:
+        clocks: list[list[int]] = [[] for _ in program.phases[phase]]
+        for lane, own in zip(program.phases[phase], clocks, strict=True):
+            entries = _entries(program, lane, abridge=is_sample, alone=len(programs) == 1)
+            unfinished.append(sorter.follow(entries, own, clocks))
+    while unfinished:
+        taken = sorter.taken
+        unfinished = [lane for lane in unfinished if next(lane, False)]
+        if unfinished and sorter.taken == taken:
+            raise ScheduleError("the programs wait for each other")
+    return dict(sorted(sorter.rounds.items()))
+
+
+def _entries(program: Program, lane: Lane, *, abridge: bool, alone: bool) -> Iterator[_Entry]:
+    for item in lane:
+        if not isinstance(item, Repeat):
+            yield _entry(program, item, 0)
+            continue
+        peers = [p for s in item.steps for p in (*s.sources, *s.to) if isinstance(p, Peer)]
+        moves = any(peer.move for peer in peers)
+        if abridge and len(item.steps) == len(peers) == 1 and moves:
+            yield _fan(program, item, peers[0])
+        elif abridge and len(item.steps) == 1 and not peers:
+            entry = _entry(program, item.steps[0], 0)
+            yield entry._replace(act=entry.act._replace(steps=item.times))
+        elif abridge and alone and not moves:
+            yield from (_entry(program, step, 0)._replace(times=item.times) for step in item.steps)
+        else:
+            yield from (_entry(program, s, turn) for turn in range(item.times) for s in item.steps)
+
+
+def _entry(program: Program, step: Step, turn: int) -> _Entry:
+    def ranks(peers: Sequence[Peer]) -> list[int]:
+        return [(peer.rank + turn * peer.move) % program.size for peer in peers]
+
+    peers = [each for each in step.sources if isinstance(each, Peer)]
+    own = tuple(each[0].buffer for each in step.sources if not isinstance(each, Peer) and each)
+    stores = step.into[0].buffer if step.into else None
+    act = Act(program.rank, ranks(peers), ranks(step.to), count_chunks(step.like), own, stores)
+    return _Entry(act, [p.channel for p in peers], [p.channel for p in step.to], step.after, 1)
+
+
+def _fan(program: Program, repeat: Repeat, peer: Peer) -> _Entry:
+    """A send or a receive that is repeated with one peer after another."""
+    ranks = [(peer.rank + turn * peer.move) % program.size for turn in range(repeat.times)]
+    channels = [peer.channel] * repeat.times
+    entry = _entry(program, repeat.steps[0], 0)
+    act = entry.act._replace(steps=repeat.times)
+    if act.targets:
+        return entry._replace(act=act._replace(targets=ranks), target_channels=channels)
+    return entry._replace(act=act._replace(sources=ranks), source_channels=channels)
+
+
+class _Sorter:
+    def __init__(self, given: set[int], others_are_ahead: bool) -> None:
+        self.rounds: dict[int, Round] = defaultdict(Round)
+        self.taken = 0
+        self._given = given
+        self._others_are_ahead = others_are_ahead
+        self._in_flight: dict[tuple[int, int, int], deque[int]] = defaultdict(deque)
+
+    def follow(
+        self, entries: Iterator[_Entry], own: list[int], clocks: list[list[int]]
+    ) -> Iterator[bool]:
+        """Sort one lane, yielding whenever it has to wait. `own` gets each step's round."""
+        clock, last_sent, given = 0, -1, self._given
+        for act, source_channels, target_channels, after, times in entries:
+            for lane, step in after:
+                while len(clocks[lane]) <= step:
+                    yield True
+                clock = max(clock, clocks[lane][step])
+            if act.sources:
+                latest = AHEAD
+                for source, channel in zip(act.sources, source_channels, strict=True):
+                    if source in given:
+                        while not (waiting := self._in_flight[source, act.rank, channel]):
+                            yield True
+                        latest = max(latest, waiting.popleft())
+                if others := [source for source in act.sources if source not in given]:
+                    # In step with this rank, they answer what it sent last.
+                    ahead = self._others_are_ahead and act.chunks
+                    number = AHEAD if ahead else max(last_sent, clock - 1, 0)
+                    self.rounds[number].arrivals.append((act, others))
+                    latest = max(latest, number)
+                self.rounds[latest].receiving.append(act)
+                clock = max(clock, latest + 1)
+            if act.targets or not act.sources:
+                self.rounds[clock].sending.append(act)
+            if act.targets:
+                last_sent = clock
+                self.rounds[clock].times = max(self.rounds[clock].times, times)
+            for target, channel in zip(act.targets, target_channels, strict=True):
+                if target in given:
+                    self._in_flight[act.rank, target, channel].append(clock)
+            own.append(clock)
+            self.taken += 1

@@ -1,0 +1,211 @@
+"""plait's topology file. docs/files.md describes it."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from plait.errors import UsageError
+from plait.formats import files
+from plait.topology import Link, Processor, Shared, Topology, named
+from plait.topology.parts import ETHERNET, SHARED_MEMORY
+from plait.topology.topology import MAX_RANKS
+
+FORMAT = "plait-topology"
+_MAX_LINKS = 1 << 17
+_MAX_SHARED = 1024
+
+# JSON has no infinity, so null stands for no limit.
+_Rate = float | Annotated[tuple[tuple[float, float], ...], Meta(max_length=64)] | UnsetType | None
+_Count = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+_Part = TypeVar("_Part", Link, Processor)
+
+
+class _Link(Struct, forbid_unknown_fields=True, kw_only=True):
+    latency: float | UnsetType = UNSET
+    bandwidth: float | UnsetType | None = UNSET
+    burst: float | UnsetType = UNSET
+
+
+class _Pair(_Link, omit_defaults=True):
+    source: int = msgspec.field(name="from")
+    target: int = msgspec.field(name="to")
+    both_ways: bool = False
+
+
+class _Shared(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    name: str
+    sources: list[int] = msgspec.field(name="from")
+    targets: list[int] = msgspec.field(name="to")
+    bandwidth: float | None
+    burst: float = 0.0
+
+
+class _Processor(Struct, forbid_unknown_fields=True):
+    call: float | UnsetType = UNSET
+    context_switch: float | UnsetType = UNSET
+    shm_overhead: float | UnsetType = UNSET
+    tcp_overhead: float | UnsetType = UNSET
+    copy: _Rate = UNSET
+    strided_copy: _Rate = UNSET
+    reduce: _Rate = UNSET
+    fresh_memory: _Rate = UNSET
+    shm_rate: _Rate = UNSET
+    peer_read_rate: _Rate = UNSET
+    tcp_rate: _Rate = UNSET
+    memory_bus: _Rate = UNSET
+
+
+class _File(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
+    format: str
+    version: int
+    name: str = ""
+    ranks: _Count
+    ranks_per_host: _Count | None = None
+    hosts: list[int] | None = None
+    machines: list[int] | None = None
+    cores: int | list[int] | None = None
+    shared_memory: bool = True
+    processor: _Processor | UnsetType = UNSET
+    local: _Link | UnsetType = UNSET
+    remote: _Link | UnsetType | None = UNSET
+    card: float | None = None
+    card_burst: float = 0.0
+    card_contention: float = 0.0
+    links: Annotated[list[_Pair], Meta(max_length=_MAX_LINKS)] = []
+    shared: Annotated[list[_Shared], Meta(max_length=_MAX_SHARED)] = []
+
+
+def load_topology(source: files.FilePath) -> Topology:
+    """A named topology, such as "dgx1", or the one in a file. Raises `UsageError` if it is bad."""
+    if isinstance(source, str) and named.is_name(source):
+        return Topology.named(source)
+    with files.blaming(source):
+        if not Path(source).exists():
+            raise UsageError(f"no such file, nor a name like {', '.join(named.NAMES)}")
+        return decode(files.read(source), Path(source).stem)
+
+
+def decode(content: bytes, stem: str = "custom") -> Topology:
+    return _topology(files.decode(content, FORMAT, _File), stem)
+
+
+def encode(topology: Topology) -> bytes:
+    return files.encode(_file(topology))
+
+
+def save_topology(topology: Topology, path: files.FilePath) -> None:
+    """Write a file that `load_topology` reads."""
+    files.write(path, _file(topology))
+
+
+def digest(topology: Topology) -> str:
+    """A hash of everything but the name, equal in every process."""
+    import hashlib
+
+    content = msgspec.json.encode(_file(topology.replace(name="")))
+    return hashlib.blake2b(content, digest_size=8).hexdigest()
+
+
+def _topology(file: _File, stem: str) -> Topology:
+    if file.hosts is not None and file.ranks_per_host is not None:
+        raise UsageError("give hosts or ranks_per_host, not both")
+    hosts = file.hosts
+    if hosts is None:
+        hosts = [rank // (file.ranks_per_host or 1) for rank in range(file.ranks)]
+    if len(hosts) != file.ranks:
+        raise UsageError(f"hosts has {len(hosts)} entries for {file.ranks} ranks")
+    local = _over(SHARED_MEMORY, file.local)
+    remote = None if file.remote is None else _over(ETHERNET, file.remote)
+    links: dict[tuple[int, int], Link] = {}
+    for pair in file.links:
+        ends = pair.source, pair.target
+        is_local = all(0 <= end < file.ranks for end in ends) and hosts[ends[0]] == hosts[ends[1]]
+        link = _over(local if is_local else remote or ETHERNET, pair)
+        for source, target in {ends, ends[::-1]} if pair.both_ways else {ends}:
+            if (source, target) in links:
+                raise UsageError(f"link {source}→{target} is given twice")
+            links[source, target] = link
+    topology = Topology(
+        hosts,
+        name=file.name or stem,
+        machines=file.machines,
+        cores=file.cores,
+        local=local,
+        remote=remote,
+        links=links,
+        card=_limit(file.card),
+        card_burst=file.card_burst,
+        card_contention=file.card_contention,
+        shared=[
+            Shared(s.name, frozenset(s.sources), frozenset(s.targets), _limit(s.bandwidth), s.burst)
+            for s in file.shared
+        ],
+        processor=_over(Processor(), file.processor),
+        shared_memory=file.shared_memory,
+    )
+    _require_connected(topology)
+    return topology
+
+
+def _require_connected(topology: Topology) -> None:
+    hosts = topology.hosts
+    for is_outward in (True, False) if topology.remote is None else ():
+        following: dict[int, list[int]] = {}
+        for pair in topology.links:
+            near, far = pair if is_outward else pair[::-1]
+            following.setdefault(hosts[near], []).append(hosts[far])
+        reached, waiting = {0}, [0]
+        while waiting:
+            fresh = set(following.get(waiting.pop(), ())) - reached
+            reached |= fresh
+            waiting += fresh
+        for rank in (rank for rank, host in enumerate(hosts) if host not in reached):
+            source, target = (0, rank) if is_outward else (rank, 0)
+            raise UsageError(f"no links lead from rank {source} to rank {target}")
+
+
+def _over(defaults: _Part, given: Struct | UnsetType) -> _Part:
+    values = {field: getattr(given, field, UNSET) for field in defaults._fields}
+    return defaults._replace(**{k: _limit(v) for k, v in values.items() if v is not UNSET})
+
+
+def _limit(value: Any) -> Any:
+    return math.inf if value is None else value
+
+
+def _file(topology: Topology) -> _File:
+    def pair(source: int, target: int, link: Link) -> _Pair:
+        is_local = topology.hosts[source] == topology.hosts[target]
+        usual = (topology.local if is_local else topology.remote or ETHERNET)._asdict()
+        changes = {k: v for k, v in link._asdict().items() if v != usual[k]}
+        return _Pair(source=source, target=target, **changes)
+
+    per_host = topology.hosts.count(0)
+    in_order = all(host == rank // per_host for rank, host in enumerate(topology.hosts))
+    return _File(
+        format=FORMAT,
+        version=files.VERSION,
+        name=topology.name,
+        ranks=topology.size,
+        ranks_per_host=per_host if in_order else None,
+        hosts=None if in_order else list(topology.hosts),
+        machines=None if topology.machines == topology.hosts else list(topology.machines),
+        cores=topology.cores[0] if len(set(topology.cores)) == 1 else list(topology.cores),
+        shared_memory=topology.shared_memory,
+        processor=_Processor(**topology.processor._asdict()),
+        local=_Link(**topology.local._asdict()),
+        remote=_Link(**topology.remote._asdict()) if topology.remote else None,
+        card=None if topology.card == math.inf else topology.card,
+        card_burst=topology.card_burst,
+        card_contention=topology.card_contention,
+        links=[pair(*ends, link) for ends, link in topology.links.items()],
+        shared=[
+            _Shared(s.name, sorted(s.sources), sorted(s.targets), s.bandwidth, s.burst)
+            for s in topology.shared
+        ],
+    )

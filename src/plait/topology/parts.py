@@ -1,0 +1,66 @@
+"""The parts of a topology, and their values where nobody has calibrated."""
+
+import math
+from typing import NamedTuple
+
+Rate = float | tuple[tuple[float, float], ...]
+"""Bytes a second: one number, or points (bytes of a rank's input and output, bytes a second)."""
+
+_MiB = 1 << 20
+
+
+class Link(NamedTuple):
+    """The way from one rank to another."""
+
+    latency: float = 20e-6
+    """A message's time in flight, during which both cores are free."""
+    bandwidth: float = math.inf
+    """Of the wire, in bytes of payload."""
+    burst: float = 0.0
+    """Bytes that an idle wire lets through at once, as a traffic shaper does."""
+
+
+class Shared(NamedTuple):
+    """A limit on all messages from any of `sources` to any of `targets`, such as a switch's."""
+
+    name: str
+    sources: frozenset[int]
+    targets: frozenset[int]
+    bandwidth: float
+    burst: float = 0.0
+
+
+class Processor(NamedTuple):
+    """What a core's work costs. A message's overhead and rate count at each of its ends."""
+
+    call: float = 0.2e-6
+    context_switch: float = 1.5e-6
+    """The time to hand a core to the next rank, where ranks outnumber cores."""
+    shm_overhead: float = 0.05e-6
+    tcp_overhead: float = 4e-6
+    copy: Rate = ((_MiB, 35e9), (32 * _MiB, 14e9))
+    strided_copy: Rate = ((_MiB, 3e9), (32 * _MiB, 2e9))
+    reduce: Rate = ((_MiB, 30e9), (32 * _MiB, 14e9))
+    """Bytes of each operand after the first."""
+    fresh_memory: Rate = 3e9
+    """What the first write to new pages costs, on top of the write."""
+    shm_rate: Rate = ((_MiB, 20e9), (24 * _MiB, 14e9), (80 * _MiB, 7.5e9))
+    peer_read_rate: Rate = 6e9
+    """Of reading a peer's buffer in place, which costs that peer nothing."""
+    tcp_rate: Rate = ((_MiB, 6e9), (32 * _MiB, 4e9))
+    memory_bus: Rate = math.inf
+    """Bytes that all cores of a machine copy or reduce together."""
+
+
+TIMES = ("call", "context_switch", "shm_overhead", "tcp_overhead", "latency")
+"""The fields that are seconds."""
+
+INTEL = Processor(peer_read_rate=3e9)
+"""On a Xeon, reading a peer's buffer in place is slower than staging it."""
+
+SHARED_MEMORY = Link(latency=0.2e-6)
+LOOPBACK = Link(latency=1e-6)
+ETHERNET = Link()
+GIGABIT = 1e9 / 8 * 1448 / 1514
+"""The payload that TCP carries over 1 Gbit/s, in packets of 1,500 bytes."""
+USUAL_CONTENTION = 0.15

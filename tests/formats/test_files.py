@@ -1,0 +1,118 @@
+"""The files of topologies and schedules."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import plait
+from plait import algorithms
+from plait.formats import load_schedules, load_topology, save_schedule, save_topology
+from plait.schedule.collectives import COLLECTIVES
+from plait.topology import Topology
+
+SAVED = Path(__file__).with_name("saved")
+PAGE = (Path(__file__).parents[2] / "docs" / "files.md").read_text(encoding="utf-8")
+TOPOLOGY, SCHEDULE = re.findall(r"```json\n(.*?)\n```", PAGE, re.DOTALL)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "mine.json"
+
+
+def test_files_of_version_1_open():
+    topology = load_topology(SAVED / "topology-1.json")
+    assert (topology.size, topology.cores) == (8, (2,))
+    assert topology.link(0, 3).bandwidth == pytest.approx(12e6, rel=0.02)
+    schedule = plait.load_schedule(SAVED / "schedule-1.json")
+    assert (schedule.collective, schedule.size, schedule.programs[0].chunks) == ("allreduce", 4, 4)
+
+
+@pytest.mark.parametrize("name", ["dgx1", "cluster:3x2", "full:4", SAVED / "topology-1.json"])
+def test_a_topology_comes_back_whole(path, name):
+    save_topology(load_topology(name), path)
+    assert load_topology(path) == load_topology(name)
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_a_schedule_comes_back_whole(path, collective):
+    for name in algorithms.names(collective):
+        save_schedule(schedule := algorithms.find(collective, name).schedule(5, 2), path)
+        loaded = plait.load_schedule(path)
+        assert (loaded.name, loaded.digest) == ("mine", schedule.digest)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_manuals_files_as_editors_save_them(path, encoding):
+    path.write_text(f"\n{TOPOLOGY}\n\n", encoding, newline="\r\n")
+    topology = load_topology(path)
+    assert (topology.name, topology.link(1, 0), topology.link(1, 2).bandwidth) == (
+        "mine",
+        (30e-6, 3e9, 0),
+        1.2e9,
+    )
+    save_topology(topology, path)
+    assert load_topology(path) == topology
+    path.write_text(SCHEDULE, encoding, newline="\r\n")
+    assert plait.load_schedule(path).proof.identical_bits
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"version": 2}, "version 2"),
+        ({"format": "plait-schedule"}, "plait-topology"),
+        ({"ranks": 10**9}, "ranks"),
+        ({"rank": 4}, "unknown field `rank`"),
+        ({"card": 0}, "card must be at least"),
+        ({"hosts": [0, 1]}, "2 entries for 4 ranks"),
+        ({"remote": None}, "no links lead from rank 0 to rank 2"),
+        ({"remote": {"latency": -1}}, "latency must be zero or more"),
+        ({"links": [{"from": 0, "to": 4}]}, "4 is not one of the ranks"),
+        ({"links": [{"from": 0, "to": 1}] * 2}, "given twice"),
+        ({"processor": {"copy": [[2, 1e9], [1, 1e9]]}}, "rising order"),
+    ],
+)
+def test_a_bad_topology_names_its_file_and_its_fault(path, change, words):
+    path.write_text(json.dumps(json.loads(TOPOLOGY) | change))
+    with pytest.raises(plait.UsageError, match=f"mine.json: .*{words}"):
+        load_topology(path)
+
+
+@pytest.mark.parametrize("content", [b"", b"{", b"\xff\xfe\xfd", b"[" * 100_000, b"null"])
+@pytest.mark.parametrize("load", [load_topology, plait.load_schedule])
+def test_junk_is_a_usage_error(path, load, content):
+    path.write_bytes(content)
+    with pytest.raises(plait.UsageError, match=r"mine\.json"):
+        load(path)
+
+
+def test_a_wrong_schedule_is_refused_on_loading(path):
+    path.write_text(SCHEDULE.replace('[{"rank": 0}, [["input", 0]]]', '[{"rank": 0}]'))
+    with pytest.raises(plait.ScheduleError, match=r"mine\.json: rank 1"):
+        plait.load_schedule(path)
+
+
+def test_a_huge_schedule_is_refused_before_it_is_verified(path):
+    path.write_text(SCHEDULE.replace("[[[\n", '[[[{"repeat": 1000000000, "steps": [{}]},'))
+    with pytest.raises(plait.UsageError, match="the limit is"):
+        plait.load_schedule(path)
+
+
+def test_folders_of_schedules(tmp_path):
+    with pytest.raises(plait.UsageError, match=r"no \.json file"):
+        load_schedules([tmp_path])
+    for name in ("b", "a"):
+        (tmp_path / f"{name}.json").write_text(SCHEDULE)
+    assert [s.name for s in load_schedules([tmp_path, "", tmp_path / "a.json"])] == ["a", "b"]
+    (tmp_path / "ring.json").write_text(SCHEDULE)
+    with pytest.raises(plait.UsageError, match="named 'ring'"):
+        load_schedules([tmp_path])
+
+
+def test_a_name_is_no_file():
+    assert load_topology("ring:4") == Topology.named("ring:4")
+    with pytest.raises(plait.UsageError, match="nor a name like dgx1"):
+        load_topology("rng:4")
