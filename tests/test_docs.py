@@ -40,7 +40,7 @@ def test_the_table_of_settings_is_the_codes():
     page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
     for setting in settings.TABLE:
         default = getattr(settings.Settings(), setting.name)
-        shown = "none" if default == "" else f"`{default}`"
+        shown = "none" if default in ("", ()) else f"`{default}`"
         assert f"| `{setting.name}` | `{setting.variable}` | {shown} | {setting.help} |" in page
 
 

@@ -9,8 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from plait.bench.plan import COLLECTIVES, INTEGERS, Plan
+from plait.bench.plan import COLLECTIVES, INTEGERS, Plan, names_a_file
 from plait.bench.values import Array
+from plait.cost.bounds import lower_bound
+from plait.formats import load_schedule
 from plait.launch import init
 
 Call = Callable[[], object]
@@ -31,6 +33,10 @@ class Library(Protocol):
     def describe(self) -> str:
         """Name what ran the last call."""
 
+    def bound_us(self, op: str, nbytes: int) -> float | None:
+        """The time that no algorithm can beat, if the library knows it."""
+        return None
+
     def close(self) -> None: ...
 
 
@@ -44,14 +50,19 @@ def supports(peer: str, plan: Plan, op: str) -> bool:
     return op != "scan" and plan.dtype in gloo_types
 
 
-class Plait:
+class Plait(Library):
     def __init__(self, plan: Plan) -> None:
         self._plan, self._group = plan, init()
         self.rank, self.size = self._group.rank, self._group.size
+        name = plan.algorithm
+        self._algorithm = load_schedule(name) if name and names_a_file(name) else name
+
+    def bound_us(self, op: str, nbytes: int) -> float:
+        return 1e6 * lower_bound(op, self._group.topology, nbytes).seconds
 
     def bind(self, op: str, x: Array, y: Array, root: int) -> Call:
         g, how = self._group, self._plan.operator
-        name, is_root = self._plan.algorithm, self.rank == root
+        name, is_root = self._algorithm, self.rank == root
         gathered, scattered = (y, x) if is_root else (None, None)
         calls: dict[str, Call] = {
             "allreduce": lambda: g.allreduce(x, op=how, algorithm=name),
@@ -80,7 +91,7 @@ class Plait:
         self._group.close()
 
 
-class Mpi:
+class Mpi(Library):
     def __init__(self, plan: Plan) -> None:
         importlib.import_module("mpi4py").rc.thread_level = "funneled"  # spares MPI its locks
         self._mpi = importlib.import_module("mpi4py.MPI")
@@ -122,7 +133,7 @@ class Mpi:
         self._mpi.Finalize()
 
 
-class Gloo:
+class Gloo(Library):
     def __init__(self, plan: Plan) -> None:
         # Under the batch policy, Gloo's threads do not preempt each other at every message.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

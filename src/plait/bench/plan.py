@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from plait.errors import UsageError
+from plait.formats import load_schedule
 
 
 class Collective(NamedTuple):
@@ -53,6 +54,9 @@ class Plan(msgspec.Struct, frozen=True):
     operator: str = "sum"
     iters: int | None = None
     algorithm: str | None = None
+    """A built-in's name, or a schedule's file."""
+    root: int | None = None
+    """If all calls must have the same."""
 
     @property
     def element(self) -> np.dtype[Any]:
@@ -81,11 +85,14 @@ class Row(msgspec.Struct):
     p99_us: float | None = None
     algbw: float | None = None
     busbw: float | None = None
+    bound_us: float | None = None
+    bound_share: float | None = None
     against: dict[str, PeerRow] = {}
 
     def set_times(self, time_us: float, p99_us: float) -> None:
         passes = COLLECTIVES[self.op].bus_passes
         self.time_us, self.p99_us = time_us, p99_us
+        self.bound_share = self.bound_us and self.bound_us / time_us
         self.algbw = self.bytes / time_us / 1e3
         self.busbw = self.algbw * (passes * (self.ranks - 1) / self.ranks if passes else 1)
 
@@ -128,6 +135,10 @@ def require(what: str, value: str, choices: tuple[str, ...]) -> None:
         raise UsageError(f"unknown {what} {value!r}: choose from {', '.join(choices)}")
 
 
+def names_a_file(algorithm: str) -> bool:
+    return "." in algorithm or "/" in algorithm
+
+
 def make_plan(
     ops: list[str],
     smallest: str | None,
@@ -141,9 +152,14 @@ def make_plan(
 ) -> Plan:
     for op in ops:
         require("collective", op, (*COLLECTIVES, "all"))
+    given = bool(ops)
     ops = list(COLLECTIVES if "all" in ops else dict.fromkeys(ops or ["allreduce"]))
     require("type", dtype := _NCCL_NAMES.get(dtype, dtype), _DTYPES)
     require("operator", operator, tuple(_OPERATORS))
     if dtype not in _OPERATORS[operator]:
         raise UsageError(f"{operator} does not take {dtype}: {', '.join(_OPERATORS[operator])} do")
-    return Plan(ops, _sizes(smallest, largest, factor, step), dtype, operator, iters, algorithm)
+    sizes, root = _sizes(smallest, largest, factor, step), None
+    if algorithm is not None and names_a_file(algorithm):
+        schedule = load_schedule(algorithm)
+        ops, root = ops if given else [schedule.collective], schedule.root
+    return Plan(ops, sizes, dtype, operator, iters, algorithm, root)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from typing import Any
 
 from plait.bench.peers import require_extra
 from plait.bench.plan import PeerRow, Row, require
@@ -45,6 +46,10 @@ def draw(rows: list[Row], path: Path) -> None:
             panel.set(title=f"{op}, {rows[0].ranks} ranks", xlabel="bytes", ylabel=label)
             panel.grid(alpha=0.3)
             panel.legend()
+    save(figure, path)
+
+
+def save(figure: Any, path: Path) -> None:
     try:
         figure.savefig(path)
     except OSError as error:

@@ -19,6 +19,7 @@ _HEADINGS = (
     ("algbw", "(GB/s)"),
     ("busbw", "(GB/s)"),
     ("#wrong", ""),
+    ("bound", "(%)"),
 )
 
 
@@ -51,6 +52,7 @@ def _number(value: float | None) -> str:
 def _cells(row: Row, peers: list[str]) -> list[str]:
     cells = [str(row.bytes), str(row.count), row.dtype, row.operator or "none", row.algorithm]
     cells += [*map(_number, (row.time_us, row.p99_us, row.algbw, row.busbw)), str(row.wrong)]
+    cells.append("-" if row.bound_share is None else f"{100 * row.bound_share:.0f}")
     for name in peers:
         if (peer := row.against.get(name)) is None:
             cells += ["-", "-"]

@@ -67,18 +67,22 @@ class _Case:
         operator = self._plan.operator if COLLECTIVES[self._op].reduces else None
         what = self._op, self._bytes, self._count, self._plan.dtype, operator
         row = Row(*what, library.size, algorithm, wrong)
+        row.bound_us = library.bound_us(self._op, self._bytes)
         if not wrong:
             slowest_means = np.add.reduceat(times, starts, axis=1).max(axis=0) / lengths
             p99 = np.percentile(times.max(axis=0), 99)
             row.set_times(float(np.median(slowest_means)), float(p99))
         return row
 
+    def _root(self, turn: int) -> int:
+        return turn % self._library.size if self._plan.root is None else self._plan.root
+
     def _warm_up(self) -> str:
         """Make one call with no barrier after it, and return the name of what ran."""
         x, y = self._buffers[0]
         self._values.fill(x, 0)
-        self._library.bind(self._op, x, y, 0)()
-        self._wrong += self._values.count_wrong(self._op, x, y, 0, 0)
+        self._library.bind(self._op, x, y, self._root(0))()
+        self._wrong += self._values.count_wrong(self._op, x, y, 0, self._root(0))
         return self._library.describe()
 
     def _sample(self, length: int) -> list[int]:
@@ -89,7 +93,7 @@ class _Case:
         calls = []
         for turn, (x, y) in turns:
             self._values.fill(x, turn)
-            call = library.bind(self._op, x, y, turn % library.size)
+            call = library.bind(self._op, x, y, self._root(turn))
             # Without a barrier, one-way calls would overlap and show throughput as latency.
             calls.append(_then(call, library.barrier) if COLLECTIVES[self._op].one_way else call)
         library.barrier()  # absorbs the uneven filling
@@ -100,5 +104,5 @@ class _Case:
             stamps.append(clock())
         library.barrier()  # an early rank's checking must not take a core from a late one
         for turn, (x, y) in turns:
-            self._wrong += self._values.count_wrong(self._op, x, y, turn, turn % library.size)
+            self._wrong += self._values.count_wrong(self._op, x, y, turn, self._root(turn))
         return [end - start for start, end in itertools.pairwise(stamps)]

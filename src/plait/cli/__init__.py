@@ -5,7 +5,10 @@ import sys
 import typer
 
 from plait.cli.bench import bench
+from plait.cli.calibrate import calibrate
+from plait.cli.explain import explain
 from plait.cli.run import run
+from plait.cli.show import show
 from plait.errors import Error, Timeout, UsageError
 
 _app = typer.Typer(
@@ -16,7 +19,8 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _app.command(context_settings={"allow_interspersed_args": False})(run)
-_app.command()(bench)
+for _command in (bench, calibrate, explain, show):
+    _app.command()(_command)
 
 
 def main() -> None:

@@ -38,7 +38,9 @@ def bench(
     iters: Annotated[
         int | None, typer.Option(min=1, help="Timed calls a size. By default, a time budget.")
     ] = None,
-    algorithm: Annotated[str | None, typer.Option(help="Run this one, by name.")] = None,
+    algorithm: Annotated[
+        str | None, typer.Option(help="Run this one: a name, or a schedule's file.")
+    ] = None,
     against: Annotated[str, typer.Option(help="Also time these, by turns: gloo,mpi.")] = "",
     picture: Annotated[
         Path | None, typer.Option("--plot", help="Draw the results in this file.")

@@ -8,8 +8,6 @@ The engine runs a phase once for each slice of the chunks, and all lanes of a ra
 before any begins the next.
 """
 
-from __future__ import annotations
-
 import enum
 from typing import NamedTuple
 

@@ -1,0 +1,123 @@
+"""Judge the cost model on the job that runs this: its predictions, its choices, and cliffs.
+
+    plait run -n 2 --bind benchmarks/model_accuracy.py
+    python benchmarks/netlab.py --hosts 4 --mbit 1000 -- python benchmarks/model_accuracy.py -e 8M
+
+It calibrates, and then times every candidate at sizes that calibration does not use.
+"""
+
+import argparse
+import itertools
+import math
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import plait
+from plait.bench.plan import parse_bytes
+from plait.bench.trials import measure
+from plait.calibration import calibrate
+from plait.cost import explain
+from plait.formats import save_topology
+
+OPS = "allreduce,allgather,reduce_scatter,broadcast,alltoall"
+
+
+class Cell(NamedTuple):
+    op: str
+    nbytes: int
+    chosen: str
+    predicted: dict[str, float]
+    measured: dict[str, float]
+
+    @property
+    def loss(self) -> float:
+        return self.measured[self.chosen] / min(self.measured.values()) - 1
+
+    def error(self, name: str) -> float:
+        return abs(self.predicted[name] / self.measured[name] - 1)
+
+
+def judge(g: plait.Group, op: str, nbytes: int) -> Cell:
+    explanation = explain(op, nbytes, g.topology)
+    predicted = {entry.name: entry.price.seconds for entry in explanation.candidates}
+    times = measure(g, op, nbytes, list(predicted), seconds=0.04)
+    return Cell(op, nbytes, explanation.chosen, predicted, dict(zip(predicted, times, strict=True)))
+
+
+def copy_seconds(nbytes: int) -> float:
+    x, y = np.ones((2, nbytes), "u1")
+    times = []
+    for _ in range(9):
+        start = time.perf_counter()
+        np.copyto(y, x)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def report(title: str, cells: list[Cell], tolerance: float) -> None:
+    if cells:
+        every = statistics.median(cell.error(name) for cell in cells for name in cell.measured)
+        chosen = statistics.median(cell.error(cell.chosen) for cell in cells)
+        within = sum(cell.loss <= tolerance for cell in cells)
+        worst = max(cells, key=lambda cell: cell.loss)
+        print(
+            f"{title}: median error {every:.0%} over all candidates, {chosen:.0%} over the chosen; "
+            f"choice within {tolerance:.0%} of the best in {within} of {len(cells)} cells, "
+            f"{worst.loss:.0%} slower at worst ({worst.op}, {worst.nbytes} B)"
+        )
+
+
+def report_cliffs(cells: list[Cell]) -> None:
+    steps = [
+        (after.measured[after.chosen] / before.measured[before.chosen], after)
+        for before, after in itertools.pairwise(cells)
+        if (before.op, 2 * before.nbytes) == (after.op, after.nbytes)
+    ]
+    steps.sort(key=lambda step: -step[0])
+    for ratio, cell in [step for step in steps if step[0] > 2.5] or steps[:1]:
+        copy = copy_seconds(cell.nbytes) / copy_seconds(cell.nbytes // 2)
+        print(f"doubling {cell.op} to {cell.nbytes} B: {ratio:.2f}x; a plain copy: {copy:.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ops", default=OPS)
+    parser.add_argument("-b", type=parse_bytes, default=8, help="the first size")
+    parser.add_argument("-e", type=parse_bytes, default="64M", help="the last size")
+    parser.add_argument("-f", type=int, default=2, help="the factor between sizes")
+    parser.add_argument("--topology", help="a file to use, instead of calibrating")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        if not (path := options.topology):
+            with plait.init() as g:
+                start = time.perf_counter()
+                save_topology(calibrate(g), path := Path(folder, "calibrated.json"))
+                if g.rank == 0:
+                    print(f"calibrated in {time.perf_counter() - start:.1f} s")
+        g = plait.init(topology=path)
+    count = int(math.log(options.e / options.b, options.f) + 1e-9) + 1
+    cells = []
+    for op, power in itertools.product(options.ops.split(","), range(count)):
+        cells.append(cell := judge(g, op, options.b * options.f**power))
+        if g.rank == 0:
+            pairs = (
+                f"{name} {cell.predicted[name] * 1e6:.4g}/{seconds * 1e6:.4g}"
+                for name, seconds in cell.measured.items()
+            )
+            print(f"{op} {cell.nbytes} B, {cell.loss:+.0%}; µs predicted/measured:", *pairs)
+    if g.rank == 0:
+        shaped = 1 << 20 if g.topology.host_count > 1 else math.inf
+        report("from 1 MiB up", [cell for cell in cells if cell.nbytes >= shaped], 0.1)
+        rest = [cell for cell in cells if cell.nbytes < shaped]
+        report("all sizes" if len(rest) == len(cells) else "below 1 MiB", rest, 0.3)
+        report_cliffs(cells)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""`plait explain`"""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from plait import cost, settings
+from plait.bench import plot, trials
+from plait.bench.plan import parse_bytes
+from plait.cli.options import Bytes, Json, Picture, Ranks, TopologyName, print_json
+from plait.cost.model import PARTS
+from plait.errors import UsageError
+from plait.formats import load_schedules, load_topology
+from plait.group import Group
+from plait.launch import init, spawn
+from plait.launch.environment import under_launcher
+from plait.schedule import Schedule
+from plait.schedule.collectives import collective_named
+from plait.topology import Topology
+from plait.views import pictures, text
+
+Times = dict[int, dict[str, float]]
+
+
+class _Question(NamedTuple):
+    op: str
+    nbytes: int
+    root: int
+    files: list[str]
+    sizes: list[int]
+
+    def answer(self, topology: Topology, schedules: tuple[Schedule, ...]) -> cost.Explanation:
+        call = self.op, topology.size, self.root
+        stems = {Path(file).stem for file in self.files}
+        # Those of PLAIT_SCHEDULES may be for other calls, but one named here must fit.
+        fitting = [
+            s for s in schedules if s.name in stems or (s.collective, s.size, s.root) == call
+        ]
+        return cost.explain(self.op, self.nbytes, topology, schedules=fitting, root=self.root)
+
+    def measure(self, group: Group) -> tuple[cost.Explanation, Times]:
+        explanation = self.answer(group.topology, group._calls.schedules)
+        names = [entry.name for entry in explanation.candidates]
+        times = {n: trials.measure(group, self.op, n, names, root=self.root) for n in self.sizes}
+        return explanation, {n: dict(zip(names, each, strict=True)) for n, each in times.items()}
+
+
+def explain(
+    op: Annotated[str, typer.Argument(metavar="OP", help="A collective, such as allreduce.")],
+    size: Bytes = "1M",
+    topology: TopologyName = None,
+    files: Annotated[
+        list[str] | None, typer.Option("--schedule", metavar="FILE", help="A further candidate.")
+    ] = None,
+    more_files: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    ranks: Ranks = None,
+    root: Annotated[int, typer.Option(min=0)] = 0,
+    measure: Annotated[bool, typer.Option("--measure", help="Also run each candidate.")] = False,
+    picture: Picture = None,
+    as_json: Json = False,
+) -> None:
+    """Price the algorithms for a call, and say which wins and why."""
+    if more_files and not files:
+        raise UsageError(f"unexpected argument {more_files[0]!r}; a file follows --schedule")
+    if picture is not None:
+        plot.check_target(picture)
+    nbytes, root = parse_bytes(size), root * collective_named(op).rooted
+    sweep = [8 << shift for shift in range(0, max(nbytes >> 3, 1).bit_length(), 2)]
+    sizes = sorted({nbytes, *sweep * bool(picture)})
+    question = _Question(op, nbytes, root, [*(files or ()), *(more_files or ())], sizes)
+    given = settings.resolve({"topology": topology})
+    paths = [*question.files, *given.schedules]
+    known = load_topology(given.topology) if given.topology else None
+    if known and ranks not in (None, known.size):
+        raise UsageError(f"{known.name} has {known.size} ranks, not {ranks}")
+    ranks = known.size if known else ranks or 2
+
+    times: Times = {}
+    if not measure:
+        here = Topology([0] * ranks, name="this machine", cores=len(os.sched_getaffinity(0)))
+        explanation = question.answer(known or here, load_schedules(paths))
+    elif under_launcher():
+        with init(topology=given.topology, schedules=paths) as group:
+            explanation, times = question.measure(group)
+            if group.rank:
+                return
+    elif ranks > 64:
+        raise UsageError(f"--measure would start {ranks} ranks here; run it under a launcher")
+    else:
+        explanation, times = spawn(
+            question.measure, ranks, topology=given.topology, schedules=paths
+        )[0]
+
+    measured = times.get(nbytes, {})
+    if as_json:
+        print_json(_as_json(explanation, measured))
+    else:
+        print(text.of_explanation(explanation, measured))
+    if picture is not None:
+        drawn = [
+            1 << shift for shift in range(3, max(nbytes.bit_length(), 24 if times else 30) + 1)
+        ]
+        pictures.of_prices(explanation, drawn, times, picture)
+
+
+def _as_json(explanation: cost.Explanation, measured: dict[str, float]) -> dict[str, Any]:
+    candidates = [
+        {"name": name, "predicted_us": price.seconds * 1e6}
+        | ({"measured_us": measured[name] * 1e6} if measured else {})
+        | {f"{part}_us": getattr(price, part) * 1e6 for part in PARTS}
+        | {"bottleneck": price.bottleneck, "why": why}
+        for name, price, why, _ in explanation.candidates
+    ]
+    seconds, cause = explanation.bound
+    bound = {"bound_us": seconds * 1e6, "bound_cause": cause}
+    return {"chosen": explanation.chosen, "candidates": candidates} | bound

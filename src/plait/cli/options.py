@@ -1,0 +1,22 @@
+"""Options that several commands have."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON only.")]
+Picture = Annotated[Path | None, typer.Option("--plot", help="Draw it in this file.")]
+Bytes = Annotated[str, typer.Option("--bytes", help="The whole vector, such as 8M.")]
+Ranks = Annotated[
+    int | None, typer.Option("--ranks", "-n", min=1, max=4096, help="Ranks on this machine.")
+]
+TopologyName = Annotated[
+    str | None,
+    typer.Option("--topology", metavar="NAME|FILE", help="Such as dgx1, ring:8 or cluster:16x8."),
+]
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())

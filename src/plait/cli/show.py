@@ -1,0 +1,92 @@
+"""`plait show`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from plait.bench import plot
+from plait.bench.plan import names_a_file, parse_bytes
+from plait.cli.options import Bytes, Json, Picture, Ranks, TopologyName, print_json
+from plait.cost.candidates import BuiltIn, candidates, named
+from plait.cost.model import Profile
+from plait.errors import UsageError
+from plait.formats import files, load_schedule, load_topology, topology_file
+from plait.schedule import Schedule
+from plait.topology import Topology
+from plait.topology.named import is_name
+from plait.views import pictures, text
+
+_MAX_RANKS = 256
+
+
+def show(
+    what: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE|NAME", help="A schedule or a topology: ring, dgx1, or a file."
+        ),
+    ],
+    op: Annotated[str, typer.Option(help="The collective of a built-in algorithm.")] = "allreduce",
+    ranks: Ranks = None,
+    topology: TopologyName = None,
+    size: Bytes = "1M",
+    picture: Picture = None,
+    as_json: Json = False,
+) -> None:
+    """Print a schedule step by step, or a topology."""
+    if picture is not None:
+        plot.check_target(picture)
+    is_file = names_a_file(what) or Path(what).is_file()
+    if (
+        files.format_of(what) == topology_file.FORMAT
+        if is_file
+        else what != "ring" and is_name(what)
+    ):
+        _show_topology(load_topology(what), picture, as_json)
+        return
+    schedule = load_schedule(what) if is_file else None
+    ranks = schedule.size if schedule else ranks
+    place = load_topology(topology or f"full:{ranks or 4}")
+    if ranks not in (None, place.size):
+        raise UsageError(f"{place.name} has {place.size} ranks, not {ranks}")
+    schedule = schedule or _built_in(what, op, place)
+    profile = Profile(schedule, place)
+    if as_json:
+        print_json(_as_json(profile, schedule))
+    else:
+        print("\n".join(text.of_schedule(schedule)))
+    if picture is not None:
+        pictures.of_schedule(profile, parse_bytes(size), picture)
+
+
+def _show_topology(topology: Topology, picture: Path | None, as_json: bool) -> None:
+    if as_json:
+        print(topology_file.encode(topology).decode(), end="")
+    else:
+        print("\n".join(text.of_topology(topology)))
+    if picture is not None:
+        pictures.of_topology(topology, picture)
+
+
+def _built_in(name: str, op: str, topology: Topology) -> Schedule:
+    if topology.size > _MAX_RANKS:
+        raise UsageError(f"a built-in is shown for at most {_MAX_RANKS} ranks")
+    found = named(name, candidates(op, topology))
+    assert isinstance(found, BuiltIn)
+    return found.schedule()
+
+
+def _as_json(profile: Profile, schedule: Schedule) -> dict[str, object]:
+    steps = [
+        [[[text.of_step(s) for s in each.unroll(lane)] for lane in phase] for phase in each.phases]
+        for each in schedule.programs
+    ]
+    return {
+        "name": schedule.name,
+        "collective": schedule.collective,
+        "ranks": schedule.size,
+        "rounds": profile.rounds,
+        "chunks_by_link": {wire.name: load.chunks for wire, load in profile.wires().items()},
+        "steps": steps,
+    }

@@ -1,0 +1,1 @@
+"""Schedules, topologies and prices as text and as pictures."""
