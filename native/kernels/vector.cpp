@@ -190,6 +190,10 @@ size_t sweep(std::byte* into, std::byte* also, const std::byte* from, size_t at,
   constexpr size_t turn = 2 * line;
   const size_t stretch = (bytes - at) / Streams / turn * turn;
   for (size_t start = at; start < at + stretch; start += turn) {
+    // The source is to stay out of the cache too, where a peer that reads it would have to look.
+    for (size_t ahead = 8 * line; PastCache && ahead < 8 * line + turn; ahead += line) {
+      __builtin_prefetch(from + start + ahead, 0, 0);
+    }
     for (size_t stream = 0; stream < Streams; ++stream) {
 #pragma GCC unroll 8
       for (size_t part = 0; part < turn; part += sizeof(Part)) {

@@ -40,7 +40,7 @@ multiprocessing.set_forkserver_preload(
         "numpy.testing",
         "plait",
         "plait.algorithms",
-        "plait.launch.applicant",
+        "plait.launch",
         "pytest",
     ]
 )

@@ -1,23 +1,29 @@
-"""`init`. Its machinery is in `applicant`, which `import plait` does not load."""
+"""`init`: find this process's place, meet the other ranks, and form the group."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from plait.settings import Settings, resolve
+from plait.endpoint import Endpoint
+from plait.errors import Error
+from plait.knowledge import Knowledge
+from plait.launch import addresses, environment, rendezvous, wire
+from plait.launch import store as stores
+from plait.launch.roster import Hello, Table
+from plait.settings import TABLE, Settings, resolve
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
     from plait.group import Group
-    from plait.launch.store import Store
 
 
 def init(
     *,
-    store: Store | None = None,
+    store: stores.Store | None = None,
     rank: int | None = None,
     size: int | None = None,
     transport: Literal["auto", "tcp"] | None = None,
@@ -42,6 +48,91 @@ def init(
     """
     arguments = locals()
     settings = resolve({name: arguments[name] for name in Settings._fields})
-    from plait.launch.applicant import join
+    if store is not None:
+        stores.require_store(store)
+    rank, size = environment.place(rank, size, has_store=store is not None)
+    applicant = _Applicant(settings, rank, size)
+    try:
+        meet = _choose_meeting(applicant, store)
+        table = meet()
+        if table.outside_master:
+            # Ranks on the master's host listen on loopback, where the others cannot reach them.
+            applicant.outside_master = table.outside_master
+            table = meet()
+        return applicant.join(table)
+    except BaseException:
+        applicant.close()
+        raise
 
-    return join(settings, store, rank, size)
+
+class _Applicant:
+    """This process until it has a group. Its endpoint opens once its address is known."""
+
+    def __init__(self, settings: Settings, rank: int, size: int) -> None:
+        self.settings = settings
+        self.rank = rank
+        self.size = size
+        self.secret = settings.secret
+        self.deadline = time.monotonic() + settings.timeout
+        self.outside_master = ""
+        self._knowledge = Knowledge.load(settings, size)
+        self._interface = settings.interface and addresses.of_interface(settings.interface)
+        self._endpoint: Endpoint | None = None
+        self._address = ""
+
+    def hello(self, master: str) -> Hello:
+        from plait import __version__
+
+        if addresses.is_loopback(master):
+            master = self.outside_master or master
+        card = self._open(self._interface or addresses.route_to(master)).card
+        terms = {s.name: str(getattr(self.settings, s.name)) for s in TABLE if s.must_agree}
+        return Hello(
+            rank=self.rank,
+            size=self.size,
+            host=os.uname().nodename,
+            pid=os.getpid(),
+            terms={"plait's version": __version__, **terms, **self._knowledge.terms()},
+            master=master,
+            patience=max(0.0, self.deadline - time.monotonic()),
+            nonce=wire.nonce(),
+            card=card,
+        )
+
+    def _open(self, address: str) -> Endpoint:
+        if self._endpoint is None or address != self._address:
+            self.close()
+            try:
+                self._endpoint, self._address = Endpoint(self.settings, address), address
+            except OSError as error:
+                message = f"init: rank {self.rank} cannot listen on {address}: {error}"
+                raise Error(message) from error
+        return self._endpoint
+
+    def join(self, table: Table) -> Group:
+        return self._open(self._address).join(
+            self.rank, self.size, table.key, table.cards, self._knowledge
+        )
+
+    def close(self) -> None:
+        if self._endpoint is not None:
+            self._endpoint.close()
+            self._endpoint = None
+
+
+def _choose_meeting(applicant: _Applicant, store: stores.Store | None) -> Callable[[], Table]:
+    if applicant.size == 1:
+        return lambda: Table(wire.nonce(), [applicant.hello(addresses.LOOPBACK).card], "")
+    one_machine = environment.on_one_machine()
+    if store is not None:
+        host = stores.host_of(store) or addresses.LOOPBACK
+    else:
+        host, port = environment.master()
+        if environment.agent_holds_port():
+            store = stores.agent_store(host, port, applicant.settings.timeout)
+        else:
+            store = stores.process_group_store(applicant.rank, applicant.size)
+        if store is None:
+            return lambda: rendezvous.meet(applicant, host, port, one_machine=one_machine)
+    master = addresses.resolve(host, applicant.deadline, one_machine=one_machine)[0]
+    return lambda: stores.meet(applicant, store, master)
