@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from plait.bench import jobs
+from plait.bench.libraries import Library
 from plait.bench.plan import _OPERATORS, Plan
 from plait.bench.timing import measure
 from plait.bench.values import _FUNCTIONS, Values
@@ -43,7 +44,7 @@ def test_misplaced_and_stale_blocks_are_wrong():
     assert values.count_wrong("alltoall", arrays[1], y.flatten(), 5, 0) == 30
 
 
-class OneRank:
+class OneRank(Library):
     """A library that spoils one element of one call."""
 
     rank, size = 0, 1
