@@ -31,7 +31,7 @@ void join(Endpoint& endpoint, uint32_t rank, const nb::bytes& key, const std::ve
   endpoint.join(membership);
 }
 
-void close(Endpoint& endpoint, double limit) {
+void close_endpoint(Endpoint& endpoint, double limit) {
   if (endpoint.inherited_by_fork()) return;
   PythonCaller caller;
   endpoint.close(to_duration(limit), caller);
@@ -67,7 +67,7 @@ void bind_endpoint(nb::module_& module) {
       .def_prop_ro("inherited_by_fork", &Endpoint::inherited_by_fork)
       .def("join", join, arg("rank"), arg("key"), arg("cards"), arg("peer_memory"), arg("crowded"),
            arg("trace"))
-      .def("close", close)
+      .def("close", close_endpoint)
       .def("take_trace", take_trace);
 }
 

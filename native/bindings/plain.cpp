@@ -10,7 +10,7 @@ namespace {
 std::vector<PyObject*> tensor_types;
 std::vector<std::pair<PyObject*, const DType*>> tensor_dtypes;
 
-struct Words {
+struct TensorWords {
   PyObject* data_ptr;
   PyObject* dtype;
   PyObject* is_conj;
@@ -21,7 +21,7 @@ struct Words {
   PyObject* numel;
   PyObject* shape;
   PyObject* untyped_storage;
-} words;
+} tensor_words;
 
 nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
@@ -47,19 +47,20 @@ void register_tensor(nb::handle type, nb::handle torch_dtype, const DType& dtype
 void Plain::read_tensor() {
   if (std::ranges::count(tensor_types, reinterpret_cast<PyObject*>(Py_TYPE(object))) == 0) return;
   try {
-    const auto known = std::ranges::find(tensor_dtypes, attribute(object, words.dtype).ptr(),
+    const auto known = std::ranges::find(tensor_dtypes, attribute(object, tensor_words.dtype).ptr(),
                                          &decltype(tensor_dtypes)::value_type::first);
     if (known == tensor_dtypes.end()) return;
     const Scalar scalar = known->second->scalar;
     const bool may_be_conjugate = scalar >= Scalar::complex64;
-    if (!attribute(object, words.is_cpu).is(Py_True) ||
-        attribute(object, words.is_nested).is(Py_True) ||
-        !ask(object, words.is_contiguous).is(Py_True) || ask(object, words.is_neg).is(Py_True) ||
-        (may_be_conjugate && ask(object, words.is_conj).is(Py_True))) {
+    if (!attribute(object, tensor_words.is_cpu).is(Py_True) ||
+        attribute(object, tensor_words.is_nested).is(Py_True) ||
+        !ask(object, tensor_words.is_contiguous).is(Py_True) ||
+        ask(object, tensor_words.is_neg).is(Py_True) ||
+        (may_be_conjugate && ask(object, tensor_words.is_conj).is(Py_True))) {
       return;
     }
-    count = nb::cast<size_t>(ask(object, words.numel));
-    data = static_cast<std::byte*>(PyLong_AsVoidPtr(ask(object, words.data_ptr).ptr()));
+    count = nb::cast<size_t>(ask(object, tensor_words.numel));
+    data = static_cast<std::byte*>(PyLong_AsVoidPtr(ask(object, tensor_words.data_ptr).ptr()));
     if (data != nullptr) dtype = known->second;
   } catch (const nb::python_error& error) {
     // A tensor without strides or storage refuses these questions.
@@ -68,19 +69,20 @@ void Plain::read_tensor() {
 }
 
 npy_intp Plain::tensor_rows() const {
-  const nb::object shape = attribute(object, words.shape);
+  const nb::object shape = attribute(object, tensor_words.shape);
   return nb::len(shape) > 0 ? nb::cast<npy_intp>(nb::handle(PyTuple_GetItem(shape.ptr(), 0))) : -1;
 }
 
 nb::object Plain::owner() const {
-  return is_array() ? nb::borrow(object) : ask(object, words.untyped_storage);
+  return is_array() ? nb::borrow(object) : ask(object, tensor_words.untyped_storage);
 }
 
 void bind_plain(nb::module_& module) {
   const auto word = PyUnicode_InternFromString;
-  words = {word("data_ptr"), word("dtype"),          word("is_conj"),   word("is_contiguous"),
-           word("is_cpu"),   word("is_neg"),         word("is_nested"), word("numel"),
-           word("shape"),    word("untyped_storage")};
+  tensor_words = {word("data_ptr"),       word("dtype"),  word("is_conj"),
+                  word("is_contiguous"),  word("is_cpu"), word("is_neg"),
+                  word("is_nested"),      word("numel"),  word("shape"),
+                  word("untyped_storage")};
   module.def("register_tensor", register_tensor);
 }
 

@@ -5,7 +5,7 @@
 namespace plait {
 
 extern const Kernels portable_kernels;
-#ifdef __x86_64__
+#ifdef PLAIT_AVX
 extern const Kernels avx2_kernels;
 extern const Kernels avx512_kernels;
 #endif
@@ -13,7 +13,7 @@ extern const Kernels avx512_kernels;
 std::span<const Kernels* const> supported_kernels() {
   static const auto* const supported = [] {
     auto* found = new std::vector<const Kernels*>;  // never freed: threads may outlive `main`
-#ifdef __x86_64__
+#ifdef PLAIT_AVX
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
       found->push_back(&avx512_kernels);

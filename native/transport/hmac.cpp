@@ -30,11 +30,11 @@ constexpr std::array<uint32_t, Count> roots_of_primes(int degree) {
   return fractions;
 }
 
-using State = std::array<uint32_t, 8>;
-constexpr State initial_state = roots_of_primes<8>(2);
+using HashState = std::array<uint32_t, 8>;
+constexpr HashState initial_state = roots_of_primes<8>(2);
 constexpr auto round_constants = roots_of_primes<64>(3);
 
-void compress(State& state, const std::byte* block) {
+void compress(HashState& state, const std::byte* block) {
   using std::rotr;
   std::array<uint32_t, 64> words{};
   for (size_t i = 0; i < block_bytes; ++i) {
@@ -46,7 +46,7 @@ void compress(State& state, const std::byte* block) {
     words[i] = words[i - 16] + (rotr(far, 7) ^ rotr(far, 18) ^ far >> 3) + words[i - 7] +
                (rotr(near, 17) ^ rotr(near, 19) ^ near >> 10);
   }
-  State next = state;
+  HashState next = state;
   for (size_t i = 0; i < words.size(); ++i) {
     const auto [a, b, c, d, e, f, g, h] = next;
     const uint32_t left = h + (rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25)) + ((e & f) ^ (~e & g)) +
@@ -68,7 +68,7 @@ Digest keyed_hash(const Digest& key, std::byte pad, std::span<const std::byte> m
   for (int shift = 56; shift >= 0; shift -= 8)
     bytes.push_back(static_cast<std::byte>(bits >> shift));
 
-  State state = initial_state;
+  HashState state = initial_state;
   for (size_t at = 0; at < bytes.size(); at += block_bytes) compress(state, &bytes[at]);
   Digest digest;
   for (size_t i = 0; i < digest.size(); ++i) {

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from support.job import PATIENCE
 
@@ -15,6 +17,10 @@ SLICED = [
     ("tcp", 5, 64),
     ("mixed", 4, 64),
 ]
+if os.environ.get("PLAIT_TEST_SANITIZER"):  # it is slow, so each transport gets one shape
+    SHAPES = [("shm", 2), ("staged", 3), ("mixed", 4)]
+    FEW_SHAPES = [("shm", 2), ("mixed", 4)]
+    SLICED = [("shm", 3, 64), ("tcp", 2, 16)]
 
 
 def _job_fixture(shapes):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -60,7 +59,11 @@ class Plan(msgspec.Struct, frozen=True):
 
     @property
     def element(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self.dtype == "bfloat16" else self.dtype)
+        if self.dtype != "bfloat16":
+            return np.dtype(self.dtype)
+        import ml_dtypes  # it can take seconds
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     def counts(self, op: str, ranks: int) -> list[int]:
         """The elements in each whole vector, rounded up to split evenly where `op` splits it."""

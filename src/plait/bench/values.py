@@ -10,13 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_finfo: Any = ml_dtypes.finfo  # NumPy's, extended to bfloat16
 _PERIOD = 4093
 _ROWS_AT_ONCE = 64
 _FUNCTIONS: dict[str, np.ufunc] = {
@@ -31,12 +29,16 @@ _FUNCTIONS: dict[str, np.ufunc] = {
 }
 
 
+def _mantissa_bits(dtype: np.dtype[Any]) -> int:
+    return 7 if dtype.name == "bfloat16" else int(np.finfo(dtype).nmant)
+
+
 def _rows(dtype: np.dtype[Any], operator: str, ranks: int) -> Array:
     random, shape = np.random.default_rng(0), (ranks, _PERIOD)
     if dtype.kind == "b":
         rare = random.random(shape) < 1 / max(2, ranks)
         return ~rare if operator in ("prod", "min", "band") else rare
-    exact = np.iinfo(dtype).max if dtype.kind in "iu" else 2 ** _finfo(dtype).nmant
+    exact = np.iinfo(dtype).max if dtype.kind in "iu" else 2 ** _mantissa_bits(dtype)
     exact = min(int(exact), 1 << 23)
     values = random.integers(1, exact, shape, endpoint=True)
     owned = (np.arange(_PERIOD) - np.arange(ranks)[:, None]) % ranks
@@ -67,7 +69,7 @@ class Values:
         self._tolerance = 0.0
         if operator == "avg":  # a division, which may be a multiplication by the reciprocal
             self._prefixes = self._prefixes / np.arange(1.0, ranks + 1)[:, None]
-            self._tolerance = 2 * float(_finfo(dtype).eps)
+            self._tolerance = 2 * 2.0 ** -_mantissa_bits(dtype)
 
     def fill(self, x: Array, turn: int) -> None:
         for piece, values in _pieces(x, self._inputs[self._rank], turn):
