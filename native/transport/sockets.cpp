@@ -13,12 +13,24 @@ namespace {
 
 constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
+// BBR paces a stream by what it lately delivered. A collective sends in bursts between waits, so
+// that estimate can collapse, and a call then takes several times as long. Any other choice stands.
+void avoid_bbr(const Fd& socket) {
+  std::array<char, 16> name{};
+  socklen_t length = name.size() - 1;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), &length);
+  if (!std::string_view(name.data()).starts_with("bbr")) return;
+  const std::string_view reno = "reno";  // the only one that every user may choose
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, reno.data(), reno.size());
+}
+
 Fd open_socket(const SocketAddress& address) {
   Fd opened =
       Fd::open([&] { return socket(address.storage.ss_family, SOCK_STREAM | socket_flags, 0); });
   if (opened && address.storage.ss_family != AF_UNIX) {
-    const int on = 1;  // accepted sockets inherit it
+    const int on = 1;
     setsockopt(opened.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    avoid_bbr(opened);  // accepted sockets inherit both
   }
   return opened;
 }
