@@ -14,7 +14,7 @@ namespace plait {
 namespace {
 
 [[noreturn]] void raise_error(const Failure& failure) {
-  constexpr std::array classes{"UsageError", "MismatchError", "PeerError", "Timeout"};
+  constexpr std::array classes{"Error", "UsageError", "MismatchError", "PeerError", "Timeout"};
   const nb::object type =
       nb::module_::import_("plait.errors").attr(classes[static_cast<size_t>(failure.type)]);
   const nb::object message = nb::steal(
@@ -204,6 +204,7 @@ nb::dict stats(const PythonContext& self) {
     nb::dict counts;
     counts["shm"] = bytes[static_cast<size_t>(Transport::shm)];
     counts["tcp"] = bytes[static_cast<size_t>(Transport::tcp)];
+    counts["multicast"] = bytes[static_cast<size_t>(Transport::multicast)];
     return counts;
   };
   nb::dict result;

@@ -40,6 +40,7 @@ NB_MODULE(_engine, module) {
   plait::bind_plain(module);
   plait::bind_exchange(module);
   plait::bind_program(module);
+  plait::bind_multicast(module);
   plait::bind_endpoint(module);
   plait::bind_context(module);
   plait::bind_fast_path(module);

@@ -1,5 +1,6 @@
 // Reads a program of unrolled steps. It has been verified, or is a built-in that the tests verify.
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 
 #include "bindings/python.hpp"
@@ -63,6 +64,15 @@ void construct(Program* program, const std::string& name, uint64_t digest, nb::h
   program->simple = program->is_simple();
 }
 
+Program with_multicast(Program program, uint16_t channel, uint32_t window,
+                       std::shared_ptr<Program> fallback) {
+  program.multicast_channel = channel;
+  program.multicast_window = window;
+  program.fallback = std::move(fallback);
+  program.simple = program.is_simple();
+  return program;
+}
+
 }  // namespace
 
 void bind_program(nb::module_& module) {
@@ -70,7 +80,8 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__", construct, arg("name"), arg("digest"), arg("phases"), arg("parts"),
            arg("scratch_chunks"), arg("slice_bytes"), arg("lend_from_bytes"),
-           arg("cold_from_bytes"), arg("rounds_once"), arg("lends_to_idle"));
+           arg("cold_from_bytes"), arg("rounds_once"), arg("lends_to_idle"))
+      .def("with_multicast", with_multicast, arg("channel"), arg("window"), arg("fallback"));
 }
 
 }  // namespace plait

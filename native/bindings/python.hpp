@@ -109,6 +109,7 @@ void bind_arrays(nb::module_& module);
 void bind_plain(nb::module_& module);
 void bind_exchange(nb::module_& module);
 void bind_program(nb::module_& module);
+void bind_multicast(nb::module_& module);
 void bind_endpoint(nb::module_& module);
 void bind_context(nb::module_& module);
 void bind_fast_path(nb::module_& module);

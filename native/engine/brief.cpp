@@ -23,7 +23,8 @@ bool Executor::is_brief(const Task& task) const {
   const size_t bytes = task.context->cursor.block_bytes;
   return program.simple && bytes <= std::min(shm::cell_payload_bytes, program.slice_bytes) &&
          task.uneven == nullptr && is_flat(task.buffers[0]) && is_flat(task.buffers[1]) &&
-         (task.call.op != Operator::avg || program.rounds_once) && hub_.trace == nullptr;
+         (task.call.op != Operator::avg || program.rounds_once) && hub_.trace == nullptr &&
+         !task.wanted_multicast;
 }
 
 inline Executor::Attempt Executor::attempt_brief(Task& task, const Step& step) {

@@ -14,12 +14,13 @@
 
 namespace plait {
 
+class Multicast;
 struct Context;
 struct Peer;
 struct RollCall;
 
 struct Failure {
-  enum class Type : uint8_t { usage, mismatch, peer, timeout };
+  enum class Type : uint8_t { network, usage, mismatch, peer, timeout };
   Type type;
   std::string message;
   std::vector<uint32_t> ranks;
@@ -74,6 +75,7 @@ struct Task : Operation {
   std::string_view detail;
   uint32_t sequence = 0;
   bool disputed = false;
+  bool wanted_multicast = false;
   Task* next = nullptr;
 
   [[nodiscard]] size_t longest_buffer() const {
@@ -107,6 +109,9 @@ struct Cursor {
 
   uint64_t signature = 0;
   uint64_t imbalance = 0;
+  // In a call that multicasts: one more than the highest rank known to be deaf, or zero. Every
+  // frame passes it on, and all ranks hear from all, so all end the call with the same value.
+  uint32_t deaf = 0;
   Reducer reducer = nullptr;
   size_t block_bytes = 0;
   size_t chunk_bytes = 0;  // of the longest chunk
@@ -116,11 +121,18 @@ struct Cursor {
 };
 
 struct Traffic {
-  std::array<uint64_t, 3> sent{};  // by Transport
-  std::array<uint64_t, 3> received{};
+  std::array<uint64_t, 4> sent{};  // by Transport
+  std::array<uint64_t, 4> received{};
 };
 
-constexpr bool precedes(uint32_t a, uint32_t b) { return static_cast<int32_t>(a - b) < 0; }
+struct DatagramCounts {
+  uint64_t sent = 0;
+  uint64_t received = 0;
+  uint64_t repaired = 0;
+  uint64_t duplicate = 0;
+  uint64_t stale = 0;
+  uint64_t foreign = 0;
+};
 
 struct Context {
   uint64_t id = 0;
@@ -140,6 +152,10 @@ struct Context {
   uint64_t calls = 0;
   const Name* last_algorithm = nullptr;
   Traffic traffic;
+
+  std::shared_ptr<Multicast> multicast;
+  std::optional<uint32_t> deaf_rank;  // for whose sake the group has given multicast up
+  DatagramCounts datagrams;
 
   [[nodiscard]] uint32_t size() const { return static_cast<uint32_t>(members.size()); }
   // Collectives before this one are over.

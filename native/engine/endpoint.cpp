@@ -38,6 +38,8 @@ void Endpoint::join(const Membership& membership) {
     const PeerCard& card = membership.cards[number];
     hub_.peers[number].number = number;
     hub_.peers[number].label = card.label;
+    if (!card.ip.empty())
+      hub_.peers[number].address = " at " + card.ip + " port " + std::to_string(card.port);
     PeerAddress& address = setup.addresses.emplace_back();
     if (!card.ip.empty()) address.tcp = SocketAddress::tcp(card.ip, card.port);
     if (!card.socket_name.empty()) {
@@ -156,6 +158,7 @@ void Endpoint::close(Context& context, bool finish, Caller& caller) {
   hub_.drop_stale_frames();
   supervisor_.forget(context);
   context.scratch = {};
+  context.multicast.reset();
   after_change();
 }
 

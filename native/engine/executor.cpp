@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "engine/multicast.hpp"
+
 namespace plait {
 namespace {
 
@@ -50,7 +52,38 @@ bool Executor::owes_peers() const {
   });
 }
 
+// The signature keeps the name of the algorithm that was chosen, so ranks agree on it although some
+// issued the call before the group gave multicast up, and some after.
+void Executor::choose_carrier(Task& task) {
+  Context& context = *task.context;
+  task.wanted_multicast = true;
+  if (context.deaf_rank) {
+    task.program = task.program->fallback.get();
+    if (context.last == &task) context.last_algorithm = task.program->name;
+  } else {
+    context.cursor.deaf = context.multicast->is_deaf() ? context.rank + 1 : 0;
+  }
+}
+
+// Returns whether the task is over.
+bool Executor::end_multicast(Task& task) {
+  Context& context = *task.context;
+  if (context.multicast->debtor() != nullptr) return false;
+  if (context.cursor.deaf != 0) context.deaf_rank = context.cursor.deaf - 1;
+  if (context.deaf_rank && context.multicast->required) {
+    const std::string rank = std::to_string(*context.deaf_rank);
+    task.failure = std::make_unique<Failure>(
+        Failure{Failure::Type::network,
+                "multicast is required, but rank " + rank + " lost most of the datagrams",
+                {}});
+  }
+  return true;
+}
+
 void Executor::begin(Task& task) {
+  if (task.program->multicasts()) [[unlikely]] {
+    choose_carrier(task);
+  }
   Cursor& cursor = task.context->cursor;
   const Program& program = *task.program;
   const Call& call = task.call;
@@ -95,6 +128,7 @@ bool Executor::advance(Context& context) {
   if (!cursor.begun) begin(task);
 
   const uint64_t moves_before = task.moves;
+  if (task.program->multicasts()) context.multicast->progress();
   if (cursor.phase < task.program->phases.size()) {
     const Phase& phase = task.program->phases[cursor.phase];
     bool slice_done = true;
@@ -120,7 +154,9 @@ bool Executor::advance(Context& context) {
   }
   std::erase_if(cursor.undelivered,
                 [](const auto& sent) { return sent.first->link->delivered(sent.second); });
-  if (!cursor.undelivered.empty()) return task.moves != moves_before;
+  if (!cursor.undelivered.empty() || (task.wanted_multicast && !end_multicast(task))) {
+    return task.moves != moves_before;
+  }
   retire(context);
   return true;
 }
@@ -179,6 +215,7 @@ void Executor::fail_first(Context& context, const Failure& failure) {
     peer->link->recall(context.id, collective_frame);
   }
   context.cursor.undelivered.clear();
+  if (context.multicast) context.multicast->forget();
   context.first->failure = std::make_unique<Failure>(failure);
   retire(context);
   hub_.drop_stale_frames();

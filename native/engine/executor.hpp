@@ -32,6 +32,8 @@ class Executor {
   void begin(Task& task);
   static void begin_slice(const Task& task);
   bool end_slice(Task& task);
+  static void choose_carrier(Task& task);
+  static bool end_multicast(Task& task);
   void retire(Context& context);
 
   static Piece piece(const Task& task, const Chunk& chunk);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/multicast.hpp"
+
 namespace plait {
 
 Context* Hub::context(uint64_t id) const {
@@ -93,7 +95,13 @@ bool Hub::is_early(const FrameHeader& header) const {
 
 bool Hub::set_aside(Peer& peer, const Frame& frame, bool all) {
   const FrameHeader& header = frame.header;
-  if (header.kind != collective_frame) {
+  if (header.kind >= request_frame) {
+    const Context* owner = context(header.context);
+    if (owner != nullptr && owner->multicast) {
+      if (frame.data == nullptr && !peer.link->load()) return false;
+      owner->multicast->on_frame(peer, frame);
+    }
+  } else if (header.kind != collective_frame) {
     if (!on_message(peer, frame)) return false;
   } else if (!is_stale(header)) {
     if ((!all && is_early(header)) || !peer.link->load()) return false;

@@ -21,8 +21,11 @@ enum FrameKind : uint16_t {
   offer_frame,    // announces a large one
   accept_frame,
   part_frame,
-  credit_frame,  // small messages that have been received
-  closed_frame,  // the sender has closed the group
+  credit_frame,   // small messages that have been received
+  closed_frame,   // the sender has closed the group
+  request_frame,  // for the datagrams of a multicast message that are missing
+  repair_frame,
+  multicast_credit_frame,
 };
 
 struct ParkedFrame {
@@ -37,6 +40,7 @@ struct Peer {
   bool link_requested = false;
   uint32_t number = 0;  // its rank in the first group
   std::string label;    // its host and process
+  std::string address;  // as in " at 10.0.0.2 port 4000", if it listens for TCP
   std::string fault;    // why it could not be linked
   // For each group that it has closed, how many collectives it had issued.
   std::map<uint64_t, uint32_t> closed;
@@ -44,7 +48,7 @@ struct Peer {
 
 class Hub {
  public:
-  // Takes a frame of any kind but `collective_frame`. False leaves it where it is, for later.
+  // Takes a frame of a send or a receive. False leaves it where it is, for later.
   using MessageHandler = std::function<bool(Peer&, const Frame&)>;
 
   std::vector<Peer> peers;

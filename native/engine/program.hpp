@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "engine/call.hpp"
@@ -54,13 +55,20 @@ struct Program {
   bool lends_to_idle = false;  // a message is lent only to a peer that keeps up
   bool simple = false;         // set from `is_simple`
 
+  // Messages on this channel are multicast, unless the group has given that up and runs `fallback`.
+  uint16_t multicast_channel = UINT16_MAX;
+  uint32_t multicast_window = 0;  // messages that may lack credit
+  std::shared_ptr<const Program> fallback;
+
+  [[nodiscard]] bool multicasts() const { return multicast_window > 0; }
+
   // One phase of steps that each take a whole block, or none, and wait for no other lane.
   [[nodiscard]] bool is_simple() const {
     const auto is_simple_lane = [](const Lane& lane) {
       return std::ranges::all_of(
           lane, [](const Step& step) { return step.like.size() <= 1 && step.after.empty(); });
     };
-    return phases.size() == 1 && parts == 1 && scratch_chunks == 0 &&
+    return phases.size() == 1 && parts == 1 && scratch_chunks == 0 && !multicasts() &&
            std::ranges::all_of(phases.front(), is_simple_lane);
   }
 };

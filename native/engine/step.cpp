@@ -2,11 +2,16 @@
 #include <algorithm>
 
 #include "engine/executor.hpp"
+#include "engine/multicast.hpp"
 
 namespace plait {
 namespace {
 
 Peer& peer_at(const Task& task, Channel channel) { return *task.context->members[channel.rank]; }
+
+bool is_multicast(const Task& task, Channel channel) {
+  return channel.number == task.program->multicast_channel;
+}
 
 const View& view_of(const Task& task, const Chunk& chunk) {
   return task.buffers[static_cast<size_t>(chunk.buffer)];
@@ -57,7 +62,9 @@ bool Executor::gather_frames(Task& task, const Step& step, size_t bytes, Wait& w
       frames_[i] = nullptr;
       if (!source.chunks.empty()) continue;
       Peer& peer = peer_at(task, source.from);
-      const Frame* frame = frames_[i] = hub_.find(peer, task, source.from.number);
+      const Frame* frame = frames_[i] =
+          is_multicast(task, source.from) ? task.context->multicast->find(task, source.from, bytes)
+                                          : hub_.find(peer, task, source.from.number);
       if (frame == nullptr) {
         wait = {&peer, Wait::For::frame};
         return false;
@@ -66,6 +73,10 @@ bool Executor::gather_frames(Task& task, const Step& step, size_t bytes, Wait& w
           frame->header.bytes != bytes) {
         task.disputed = true;
         return false;
+      }
+      if (task.program->multicasts()) {
+        uint32_t& deaf = task.context->cursor.deaf;
+        deaf = std::max(deaf, static_cast<uint32_t>(frame->header.amount));
       }
     }
   }
@@ -97,8 +108,13 @@ void Executor::consume_frames(const Task& task, const Step& step) {
   Context& context = *task.context;
   for (size_t i = 0; i < step.sources.size(); ++i) {
     if (frames_[i] == nullptr) continue;
-    Peer& peer = peer_at(task, step.sources[i].from);
-    context.cursor.imbalance += frames_[i]->header.amount;
+    const Channel from = step.sources[i].from;
+    if (is_multicast(task, from)) {
+      context.multicast->consume(from.rank);
+      continue;
+    }
+    Peer& peer = peer_at(task, from);
+    if (!task.program->multicasts()) context.cursor.imbalance += frames_[i]->header.amount;
     context.traffic.received[static_cast<size_t>(peer.link->transport)] += frames_[i]->header.bytes;
     Hub::consume(peer, frames_[i]);
   }
@@ -116,6 +132,13 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
       .bytes = static_cast<uint32_t>(bytes),
       .kind = collective_frame,
       .channel = 0};
+  const bool multicasts =
+      task.program->multicasts() &&
+      std::ranges::count(step.to, task.program->multicast_channel, &Channel::number) > 0;
+  if (task.program->multicasts()) header.amount = cursor.deaf;
+  if (multicasts) {
+    lane.wait = {context.multicast->debtor(task.program->multicast_window), Wait::For::frame};
+  }
 
   // The message may already lie, in one piece, in the source or in the place that it is stored to.
   const bool from_source = !lane.landed && step.sources.size() == 1 && frames_[0] == nullptr;
@@ -162,7 +185,12 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
   // If the peers read the source, they can do so while this rank makes its own copy.
   const bool send_first = from_source && assembled == nullptr;
   if (!send_first) evaluate(task, step, lane.landed, assembled);
+  if (multicasts) {
+    header.channel = task.program->multicast_channel;
+    context.multicast->send(header, message, step.to);
+  }
   for (const Channel& channel : step.to) {
+    if (is_multicast(task, channel)) continue;
     Peer& peer = peer_at(task, channel);
     header.channel = channel.number;
     context.traffic.sent[static_cast<size_t>(peer.link->transport)] += bytes;

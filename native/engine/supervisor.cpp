@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <system_error>
 
+#include "engine/multicast.hpp"
+
 namespace plait {
 namespace {
 
@@ -115,6 +117,9 @@ void Supervisor::review_task(Context& context) {
   if (cursor.phase == task.program->phases.size()) {
     for (const auto& [peer, ticket] : cursor.undelivered)
       waits.push_back({peer, Wait::For::delivery});
+  }
+  if (Peer* debtor = context.multicast ? context.multicast->debtor() : nullptr) {
+    waits.push_back({debtor, Wait::For::frame});
   }
 
   const bool wants_room = std::ranges::count(waits, Wait::For::room, &Wait::what) > 0;
@@ -306,9 +311,9 @@ std::optional<Failure> Supervisor::end_roll_call(Operation& operation, const Rol
     if (peer.gone || rank == context.rank) continue;
     if (answer == roll_call.answers.end()) {
       const int obstacle = hub_.switchboard->obstacle(peer.number);
-      culprits[rank] =
-          "is unresponsive: " + (obstacle != 0 ? std::generic_category().message(obstacle)
-                                               : "stopped, or cut off from the network");
+      culprits[rank] = "is unresponsive" + peer.address + ": " +
+                       (obstacle != 0 ? std::generic_category().message(obstacle)
+                                      : "stopped, or cut off from the network");
     } else if (!is_task(operation) ||
                !precedes(static_cast<Task&>(operation).sequence, answer->second.issued)) {
       const bool is_held_up = is_task(operation) && answer->second.in_collective;

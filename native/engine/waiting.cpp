@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "engine/endpoint.hpp"
+#include "engine/multicast.hpp"
 
 namespace plait {
 namespace {
@@ -110,12 +111,19 @@ void Endpoint::sleep(Lock& lock, Time until) {
     return;
   }
   const uint64_t finished_before = hub_.operations_finished;
+  const uint64_t set_aside_before = hub_.frames_set_aside;  // a lane may have looked too early
   if (shared_memory_) shared_memory_->set_asleep(true);
-  if (!progress() && hub_.operations_finished == finished_before) {
+  if (!progress() && hub_.operations_finished == finished_before &&
+      hub_.frames_set_aside == set_aside_before) {
     std::vector<pollfd> polled{{doorbell_.fd(), POLLIN, 0}};
     for (const Peer& peer : hub_.peers) {
       if (peer.link == nullptr) continue;
       if (const auto interest = peer.link->take_interest()) polled.push_back(*interest);
+    }
+    for (const Context* context : executor_.busy()) {
+      if (!context->first->program->multicasts() || context->first->disputed) continue;
+      polled.push_back(context->multicast->interest());
+      until = std::min(until, context->multicast->wake_at());
     }
     const auto patience = std::chrono::nanoseconds(std::max(until - Clock::now(), Duration{}));
     const timespec limit{patience / 1s, (patience % 1s).count()};

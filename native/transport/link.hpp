@@ -34,7 +34,7 @@ struct Frame {
   const std::byte* data;  // null while the payload is still in a socket or in the peer's memory
 };
 
-enum class Transport : uint8_t { self, shm, tcp };
+enum class Transport : uint8_t { self, shm, tcp, multicast };
 
 // Zero, or a mark in the stream that `Link::delivered` can be asked about.
 using Ticket = uint64_t;

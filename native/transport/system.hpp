@@ -94,6 +94,9 @@ void fill_random(std::span<std::byte> bytes);
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
+// For counters that wrap.
+constexpr bool precedes(uint32_t a, uint32_t b) { return static_cast<int32_t>(a - b) < 0; }
+
 inline void relax_cpu() {
 #ifdef __x86_64__
   __builtin_ia32_pause();

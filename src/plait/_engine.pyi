@@ -12,6 +12,7 @@ _Span = tuple[str, int, float, float, int, int, int]
 KINDS: tuple[str, ...]
 OPERATORS: tuple[str, ...]
 MAX_FRAME_BYTES: int
+DATAGRAM_HEADER_BYTES: int
 IS_INTEL: bool
 
 class DType:
@@ -33,6 +34,7 @@ class Program:
         rounds_once: bool,
         lends_to_idle: bool,
     ) -> None: ...
+    def with_multicast(self, channel: int, window: int, fallback: Program) -> Program: ...
 
 class Endpoint:
     def __init__(self, socket_name: str, ip: str, /) -> None: ...
@@ -112,6 +114,17 @@ class Context:
     def departed(self) -> list[int]: ...
     def stats(self) -> dict[str, Any]: ...
 
+def start_multicast(
+    context: Context,
+    group: int,
+    datagram_bytes: int,
+    batch: int,
+    sender: int | None,
+    receiver: int | None,
+    is_source: Sequence[bool],
+    required: bool,
+) -> None: ...
+def multicast_counters(context: Context, /) -> tuple[dict[str, int], int | None]: ...
 def register_dtype(dtype: np.dtype[Any], name: str, /) -> DType: ...
 def register_tensor(tensor_type: type, torch_dtype: object, dtype: DType, /) -> None: ...
 def exchange_terms(

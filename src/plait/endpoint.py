@@ -53,6 +53,10 @@ class Endpoint:
             *(f"{own.ip} port {own.port}" if needs_tcp else "unused", crowded),
         )
         job = Job(self._engine, self._settings, knowledge, rank, everyone)
+        if self._settings.multicast != "off":
+            from plait import probing
+
+            return probing.first_group(job, _FIRST_GROUP, key, everyone)
         return Group(job, _FIRST_GROUP, range(size), range(size))
 
     def close(self) -> None:

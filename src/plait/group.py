@@ -404,8 +404,8 @@ class Group:
         return Group(self._job, identity, [self._members[rank] for rank in ranks], ranks)
 
     def stats(self) -> dict[str, Any]:
-        """Count this group's calls and its bytes by transport, and name its last algorithm."""
-        return self._context.stats()
+        """Count this group's calls, bytes and datagrams, and name its last algorithm."""
+        return self._job.stats(self._context, self._members)
 
     def abort(self) -> None:
         """Break the group: every call on it, now or later, on every rank, raises `PeerError`."""

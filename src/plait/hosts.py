@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from plait.errors import Error
+from plait.interfaces import is_loopback
 from plait.settings import Settings
 from plait.topology.parts import (
     GIGABIT,
@@ -15,6 +16,11 @@ from plait.topology.parts import (
     Processor,
 )
 from plait.topology.topology import Topology
+
+
+def this_host() -> tuple[str, int]:
+    with open("/proc/sys/kernel/random/boot_id") as boot:  # noqa: PTH123 (pathlib loads slowly)
+        return boot.read().strip(), os.stat("/proc/self/ns/net").st_ino  # noqa: PTH116
 
 
 class Card(NamedTuple):
@@ -31,9 +37,7 @@ class Card(NamedTuple):
 
     @classmethod
     def of_this_process(cls, socket_name: str, ip: str, port: int) -> "Card":
-        with open("/proc/sys/kernel/random/boot_id") as boot:  # noqa: PTH123 (pathlib loads slowly)
-            machine = boot.read().strip()
-        network = os.stat("/proc/self/ns/net").st_ino  # noqa: PTH116
+        machine, network = this_host()
         cores = sum(1 << core for core in os.sched_getaffinity(0))
         return cls(os.uname().nodename, os.getpid(), machine, network, cores, socket_name, ip, port)
 
@@ -58,7 +62,7 @@ class Card(NamedTuple):
 
 def on_one_host(cards: Sequence[Card]) -> bool:
     # Machines that were cloned while running differ in nothing but their address.
-    outside = {card.ip for card in cards if not card.ip.startswith("127.") and card.ip != "::1"}
+    outside = {card.ip for card in cards if not is_loopback(card.ip)}
     return len({card.host for card in cards}) == 1 and len(outside) <= 1
 
 

@@ -5,14 +5,18 @@ from __future__ import annotations
 import atexit
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from plait import _engine, hosts
 from plait.calls.dispatch import Dispatcher
 from plait.calls.programs import Place
-from plait.cost.tuning import Shape
+from plait.cost.tuning import Shape, most_per_host
 from plait.knowledge import Knowledge
 from plait.settings import Settings
 from plait.topology import Topology
+
+if TYPE_CHECKING:
+    from plait.multicast.service import Service
 
 # How long the last group's `close` waits for a peer to take what was sent to it.
 _LINGER_SECONDS = 30.0
@@ -28,6 +32,7 @@ class Job:
         cards: list[hosts.Card],
     ) -> None:
         self.settings = settings
+        self.multicast: Service | None = None
         self._endpoint = endpoint
         self._schedules = knowledge.schedules
         self._rank = rank
@@ -40,18 +45,31 @@ class Job:
         """A context for a group of these ranks of the job. All give it the same identity."""
         rank = members.index(self._rank)
         cards = [self._cards[member] for member in members]
+        topology = self._topology.restricted(members)
+        context = _engine.Context(self._endpoint, identity, rank, members, self.settings.timeout)
+        self._open.append(context)
+        service = self.multicast
         shape = Shape(
             size=len(members),
             shares_memory=self.settings.transport == "auto" and hosts.on_one_host(cards),
             one_machine=hosts.on_one_host(cards),
             peer_memory=self.settings.peer_memory == "auto",
             intel=_engine.IS_INTEL and hosts.on_one_host(cards),
+            per_host=most_per_host(topology),
+            multicast=service.start(context, identity, cards, rank) if service else None,
         )
-        topology = self._topology.restricted(members)
-        context = _engine.Context(self._endpoint, identity, rank, members, self.settings.timeout)
-        self._open.append(context)
         place = Place(rank, shape, self.settings.slice_bytes)
         return context, Dispatcher(context, place, topology, self._schedules)
+
+    def stats(self, context: _engine.Context, members: Sequence[int]) -> dict[str, Any]:
+        counters, deaf_rank = _engine.multicast_counters(context)
+        if self.multicast is None:
+            reason = "PLAIT_MULTICAST is off"
+        elif deaf_rank is not None:
+            reason = f"rank {deaf_rank} lost most of the datagrams"
+        else:
+            reason = self.multicast.obstacle([self._cards[member] for member in members])
+        return context.stats() | {"multicast": {"active": not reason, "reason": reason, **counters}}
 
     def assumed_topology(self, members: Sequence[int]) -> Topology:
         cards = [self._cards[member] for member in members]

@@ -42,6 +42,7 @@ def _paths(value: Any) -> tuple[str, ...]:
 class Settings(NamedTuple):
     transport: str = "auto"
     peer_memory: str = "auto"
+    multicast: str = "off"
     slice_bytes: int = 0
     topology: str = ""
     schedules: tuple[str, ...] = ()
@@ -73,6 +74,12 @@ TABLE = (
         "peer_memory",
         _one_of("auto", "off"),
         "`off` stages all data, as where `process_vm_readv` is forbidden.",
+        must_agree=True,
+    ),
+    Setting(
+        "multicast",
+        _one_of("off", "auto", "require"),
+        "`auto` multicasts where the network allows it; `require` raises where it does not.",
         must_agree=True,
     ),
     Setting(

@@ -44,7 +44,7 @@ def test_a_large_group_is_chosen_for_from_a_few_programs(monkeypatch):
     monkeypatch.setattr(algorithms.Algorithm, "program", counted)
     topology = Topology.cluster(512, 8)
     assert choose("allreduce", topology, 8, shape=Shape.of(topology)).candidate.name == "doubling"
-    assert 0 < len(built) < 30
+    assert 0 < len(built) < 50
 
 
 def test_half_precision_on_one_host_rounds_once():

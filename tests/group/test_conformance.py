@@ -3,6 +3,7 @@
 import time
 from itertools import cycle, product
 
+import pytest
 from support.arrays import BOOL, COMPLEX, FLOATS, INTEGERS, LAYOUTS, ONLY_MOVED, REDUCTIONS
 from support.cases import (
     COLLECTIVES,
@@ -21,13 +22,13 @@ import plait.algorithms
 EVERY_LAYOUT = [(*LAYOUTS[first:], *LAYOUTS[:first]) for first in range(len(LAYOUTS))]
 
 
-def every_form(shapes_of, **fields):
+def every_form(shapes_of, two_level=False, **fields):
     """Roots and `out=` take turns, as their full product would be too slow."""
     turns = cycle(product([False, True], range(5)))
     return [
         Case(name, shape, algorithm=algorithm, uneven=uneven, out=out, root=root, **fields)
         for name in COLLECTIVES
-        for algorithm, uneven in forms(name)
+        for algorithm, uneven in forms(name, two_level=two_level)
         for shape, (out, root) in zip(shapes_of(name), turns, strict=False)
     ]
 
@@ -53,6 +54,20 @@ def test_blocks_that_are_bound_by_memory(job):
 
 def test_every_algorithm_with_shrunken_slices(sliced_job):
     sliced_job.run(check, every_form(lambda _: [(1,), (4,), (16,), (17,), (37, 3)], dtype="int32"))
+
+
+@pytest.mark.parametrize(("transport", "slice_bytes"), [("mixed", 0), ("mixed", 16), ("tcp", 0)])
+def test_two_levels_on_unequal_hosts_in_any_order(launch, transport, slice_bytes):
+    def work(g, cases):
+        for ranks in ([0, 1, 2, 3, 4], [3, 0, 1, 4, 2], [0, 4, 1, 2], [1, 0, 4, 3]):
+            if g.rank in ranks:
+                with g.subgroup(ranks) as team:
+                    check(team, cases)
+
+    shapes = [(0,), (1,), (7,), (67, 3), *[(150_001,)] * (not slice_bytes)]
+    cases = every_form(lambda _: shapes, two_level=True)
+    cases += every_form(lambda _: [(33,)], two_level=True, op="avg", layouts=EVERY_LAYOUT[1])
+    launch(5, transport, slice_bytes=slice_bytes).run(work, cases)
 
 
 def test_every_root(job):

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import plait
+from plait import interfaces
 from plait.launch import addresses
 from plait.launch.job import Job
 
@@ -50,7 +51,7 @@ def test_alone_is_a_group_of_one():
         ({"RANK": "2", "WORLD_SIZE": "2", **MASTER}, "RANK='2'"),
         ({"RANK": "0", "WORLD_SIZE": "two", **MASTER}, "WORLD_SIZE='two'"),
         ({"RANK": "0", "WORLD_SIZE": "2", **MASTER, "MASTER_PORT": "70000"}, "MASTER_PORT"),
-        ({"PMI_SIZE": "4"}, "mpiexec started this process as one of 4"),
+        ({"PMI_SIZE": "4"}, "PMI_RANK is not set"),
     ],
 )
 def test_a_bad_environment(monkeypatch, variables, complaint):
@@ -69,7 +70,7 @@ def test_a_bad_argument(options):
 
 
 def test_addresses():
-    assert addresses.of_interface("lo") == addresses.route_to("127.0.0.1") == "127.0.0.1"
+    assert interfaces.address_of("lo") == addresses.route_to("127.0.0.1") == "127.0.0.1"
     assert addresses.resolve("some-name", 0, one_machine=True) == ["127.0.0.1"]
 
 

@@ -1,28 +1,17 @@
 """Both kinds of rendezvous on their own, with threads for ranks and made-up cards."""
 
 import contextlib
-import os
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.stores import Rank
 
 from plait.errors import Error, MismatchError, PeerError, Timeout, UsageError
 from plait.launch import rendezvous, store, wire
-from plait.launch.roster import Hello, Roster, Table, read_verdict
-
-
-class Rank:
-    def __init__(self, rank, size, *, secret="", timeout=20.0, master=None, **terms):
-        self.rank, self.size, self.secret, self.terms = rank, size, secret, terms
-        self.deadline, self.master = time.monotonic() + timeout, master
-
-    def hello(self, master):
-        patience = max(0.0, self.deadline - time.monotonic())
-        who = self.rank, self.size, "here", os.getpid(), self.terms
-        return Hello(*who, self.master or master, patience, wire.nonce(), b"card %d" % self.rank)
+from plait.launch.roster import Roster, Table, read_verdict
 
 
 class DictStore:
@@ -53,7 +42,7 @@ def port():
 
 
 def over_tcp(port):
-    return lambda rank: rendezvous.meet(rank, "127.0.0.1", port, one_machine=False)
+    return lambda rank: rendezvous.meet(rank, rendezvous.Venue("127.0.0.1", [port]))
 
 
 def over_store(shared):

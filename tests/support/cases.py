@@ -47,9 +47,12 @@ class Case(NamedTuple):
     seed: int = 0
 
 
-def forms(collective):
+def forms(collective, *, two_level=False):
     """Each algorithm with each value of `Case.uneven` that it serves; None is plait's choice."""
-    for name in [None, *plait.algorithms.names(collective)]:
+    names = [None, *plait.algorithms.names(collective)]
+    if two_level:
+        names = set(plait.algorithms.names(collective, by_host=True)) - {"multicast"}
+    for name in sorted(names) if two_level else names:
         yield name, False
         if collective in WITH_COUNTS and (
             name is None or plait.algorithms.find(collective, name).uneven

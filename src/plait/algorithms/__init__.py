@@ -7,11 +7,13 @@ from plait.algorithms import (
     dissemination,
     doubling,
     halving,
+    multicast,
     ring,
     samples,
     tree,
 )
 from plait.algorithms.algorithm import Algorithm
+from plait.algorithms.two_level import TwoLevel
 from plait.errors import UsageError
 from plait.schedule.collectives import collective_named
 
@@ -69,18 +71,32 @@ _BUILT_IN = (
     Algorithm("barrier", "direct", direct.barrier),
     Algorithm("barrier", "dissemination", dissemination.barrier),
 )
+_FLAT = {(each.collective, each.name): each for each in _BUILT_IN}
+_BY_HOST = (
+    TwoLevel("two_level", _FLAT["allreduce", "ring"], on_rails=True),
+    TwoLevel("two_level_tree", _FLAT["allreduce", "tree"]),
+    TwoLevel("two_level", _FLAT["reduce", "chain"]),
+    TwoLevel("two_level_tree", _FLAT["reduce", "tree"]),
+    TwoLevel("two_level", _FLAT["broadcast", "chain"]),
+    TwoLevel("two_level_tree", _FLAT["broadcast", "tree"]),
+    Algorithm("broadcast", "multicast", multicast.broadcast, sample=multicast.sample, by_host=True),
+    TwoLevel("two_level", _FLAT["allgather", "ring"], on_rails=True),
+    Algorithm("allgather", "multicast", multicast.allgather, sample=multicast.sample, by_host=True),
+    TwoLevel("two_level", _FLAT["reduce_scatter", "ring"], on_rails=True),
+)
 
 
-def names(collective: str) -> tuple[str, ...]:
-    """The names of a collective's built-in algorithms."""
+def names(collective: str, *, by_host: bool = False) -> tuple[str, ...]:
+    """The names of a collective's flat built-ins, or of those that depend on the hosts."""
     collective_named(collective)
-    return tuple(each.name for each in _BUILT_IN if each.collective == collective)
+    family = _BY_HOST if by_host else _BUILT_IN
+    return tuple(each.name for each in family if each.collective == collective)
 
 
 def find(collective: str, name: str) -> Algorithm:
     """A built-in algorithm. Raises `UsageError`, with the valid names, if there is none."""
-    for algorithm in _BUILT_IN:
+    for algorithm in (*_BUILT_IN, *_BY_HOST):
         if (algorithm.collective, algorithm.name) == (collective, name):
             return algorithm
-    valid = ", ".join(names(collective))
+    valid = ", ".join(names(collective) + names(collective, by_host=True))
     raise UsageError(f"{collective} has no algorithm {name!r}; choose from {valid}")

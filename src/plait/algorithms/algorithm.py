@@ -17,7 +17,7 @@ class Algorithm:
     The tests hold each declaration to the proofs. ``all_to_all`` says that data flows from every
     rank to every other although the collective does not require it, and ``relays_counts`` that
     ranks pass on blocks whose counts they are not given. ``sample`` picks the ranks that stand for
-    a large group when it is priced.
+    a large group when it is priced. ``by_host`` says that programs depend on which ranks share one.
     """
 
     def __init__(
@@ -31,6 +31,7 @@ class Algorithm:
         all_to_all: bool = False,
         relays_counts: bool = False,
         sample: samples.Sampler = samples.shifted,
+        by_host: bool = False,
     ) -> None:
         definition = collective_named(collective)
         self.collective = collective
@@ -38,7 +39,8 @@ class Algorithm:
         self.uneven = definition.has_counts and not relays_counts
         self.rounds_once = rounds_once or not definition.reduces
         self.writes_once = not definition.reduces
-        self.sample = sample
+        self.by_host = by_host
+        self._sample = sample
         self._definition = definition
         self._write = write
         self._width = width
@@ -47,18 +49,33 @@ class Algorithm:
     def __repr__(self) -> str:
         return f"<Algorithm {self.name!r} for {self.collective}>"
 
-    def program(self, rank: int, size: int, root: int = 0, *, bare: bool = False) -> Program:
-        """One rank's program, with the agreement lane if it needs one and is not to be `bare`."""
-        builder = Builder(self.collective, rank, size, root)
+    def program(
+        self,
+        rank: int,
+        size: int,
+        root: int = 0,
+        *,
+        hosts: tuple[int, ...] = (),
+        bare: bool = False,
+    ) -> Program:
+        """One rank's program, with the agreement lane if it needs one and is not to be `bare`.
+
+        `hosts` numbers each rank's host as a `Topology` does. By default each rank has its own.
+        """
+        hosts = hosts or (tuple(range(size)) if self.by_host else ())
+        builder = Builder(self.collective, rank, size, root, hosts)
         self._write(builder)
         program = builder.program()
         return with_agreement(program) if self.needs_agreement and not bare else program
 
-    def schedule(self, size: int, root: int = 0) -> Schedule:
+    def schedule(self, size: int, root: int = 0, *, hosts: tuple[int, ...] = ()) -> Schedule:
         """Every rank's `program`."""
         self._definition.check_group(size, root)
-        programs = (self.program(rank, size, root) for rank in range(size))
+        programs = (self.program(rank, size, root, hosts=hosts) for rank in range(size))
         return Schedule(self.name, self.collective, programs, root)
+
+    def sampled(self, hosts: tuple[int, ...]) -> samples.Sample:
+        return self._sample(hosts)
 
     def width(self, size: int) -> int:
         """The most chunks in any step of any rank, and at least 1."""

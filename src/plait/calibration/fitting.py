@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.cost.candidates import candidates, named
+from plait.cost.candidates import named
 from plait.cost.model import Profile
 from plait.topology import Topology
 
@@ -23,7 +23,7 @@ class Timing(NamedTuple):
     seconds: float
 
     def error_on(self, topology: Topology) -> float:
-        profile = Profile(named(self.algorithm, candidates(self.collective, topology)), topology)
+        profile = Profile(named(self.algorithm, self.collective, topology), topology)
         predicted = profile.parts(np.array([self.nbytes / profile.blocks])).sum()
         return math.log(predicted / self.seconds)
 

@@ -10,9 +10,9 @@ from plait import _engine
 from plait.calls import options, programs
 from plait.calls.blocks import Blocks
 from plait.calls.operands import Operand, engine_dtype
-from plait.cost import choice
-from plait.cost.candidates import BuiltIn, Candidate, candidates, named
-from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES
+from plait.cost.candidates import BuiltIn, Candidate, multicasts, named
+from plait.cost.choice import Choice, choose
+from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Shape
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES
@@ -35,7 +35,7 @@ class Dispatcher:
         self.shape = place.shape
         self.topology = topology
         self.schedules = schedules
-        self._candidates: dict[tuple[str, int], list[Candidate]] = {}
+        self._candidates: dict[tuple[str, str, int], Candidate] = {}
         self._context = context
         self._place = place
         self._routes: dict[
@@ -121,9 +121,22 @@ class Dispatcher:
         return runnable
 
     def _named(self, name: str, algorithm: str, root: int) -> Candidate:
-        if (name, root) not in self._candidates:
-            self._candidates[name, root] = candidates(name, self.topology, root, self.schedules)
-        return named(algorithm, self._candidates[name, root])
+        if (key := (name, algorithm, root)) not in self._candidates:
+            self._candidates[key] = named(
+                algorithm, name, self.topology, root, self.schedules, self.shape.multicast
+            )
+        return self._candidates[key]
+
+    def _choose(self, name: str, half: bool, root: int, block_bytes: int, shape: Shape) -> Choice:
+        return choose(
+            name,
+            self.topology,
+            block_bytes,
+            shape=shape,
+            half=half,
+            root=root,
+            schedules=self.schedules,
+        )
 
     def _routed(
         self, name: str, half: bool, root: int, algorithm: str | None, block_bytes: int
@@ -132,23 +145,19 @@ class Dispatcher:
         for least, most, runnable in self._routes.get((name, half, root, algorithm), ()):
             if least <= block_bytes <= most:
                 return runnable
+        bulk, fallback = block_bytes >= BULK_FROM_BYTES, None
         if algorithm is None:
-            candidate, least, most = choice.choose(
-                name,
-                self.topology,
-                block_bytes,
-                shape=self.shape,
-                half=half,
-                root=root,
-                schedules=self.schedules,
-            )
+            candidate, least, most = self._choose(name, half, root, block_bytes, self.shape)
         else:
             candidate, least, most = self._named(name, algorithm, root), 0, ANY_SIZE
-        bulk = block_bytes >= BULK_FROM_BYTES
+        if algorithm is None and multicasts(candidate):
+            other = self._choose(name, half, root, block_bytes, self.shape._replace(multicast=None))
+            least, most = max(least, other.least), min(most, other.most)
+            fallback = programs.runnable(other.candidate, name, root, self._place, bulk)
         least, most = (
             (max(least, BULK_FROM_BYTES), most) if bulk else (least, min(most, BULK_FROM_BYTES - 1))
         )
-        runnable = programs.runnable(candidate, name, root, self._place, bulk)
+        runnable = programs.runnable(candidate, name, root, self._place, bulk, fallback)
         self._routes.setdefault((name, half, root, algorithm), []).append((least, most, runnable))
         # The engine would run it in place without asking whether it can.
         if runnable.in_place or COLLECTIVES[name].per_rank:

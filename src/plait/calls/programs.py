@@ -5,8 +5,9 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from plait import _engine, logs
-from plait.cost.candidates import BuiltIn, Candidate
-from plait.cost.tuning import ANY_SIZE, Shape, tune
+from plait.algorithms import multicast
+from plait.cost.candidates import BuiltIn, Candidate, multicasts
+from plait.cost.tuning import ANY_SIZE, Shape, tune, tune_multicast
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.steps import Buffer
@@ -29,12 +30,20 @@ class Runnable(NamedTuple):
 
 
 def runnable(
-    candidate: Candidate, collective: str, root: int, place: Place, bulk: bool
+    candidate: Candidate,
+    collective: str,
+    root: int,
+    place: Place,
+    bulk: bool,
+    fallback: Runnable | None = None,
 ) -> Runnable:
+    """Should the group give multicast up, `fallback` runs, or else the same steps over TCP."""
     if (candidate.collective, candidate.size) != (collective, place.shape.size):
         raise UsageError(f"{candidate!r} cannot run {collective} on {place.shape.size} ranks")
     if candidate.root != root:
         raise UsageError(f"{candidate!r} has root {candidate.root}, but the call has root {root}")
+    if isinstance(candidate, BuiltIn) and multicasts(candidate):
+        return _multicast(candidate, place, bulk, fallback)
     if isinstance(candidate, BuiltIn):
         return _built_in(candidate, place, bulk)
     known = _lowered.setdefault(candidate, {})
@@ -55,6 +64,21 @@ def _built_in(candidate: BuiltIn, place: Place, bulk: bool) -> Runnable:
     # The ranks agreed on the topology, and so on a laid ring's order.
     program = _lower(candidate, 0, place, bulk)
     return Runnable(program, candidate.name, True, candidate.algorithm.uneven, True)
+
+
+@lru_cache(maxsize=256)
+def _multicast(candidate: BuiltIn, place: Place, bulk: bool, fallback: Runnable | None) -> Runnable:
+    if (terms := place.shape.multicast) is None:
+        raise UsageError("the algorithm 'multicast' needs PLAIT_MULTICAST=auto or require")
+    over_tcp = _built_in(candidate._replace(hosts=terms.hosts), place, bulk)
+    if not terms.window:
+        return over_tcp
+    _, window = tune_multicast(candidate.collective, place.shape)
+    # The call is prepared for the program that was chosen, so the fallback must take all it takes.
+    if not (fallback and fallback.is_built_in and fallback.uneven >= over_tcp.uneven):
+        fallback = over_tcp
+    program = over_tcp.program.with_multicast(multicast.CHANNEL, window, fallback.program)
+    return over_tcp._replace(program=program)
 
 
 def _lower(candidate: Candidate, digest: int, place: Place, bulk: bool) -> _engine.Program:

@@ -11,6 +11,7 @@ from plait.bench import plot, trials
 from plait.bench.plan import parse_bytes
 from plait.cli.options import Bytes, Json, Picture, Ranks, TopologyName, print_json
 from plait.cost.model import PARTS
+from plait.cost.tuning import Shape
 from plait.errors import UsageError
 from plait.formats import load_schedules, load_topology
 from plait.group import Group
@@ -31,17 +32,21 @@ class _Question(NamedTuple):
     files: list[str]
     sizes: list[int]
 
-    def answer(self, topology: Topology, schedules: tuple[Schedule, ...]) -> cost.Explanation:
+    def answer(
+        self, topology: Topology, schedules: tuple[Schedule, ...], shape: Shape
+    ) -> cost.Explanation:
         call = self.op, topology.size, self.root
         stems = {Path(file).stem for file in self.files}
         # Those of PLAIT_SCHEDULES may be for other calls, but one named here must fit.
         fitting = [
             s for s in schedules if s.name in stems or (s.collective, s.size, s.root) == call
         ]
-        return cost.explain(self.op, self.nbytes, topology, schedules=fitting, root=self.root)
+        return cost.explain(
+            self.op, self.nbytes, topology, schedules=fitting, root=self.root, shape=shape
+        )
 
     def measure(self, group: Group) -> tuple[cost.Explanation, Times]:
-        explanation = self.answer(group.topology, group._calls.schedules)
+        explanation = self.answer(group.topology, group._calls.schedules, group._calls.shape)
         names = [entry.name for entry in explanation.candidates]
         times = {n: trials.measure(group, self.op, n, names, root=self.root) for n in self.sizes}
         return explanation, {n: dict(zip(names, each, strict=True)) for n, each in times.items()}
@@ -80,7 +85,8 @@ def explain(
     times: Times = {}
     if not measure:
         here = Topology([0] * ranks, name="this machine", cores=len(os.sched_getaffinity(0)))
-        explanation = question.answer(known or here, load_schedules(paths))
+        shape = Shape.of(known or here, multicast=given.multicast != "off")
+        explanation = question.answer(known or here, load_schedules(paths), shape)
     elif under_launcher():
         with init(topology=given.topology, schedules=paths) as group:
             explanation, times = question.measure(group)

@@ -8,7 +8,7 @@ import typer
 from plait.bench import plot
 from plait.bench.plan import names_a_file, parse_bytes
 from plait.cli.options import Bytes, Json, Picture, Ranks, TopologyName, print_json
-from plait.cost.candidates import BuiltIn, candidates, named
+from plait.cost.candidates import BuiltIn, named
 from plait.cost.model import Profile
 from plait.errors import UsageError
 from plait.formats import files, load_schedule, load_topology, topology_file
@@ -72,7 +72,7 @@ def _show_topology(topology: Topology, picture: Path | None, as_json: bool) -> N
 def _built_in(name: str, op: str, topology: Topology) -> Schedule:
     if topology.size > _MAX_RANKS:
         raise UsageError(f"a built-in is shown for at most {_MAX_RANKS} ranks")
-    found = named(name, candidates(op, topology))
+    found = named(name, op, topology)
     assert isinstance(found, BuiltIn)
     return found.schedule()
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from plait import algorithms
-from plait.algorithms import Algorithm
+from plait.algorithms import Algorithm, two_level
 from plait.cost import rings
+from plait.cost.tuning import Multicast
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.agreement import with_agreement
@@ -16,7 +17,7 @@ from plait.topology import Topology
 _LAID = {"allreduce": "ring", "allgather": "ring", "reduce_scatter": "ring"} | dict.fromkeys(
     ("broadcast", "reduce"), "chain"
 )
-_TALK_TO_ALL = ("direct", "direct2", "apart")
+_TALK_TO_ALL = ("direct", "direct2", "apart", "multicast")
 _PERSONAL = ("alltoall", "gather", "scatter")  # each pair of ranks may have data of its own
 _MAX_PEERS = 64
 
@@ -28,6 +29,7 @@ class BuiltIn(NamedTuple):
     size: int
     root: int
     order: tuple[int, ...] | None = None
+    hosts: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
@@ -43,7 +45,7 @@ class BuiltIn(NamedTuple):
 
     def runnable(self, rank: int) -> Program:
         if self.order is None:
-            return self.algorithm.program(rank, self.size, self.root)
+            return self.algorithm.program(rank, self.size, self.root, hosts=self.hosts)
         place, root = self.order.index(rank), self.order.index(self.root)
         bare = self.algorithm.program(place, self.size, root, bare=True)
         program = rings.relabelled(bare, self.order)
@@ -58,7 +60,11 @@ Candidate = BuiltIn | Schedule
 
 
 def candidates(
-    collective: str, topology: Topology, root: int = 0, schedules: Iterable[Schedule] = ()
+    collective: str,
+    topology: Topology,
+    root: int = 0,
+    schedules: Iterable[Schedule] = (),
+    multicast: Multicast | None = None,
 ) -> list[Candidate]:
     """In the order in which ties are settled. Of `schedules`, those that fit the call are taken."""
     size = topology.size
@@ -68,17 +74,52 @@ def candidates(
     ]
     if collective in _LAID and size > 2 and (order := rings.fast_order(topology)):
         found.append(BuiltIn(algorithms.find(collective, _LAID[collective]), size, root, order))
+    has_two_levels = 1 < topology.host_count < size and two_level.fits(topology.hosts)
+    can_multicast = multicast is not None and multicast.window > 0
+    for candidate in _by_host(collective, topology, root, multicast):
+        if can_multicast if candidate.name == "multicast" else has_two_levels:
+            found.append(candidate)
     return found + [
         s for s in schedules if (s.collective, s.size, s.root) == (collective, size, root)
     ]
 
 
-def named(name: str, among: list[Candidate]) -> Candidate:
+def _by_host(
+    collective: str, topology: Topology, root: int, multicast: Multicast | None
+) -> list[BuiltIn]:
+    return [
+        BuiltIn(
+            algorithms.find(collective, name),
+            topology.size,
+            root,
+            hosts=multicast.hosts if multicast and name == "multicast" else topology.hosts,
+        )
+        for name in algorithms.names(collective, by_host=True)
+    ]
+
+
+def named(
+    name: str,
+    collective: str,
+    topology: Topology,
+    root: int = 0,
+    schedules: Iterable[Schedule] = (),
+    multicast: Multicast | None = None,
+) -> Candidate:
+    """A candidate, or a built-in that is none because it could gain nothing here."""
+    among = [
+        *candidates(collective, topology, root, schedules),
+        *_by_host(collective, topology, root, multicast),
+    ]
     for candidate in among:
         if candidate.name == name:
             return candidate
-    valid = ", ".join(candidate.name for candidate in among)
-    raise UsageError(f"{among[0].collective} has no algorithm {name!r}; choose from {valid}")
+    valid = ", ".join(dict.fromkeys(candidate.name for candidate in among))
+    raise UsageError(f"{collective} has no algorithm {name!r}; choose from {valid}")
+
+
+def multicasts(candidate: Candidate) -> bool:
+    return isinstance(candidate, BuiltIn) and candidate.name == "multicast"
 
 
 def objection(candidate: Candidate, *, must_round_once: bool) -> str:
@@ -88,7 +129,9 @@ def objection(candidate: Candidate, *, must_round_once: bool) -> str:
         return "its ranks may get different bits, so it runs only when it is named"
     if must_round_once and collective_named(candidate.collective).reduces:
         return "" if facts.rounds_once else "it would round half precision more than once"
-    talks_to_all = isinstance(candidate, BuiltIn) and candidate.name in _TALK_TO_ALL
-    if talks_to_all and candidate.size > _MAX_PEERS and candidate.collective not in _PERSONAL:
-        return f"a rank would need connections and buffers for {candidate.size - 1} peers"
+    if isinstance(candidate, BuiltIn) and candidate.name in _TALK_TO_ALL:
+        to_leaders = multicasts(candidate) and candidate.collective == "broadcast"
+        ends = max(candidate.hosts) + 1 if to_leaders else candidate.size
+        if ends > _MAX_PEERS and candidate.collective not in _PERSONAL:
+            return f"a rank would need connections and buffers for {ends - 1} peers"
     return ""

@@ -41,7 +41,8 @@ def choose(
     least = 0
     for most, index in _table(collective, topology, shape, must_round_once, priced_root, fitting):
         if block_bytes <= most:
-            return Choice(candidates(collective, topology, root, fitting)[index], least, most)
+            every = candidates(collective, topology, root, fitting, shape.multicast)
+            return Choice(every[index], least, most)
         least = most + 1
     raise AssertionError("every table ends with ANY_SIZE")
 
@@ -58,7 +59,7 @@ def _table(
     """The number of the candidate for blocks of up to each number of bytes."""
     if topology.size == 1:
         return [(ANY_SIZE, 0)]
-    every = candidates(collective, topology, root, schedules)
+    every = candidates(collective, topology, root, schedules, shape.multicast)
     times = np.full((len(every), len(_BLOCK_BYTES)), np.inf)
     for index, candidate in enumerate(every):
         if not objection(candidate, must_round_once=must_round_once):

@@ -57,17 +57,19 @@ def explain(
     schedules: Iterable[Schedule] = (),
     root: int = 0,
     half: bool = False,
+    multicast: bool = False,
     shape: Shape | None = None,
 ) -> Explanation:
     """Price the built-ins and `schedules` for a whole vector of `nbytes`.
 
     `half` says that the elements are float16 or bfloat16, which on one host must round once.
+    `multicast` says that the network carries it.
     """
     definition, schedules = collective_named(collective), tuple(schedules)
     definition.check_group(topology.size, root)
     nbytes, root = check_size(nbytes) * (collective != "barrier"), root * definition.rooted
-    shape = shape or Shape.of(topology)
-    every = candidates(collective, topology, root, schedules)
+    shape = shape or Shape.of(topology, multicast=multicast)
+    every = candidates(collective, topology, root, schedules, shape.multicast)
     for schedule in schedules:
         if schedule not in every:
             call = (

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -45,14 +46,21 @@ class Phase(NamedTuple):
     stages: list[Stage]
     wires: dict[Wire, Load]
     cores: dict[Work, str]
-    """The whole work of each kind of core, and one that has it."""
+    """The work of each kind of core for a slice, and one that has it."""
 
 
 def phases_of(
-    programs: Sequence[Program], topology: Topology, in_place: bool, sample: Sample | None = None
+    programs: Sequence[Program],
+    topology: Topology,
+    in_place: bool,
+    multicasts: bool,
+    sample: Sample | None = None,
 ) -> list[Phase]:
-    """`programs` are those of all ranks, or of `sample` on a regular topology."""
-    ledger = _Ledger(topology, in_place, sample)
+    """`programs` are those of all ranks, or of `sample` on a regular topology.
+
+    With `multicasts`, data for other hosts leaves its sender once.
+    """
+    ledger = _Ledger(topology, in_place, multicasts, sample)
     ahead = sample is not None and sample.others_are_ahead
     return [
         ledger.phase(rounds_of(programs, phase, others_are_ahead=ahead))
@@ -84,19 +92,23 @@ def _on_cycles(rounds: Iterable[Round], given_all: bool) -> set[int]:
 
 
 class _Ledger:
-    def __init__(self, topology: Topology, in_place: bool, sample: Sample | None) -> None:
+    def __init__(
+        self, topology: Topology, in_place: bool, multicasts: bool, sample: Sample | None
+    ) -> None:
         self._topology = topology
         self._in_place = in_place
+        self._multicasts = multicasts
         self._sample = sample
         self._senders: dict[Wire, set[int]] = defaultdict(set)
         self._host_sizes = Counter(topology.hosts)
         self._machine_sizes = Counter(topology.machines)
+        self._is_crowded = any(map(operator.gt, self._machine_sizes.values(), topology.cores))
 
     def phase(self, rounds: dict[int, Round]) -> Phase:
         stretch = self._sample.stretch if self._sample else 1
         cyclic = _on_cycles(list(rounds.values()), self._sample is None)
         stages, wires = [], dict[Wire, Load]()
-        by_rank: dict[int, Work] = defaultdict(Work)
+        by_rank: dict[int, Work] = defaultdict(lambda: NONE)
         for number, each in rounds.items():
             stage, works = self._stage(each, cyclic)
             for wire, (messages, chunks) in stage.wires.items():
@@ -123,19 +135,35 @@ class _Ledger:
 
     def _stage(self, each: Round, cyclic: set[int]) -> tuple[Stage, dict[int, Work]]:
         wires: dict[Wire, Load] = {}
-        sending: dict[int, Work] = defaultdict(Work)
-        receiving: dict[int, Work] = defaultdict(Work)
+        sending: dict[int, Work] = defaultdict(lambda: NONE)
+        receiving: dict[int, Work] = defaultdict(lambda: NONE)
+        sliced: dict[int, Work] = defaultdict(lambda: NONE)  # signals go with the first slice only
         latencies = [0.0]
         for act in each.sending:
             by_shm = self._by_shm(act.rank, act.targets)
-            sending[act.rank] = sending[act.rank].plus(work.of_sending(act, by_shm, self._in_place))
+            own = work.of_sending(act, by_shm, self._in_place)
+            carried = [0.0]
             if act.targets and self._sample:
-                latencies.append(self._carry_sampled(wires, act, act.targets, outward=True))
+                carried = [self._carry_sampled(wires, act, act.targets, outward=True)]
             elif act.targets:
-                latencies += [self._carry(wires, act, target) for target in act.targets]
+                carried = [self._carry(wires, act, target) for target in act.targets]
+            if listeners := self._multicast_with(act, len(act.targets) - by_shm):
+                own = work.in_datagrams(own, act, listeners, sends=True)
+                carried.append(2 * max(carried))  # the sender waits for credit
+                spared = len(self._remote(act.rank, act.targets)[1:])
+                _add(wires, self._card(act.rank, outward=True), spared, -spared * act.chunks)
+            sending[act.rank] = sending[act.rank].plus(own)
+            if act.chunks:
+                sliced[act.rank] = sliced[act.rank].plus(own)
+            latencies += carried * bool(act.targets)
         for act in each.receiving:
-            own = work.of_receiving(act, self._by_shm(act.rank, act.sources), self._in_place)
+            by_shm = self._by_shm(act.rank, act.sources)
+            own = work.of_receiving(act, by_shm, self._in_place)
+            if roots := self._multicast_with(act, len(act.sources) - by_shm):
+                own = work.in_datagrams(own, act, roots, sends=False)
             receiving[act.rank] = receiving[act.rank].plus(own)
+            if act.chunks:
+                sliced[act.rank] = sliced[act.rank].plus(own)
         for act, sources in each.arrivals:
             latencies.append(self._carry_sampled(wires, act, sources, outward=False))
 
@@ -151,26 +179,35 @@ class _Ledger:
         machines = self._by_machine(by_rank, 1).values()
         bus = max([0.0, *((total.read + total.written) / 2 for total in machines)])
         recurs = any(act.rank in cyclic for act in each.sending if act.chunks)
-        return Stage(each.times, max(latencies), wires, busiest, bus, recurs), by_rank
+        return Stage(each.times, max(latencies), wires, busiest, bus, recurs), sliced
+
+    def _multicast_with(self, act: Act, peers_without_shm: int) -> int:
+        return peers_without_shm if self._multicasts and act.chunks else 0
+
+    def _remote(self, rank: int, peers: Sequence[int]) -> list[int]:
+        hosts = self._topology.hosts
+        return [peer for peer in peers if hosts[peer] != hosts[rank]]
 
     def _by_machine(self, by_rank: dict[int, Work], stretch: float) -> dict[int, Work]:
         machines, sample = self._topology.machines, self._sample
-        totals: dict[int, Work] = defaultdict(Work)
+        totals: dict[int, Work] = defaultdict(lambda: NONE)
         for rank, own in by_rank.items():
             totals[machines[rank]] = totals[machines[rank]].plus(own)
         if sample is None or (sample.stretch > 1 and stretch == 1):
             return totals
         # The ranks that are not sampled do what the least busy of the sampled ones does.
-        for machine, sampled in Counter(machines[rank] for rank in sample.ranks).items():
+        for machine, total in totals.items():
             works = [by_rank.get(rank, NONE) for rank in sample.ranks if machines[rank] == machine]
-            usual = works[len(works) // 2] if stretch > 1 else min(works, key=sum)
-            rest = usual.times(self._machine_sizes[machine] - sampled)
-            totals[machine] = totals[machine].plus(rest)
+            if others := self._machine_sizes[machine] - len(works):
+                usual = works[len(works) // 2] if stretch > 1 else min(works, key=sum)
+                totals[machine] = total.plus(usual.times(others))
         return totals
 
     def _crowded(self, by_rank: dict[int, Work], stretch: float) -> dict[int, Work]:
         """The work of a core, on each machine that has more ranks than cores."""
         cores = self._topology.cores
+        if not self._is_crowded:
+            return {}
         return {
             machine: total.times(1 / cores[machine])
             for machine, total in self._by_machine(by_rank, stretch).items()
@@ -222,7 +259,7 @@ class _Ledger:
             if hosts[count - 1] != 0:  # the ranks of a host are not neighbours
                 return [count] * len(peers)
             return [min(count, (peer - rank) % size, (rank - peer) % size) for peer in peers]
-        count = 1 if mates == "idle" else count
+        count = 1 if mates == "idle" else min(count, self._sample.most_alike)
         return [count * (hosts[peer] != host) for peer in peers]
 
     def _carry_sampled(

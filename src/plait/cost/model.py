@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from plait.cost import loads
-from plait.cost.candidates import BuiltIn, Candidate
+from plait.cost.candidates import BuiltIn, Candidate, multicasts
 from plait.cost.loads import Load, Phase, Stage, Wire
 from plait.cost.rates import Vector, blocks_held, seconds_a_byte
 from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Shape, tune
@@ -57,13 +57,16 @@ class Profile:
         is_small = size <= _ALL_RANKS_UP_TO[topology.is_regular]
         if all_ranks or is_small or not isinstance(candidate, BuiltIn):
             programs = [candidate.runnable(rank) for rank in range(size)]
-            self.phases = loads.phases_of(programs, topology, in_place)
+            self.phases = loads.phases_of(programs, topology, in_place, multicasts(candidate))
         else:
             even = (topology.restricted(candidate.order) if candidate.order else topology).evened()
-            sample = candidate.algorithm.sample(size, even.hosts.count(0))
+            sample = candidate.algorithm.sampled(even.hosts)
             bare = sample.stretch > 1  # the agreement is over long before such a chain
-            programs = [candidate.algorithm.program(rank, size, bare=bare) for rank in sample.ranks]
-            self.phases = loads.phases_of(programs, even, in_place, sample)
+            programs = [
+                candidate.algorithm.program(rank, size, hosts=even.hosts, bare=bare)
+                for rank in sample.ranks
+            ]
+            self.phases = loads.phases_of(programs, even, in_place, multicasts(candidate), sample)
         self.chunks = programs[0].chunks
         """In a block."""
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.cost.bounds import Bound, lower_bound
-from plait.cost.candidates import Candidate, candidates, named
+from plait.cost.candidates import Candidate, named
 from plait.cost.model import Profile
 from plait.errors import UsageError
 from plait.schedule import Schedule
@@ -71,7 +71,7 @@ def price(
         raise UsageError(f"{schedule!r} names an algorithm, so say of which collective=")
     else:
         collective_named(collective).check_group(topology.size, root)
-        candidate = named(schedule, candidates(collective, topology, root))
+        candidate = named(schedule, collective, topology, root)
     profile = Profile(candidate, topology)
     bound = lower_bound(candidate.collective, topology, check_size(nbytes), candidate.root)
     return price_of(profile, nbytes, bound, strided=strided, fresh=fresh)

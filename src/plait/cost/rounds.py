@@ -72,8 +72,9 @@ def _entries(program: Program, lane: Lane, *, abridge: bool, alone: bool) -> Ite
             continue
         peers = [p for s in item.steps for p in (*s.sources, *s.to) if isinstance(p, Peer)]
         moves = any(peer.move for peer in peers)
-        if abridge and len(item.steps) == len(peers) == 1 and moves:
-            yield _fan(program, item, peers[0])
+        if abridge and len(item.steps) == len(peers) and _is_one_way(item):
+            for step, peer in zip(item.steps, peers, strict=True):
+                yield _fan(program, step, item.times, peer)
         elif abridge and len(item.steps) == 1 and not peers:
             entry = _entry(program, item.steps[0], 0)
             yield entry._replace(act=entry.act._replace(steps=item.times))
@@ -94,12 +95,17 @@ def _entry(program: Program, step: Step, turn: int) -> _Entry:
     return _Entry(act, [p.channel for p in peers], [p.channel for p in step.to], step.after, 1)
 
 
-def _fan(program: Program, repeat: Repeat, peer: Peer) -> _Entry:
-    """A send or a receive that is repeated with one peer after another."""
-    ranks = [(peer.rank + turn * peer.move) % program.size for turn in range(repeat.times)]
-    channels = [peer.channel] * repeat.times
-    entry = _entry(program, repeat.steps[0], 0)
-    act = entry.act._replace(steps=repeat.times)
+def _is_one_way(repeat: Repeat) -> bool:
+    """Whether its steps all send or all receive, so that none waits for what another began."""
+    return len({bool(step.to) for step in repeat.steps}) == 1
+
+
+def _fan(program: Program, step: Step, times: int, peer: Peer) -> _Entry:
+    """A send or a receive that is repeated, with one peer or with one after another."""
+    ranks = [(peer.rank + turn * peer.move) % program.size for turn in range(times)]
+    channels = [peer.channel] * times
+    entry = _entry(program, step, 0)
+    act = entry.act._replace(steps=times)
     if act.targets:
         return entry._replace(act=act._replace(targets=ranks), target_channels=channels)
     return entry._replace(act=act._replace(sources=ranks), source_channels=channels)

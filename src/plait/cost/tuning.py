@@ -6,6 +6,8 @@ Slices must be equal on all ranks, so they follow from the group and the call al
 import sys
 from typing import NamedTuple
 
+from plait.algorithms.multicast import ROOTS_AT_ONCE
+from plait.algorithms.placement import members_of
 from plait.topology import Topology
 
 KiB = 1 << 10
@@ -16,7 +18,18 @@ BULK_FROM_BYTES = 4 * MiB
 """A call with blocks this long is bound by memory, and is tuned apart."""
 
 _POOL_BYTES = 2 * MiB  # as in native/transport/shm_layout.hpp
+_MAX_WRITE_BYTES = 64_000
+_QUEUE_BYTES = 448 * KiB  # what a switch's queue for one port is assumed to hold
+_MANY_STREAMS = ("direct", "direct2", "apart", "two_level")
 _ONE_WAY = ("broadcast", "gather", "scatter")
+
+
+class Multicast(NamedTuple):
+    hosts: tuple[int, ...]
+    """A number for each rank. The first rank with each number listens."""
+    window: int = 1024
+    """The datagrams that the smallest receive buffer holds; none if multicast is not to be had."""
+    payload_bytes: int = 1448
 
 
 class Shape(NamedTuple):
@@ -28,11 +41,24 @@ class Shape(NamedTuple):
     peer_memory: bool = True
     intel: bool = False
     """Whether the group is on one host, and that has an Intel processor."""
+    per_host: int = 1
+    """The most ranks that share memory."""
+    multicast: Multicast | None = None
 
     @classmethod
-    def of(cls, topology: Topology) -> "Shape":
+    def of(cls, topology: Topology, *, multicast: bool = False) -> "Shape":
         one_host = topology.host_count == 1
-        return cls(topology.size, one_host and topology.shared_memory, one_host)
+        return cls(
+            topology.size,
+            one_host and topology.shared_memory,
+            one_host,
+            per_host=most_per_host(topology),
+            multicast=Multicast(topology.hosts) if multicast and not one_host else None,
+        )
+
+
+def most_per_host(topology: Topology) -> int:
+    return max(map(len, members_of(topology.hosts))) if topology.shared_memory else 1
 
 
 class Tuning(NamedTuple):
@@ -50,6 +76,8 @@ def tune(collective: str, algorithm: str, shape: Shape, width: int, *, bulk: boo
     elif (collective, algorithm) == ("allgather", "direct") and not shape.intel:
         # Its input is short, and leaves the cache room for more output.
         cold_from_bytes = 32 * MiB
+    if algorithm == "multicast":
+        return Tuning(tune_multicast(collective, shape)[0], ANY_SIZE, cold_from_bytes, False)
     lend_from_bytes, lends_to_idle = ANY_SIZE, False
     message_bytes = 256 * KiB
     reads_in_place = algorithm == "apart" or (collective == "alltoall" and bulk)
@@ -67,5 +95,27 @@ def tune(collective: str, algorithm: str, shape: Shape, width: int, *, bulk: boo
             lend_from_bytes, lends_to_idle = 16 * KiB, True
     elif shape.size == 2:  # no pipeline has to fill, and each frame costs system calls
         message_bytes = MiB
+    elif algorithm in _MANY_STREAMS and not shape.one_machine:
+        # Streams that meet at one card should fit its queue. Rails take half of that, so that the
+        # wire is not idle for long while a host works on a slice.
+        streams = 2 * shape.per_host if algorithm == "two_level" else shape.size - 1
+        message_bytes = min(message_bytes, max(_QUEUE_BYTES // streams, 64 * KiB))
+        message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // shape.per_host), 4 * KiB)
     slice_bytes = max(message_bytes // width // 64 * 64, 16)
     return Tuning(slice_bytes, lend_from_bytes, cold_from_bytes, lends_to_idle)
+
+
+def tune_multicast(collective: str, shape: Shape) -> tuple[int, int]:
+    """The length of a slice, and how many may lack credit. The roots share a receiver's window."""
+    terms = shape.multicast if shape.multicast and shape.multicast.window else Multicast(())
+    queue = _QUEUE_BYTES // terms.payload_bytes
+    if collective == "allgather":
+        # A root sends a slice once it has the others' last, so the switch holds one of each.
+        roots = ROOTS_AT_ONCE if shape.size > ROOTS_AT_ONCE else max(shape.size - 1, 1)
+        datagrams = min(terms.window, 2 * queue) // roots
+    else:
+        datagrams = min(terms.window, queue)
+    # A slice is one or two full writes to the socket, and a root may have two or more under way.
+    write = _MAX_WRITE_BYTES // terms.payload_bytes
+    per_slice = 2 * write if datagrams >= 6 * write else max(min(datagrams // 2, write), 1)
+    return per_slice * terms.payload_bytes, max(datagrams // per_slice, 1)

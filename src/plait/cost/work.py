@@ -26,7 +26,9 @@ class Work(NamedTuple):
     """Chunks stored in them."""
 
     def plus(self, other: "Work") -> "Work":
-        return Work(*map(operator.add, self, other))
+        if self is NONE or other is NONE:
+            return other if self is NONE else self
+        return tuple.__new__(Work, map(operator.add, self, other))
 
     def times(self, factor: float) -> "Work":
         return self if factor == 1 else Work(*[count * factor for count in self])
@@ -73,6 +75,19 @@ def of_sending(act: Act, by_shm: int, in_place: bool) -> Work:
         staged=staged,
         streamed=by_tcp * chunks,
         copied=copied,
+    )
+
+
+def in_datagrams(work: Work, act: Act, peers: int, *, sends: bool) -> Work:
+    """`work`, if the act's messages to or from `peers` on other hosts are multicast instead.
+
+    A sender cuts the message and writes it once. A receiver stages it and copies it to its place.
+    Beside each announcement there is credit.
+    """
+    return work._replace(
+        tcp_messages=2 * peers + 1,
+        streamed=act.chunks,
+        copied=work.copied + act.chunks * (1 if sends else 2),
     )
 
 

@@ -105,7 +105,8 @@ def load_schedules(paths: Iterable[files.FilePath]) -> tuple[Schedule, ...]:
         found |= {file.resolve(): load_schedule(file) for file in inside or [path]}
     calls = Counter((s.name, s.collective, s.size, s.root) for s in found.values())
     for (name, collective, _, _), count in calls.items():
-        if count > 1 or name.removeprefix("laid_") in algorithms.names(collective):
+        built_in = algorithms.names(collective) + algorithms.names(collective, by_host=True)
+        if count > 1 or name.removeprefix("laid_") in built_in:
             raise UsageError(f"another {collective} algorithm is named {name!r}; rename the file")
     return tuple(found.values())
 

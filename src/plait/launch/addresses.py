@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import time
 
+from plait import interfaces
 from plait.errors import UsageError
+from plait.interfaces import family, is_loopback
 
 LOOPBACK = "127.0.0.1"
 _DNS_PATIENCE = 20.0  # a cluster may publish a name a little after it starts the process
-_SIOCGIFADDR = 0x8915
-
-
-def family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
+_NOWHERE = "198.51.100.1", "2001:db8::1"  # reserved for examples, so only a default route has them
 
 
 def is_numeric(host: str) -> bool:
@@ -22,10 +21,6 @@ def is_numeric(host: str) -> bool:
     except (OSError, ValueError):
         return False
     return True
-
-
-def is_loopback(address: str) -> bool:
-    return address == "::1" or address.removeprefix("::ffff:").startswith("127.")
 
 
 def resolve(host: str, deadline: float, *, one_machine: bool) -> list[str]:
@@ -57,30 +52,10 @@ def route_to(address: str) -> str:
         raise UsageError(f"no route to the master at {address}: {error.strerror}") from None
 
 
-def of_interface(name: str) -> str:
-    """Return an interface's IPv4 address, or else an IPv6 one that needs no scope."""
-    import fcntl
-
-    names = [known for _, known in socket.if_nameindex()]
-    if name.partition(":")[0] not in names:
-        raise UsageError(f"interface={name!r} does not exist; this host has {', '.join(names)}")
-    try:
-        with socket.socket() as probe:
-            request = name.encode().ljust(40, b"\0")
-            return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24])
-    except OSError:
-        if found := _ipv6_addresses(name):
-            return found[0]
-    raise UsageError(f"interface={name!r} has no address")
-
-
-def _ipv6_addresses(interface: str) -> list[str]:
-    from pathlib import Path
-
-    table = Path("/proc/net/if_inet6")
-    rows = [line.split() for line in table.read_text().splitlines()] if table.exists() else []
-    return [
-        socket.inet_ntop(socket.AF_INET6, bytes.fromhex(row[0]))
-        for row in rows
-        if row[-1] == interface and not row[0].startswith("fe80")
-    ]
+def outward() -> str:
+    """Return the address of the default route, or else of the only interface, or else loopback."""
+    for beyond in _NOWHERE:
+        with contextlib.suppress(UsageError):
+            return route_to(beyond)
+    outside = [each for each in interfaces.addresses() if not is_loopback(each.ip)]
+    return outside[0].ip if len({each.interface for each in outside}) == 1 else LOOPBACK

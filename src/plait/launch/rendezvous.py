@@ -9,11 +9,15 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import selectors
 import socket
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from plait.errors import Error, PeerError, Timeout, UsageError
+from plait.interfaces import family, is_loopback
 from plait.launch import addresses, wire
 from plait.launch.roster import (
     MAX_HELLO_BYTES,
@@ -34,43 +38,69 @@ _ANSWER_SECONDS = 5.0  # to connect, or to be greeted, before trying afresh
 _LONGEST_WAIT = 3600.0  # a timeout may be infinite, which the system calls do not take
 
 
-def meet(applicant: Applicant, host: str, port: int, *, one_machine: bool) -> Table:
+class Venue(NamedTuple):
+    host: str
+    ports: Sequence[int]
+    """Rank 0 takes the first that is free, and the others try them all."""
+    one_machine: bool = False
+    job: str = ""
+    """It tells this job's rank 0 from another's that has taken one of the ports."""
+
+
+def meet(applicant: Applicant, venue: Venue) -> Table:
+    host, ports, one_machine, job = venue
     masters = addresses.resolve(host, applicant.deadline, one_machine=one_machine)
     if applicant.rank != 0:
-        return _attend(applicant, masters, port)
+        return attend(applicant, masters, ports, job)
     # Many systems resolve their own name to loopback, and other hosts resolve it otherwise.
     ambiguous = not (one_machine or host == "localhost" or addresses.is_numeric(host))
-    try:
-        listener, master = _listen(masters, port, distrust_loopback=ambiguous)
-    except OSError as error:
-        # If another rank 0 holds the port, let it tell everybody that there are two.
-        if error.errno == errno.EADDRINUSE:
-            with contextlib.suppress(OSError, EOFError, wire.Malformed):
-                return _visit(applicant, masters[0], port, answer_seconds=1.0)
-        raise UsageError(
-            f"init: rank 0 cannot listen on {host} port {port}: {error.strerror}; "
-            "choose another MASTER_PORT, or pass the store that holds this one as store="
-        ) from None
-    with listener:
-        return _Reception(listener, Roster(applicant, master)).run()
+    for port in ports:
+        try:
+            listener, master = _listen(masters, port, distrust_loopback=ambiguous)
+        except OSError as error:
+            obstacle = error.strerror
+            # If another rank 0 holds the port, let it tell everybody that there are two.
+            if error.errno == errno.EADDRINUSE:
+                with contextlib.suppress(OSError, EOFError, wire.Malformed):
+                    return _visit(applicant, masters[0], port, job, answer_seconds=1.0)
+        else:
+            with listener:
+                return preside(applicant, listener, master, job)
+    raise UsageError(
+        f"init: rank 0 cannot listen on {host} port {', '.join(map(str, ports))}: {obstacle}; "
+        "choose another MASTER_PORT, or pass the store that holds this one as store="
+    )
+
+
+def preside(applicant: Applicant, listener: socket.socket, master: str, job: str = "") -> Table:
+    return _Reception(listener, Roster(applicant, master), job).run()
+
+
+def listen_anywhere(*, one_machine: bool) -> socket.socket:
+    """On a port of the system's choosing."""
+    return _server(addresses.LOOPBACK if one_machine else _every_address(), 0)
+
+
+def _every_address() -> str:
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
 
 
 def _listen(masters: list[str], port: int, *, distrust_loopback: bool) -> tuple[socket.socket, str]:
     for master in masters:
-        if not (distrust_loopback and addresses.is_loopback(master)):
+        if not (distrust_loopback and is_loopback(master)):
             try:
                 return _server(master, port), master
             except OSError as error:
                 if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise
     # The others' address for this host is unknown, or is translated on the way.
-    return _server("::" if socket.has_dualstack_ipv6() else "0.0.0.0", port), masters[0]
+    return _server(_every_address(), port), masters[0]
 
 
 def _server(address: str, port: int) -> socket.socket:
     return socket.create_server(
         (address, port),
-        family=addresses.family(address),
+        family=family(address),
         backlog=socket.SOMAXCONN,
         dualstack_ipv6=address == "::",
     )
@@ -79,7 +109,8 @@ def _server(address: str, port: int) -> socket.socket:
 class _Reception:
     """Rank 0's side. It blocks on no one connection, so a stranger holds up nobody."""
 
-    def __init__(self, listener: socket.socket, roster: Roster) -> None:
+    def __init__(self, listener: socket.socket, roster: Roster, job: str) -> None:
+        self._greeting = _GREETING + job.encode() + roster.seal.challenge
         self._listener = listener
         self._roster = roster
         self._selector = selectors.DefaultSelector()
@@ -132,7 +163,7 @@ class _Reception:
         try:
             connection.setblocking(False)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.sendall(wire.pack(_GREETING + self._roster.seal.challenge))
+            connection.sendall(wire.pack(self._greeting))
         except OSError:
             self._drop(connection)
 
@@ -170,33 +201,37 @@ class _Reception:
         connection.close()
 
 
-def _attend(applicant: Applicant, masters: list[str], port: int) -> Table:
+def attend(applicant: Applicant, masters: list[str], ports: Sequence[int], job: str = "") -> Table:
     started = time.monotonic()
     while True:
-        for master in masters:
+        tried = []
+        for port, master in itertools.product(ports, masters):
             try:
-                return _visit(applicant, master, port, answer_seconds=_ANSWER_SECONDS)
+                return _visit(applicant, master, port, job, answer_seconds=_ANSWER_SECONDS)
             except Error:  # a Timeout is also an OSError
                 raise
             except OSError as error:
                 obstacle = error.strerror or "no answer"
             except (EOFError, wire.Malformed):
-                obstacle = "what listens there is not plait's rendezvous"
+                obstacle = "what listens there is not plait's rendezvous for this job"
+            tried.append(f"{master} port {port} ({obstacle})")
         waited = time.monotonic() - started
         if time.monotonic() >= applicant.deadline:
             raise Timeout(
                 f"init: rank 0 did not join within {waited:.1f} s: rank {applicant.rank} "
-                f"could not reach it at {master} port {port} ({obstacle})",
+                f"could not reach it at {', '.join(tried)}",
                 [0],
             )
         time.sleep(min(max(0.001, waited / 500), 0.25))
 
 
-def _visit(applicant: Applicant, master: str, port: int, *, answer_seconds: float) -> Table:
+def _visit(
+    applicant: Applicant, master: str, port: int, job: str, *, answer_seconds: float
+) -> Table:
     """Try once. Whatever is raised but a plait error came before admission: try again."""
     where = f"{master} port {port}"
     seconds = min(answer_seconds, max(applicant.deadline - time.monotonic(), 0.1))
-    with socket.socket(addresses.family(master)) as connection:
+    with socket.socket(family(master)) as connection:
         # Should the kernel pick the master's port as our own, rank 0 can still bind it.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         connection.settimeout(seconds)
@@ -204,11 +239,12 @@ def _visit(applicant: Applicant, master: str, port: int, *, answer_seconds: floa
         if connection.getsockname() == connection.getpeername():
             raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
         hello = applicant.hello(master)
-        limit = len(_GREETING) + wire.NONCE_BYTES
+        opening = _GREETING + job.encode()
+        limit = len(opening) + wire.NONCE_BYTES
         greeting = _receive(connection, limit, time.monotonic() + seconds)
-        if len(greeting) != limit or not greeting.startswith(_GREETING):
+        if len(greeting) != limit or not greeting.startswith(opening):
             raise wire.Malformed("not a greeting")
-        seal = wire.Seal(applicant.secret, greeting[len(_GREETING) :])
+        seal = wire.Seal(applicant.secret, greeting[len(opening) :])
         hello = hello._replace(patience=max(0.0, applicant.deadline - time.monotonic()))
         connection.sendall(wire.pack(seal.close("hello", hello.encode())))
         deadline = applicant.deadline + VERDICT_GRACE

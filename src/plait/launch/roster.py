@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from plait.errors import Error, MismatchError, PeerError, Timeout
+from plait.interfaces import is_loopback
 from plait.launch import addresses, wire
 from plait.launch.environment import MAX_SIZE
 
@@ -179,7 +180,7 @@ class Roster:
         return Timeout(message, missing)
 
     def _outside_master(self) -> str:
-        outside = [h.master for h in self._hellos if not addresses.is_loopback(h.master)]
+        outside = [h.master for h in self._hellos if not is_loopback(h.master)]
         return outside[0] if 0 < len(outside) < len(self._hellos) else ""
 
 

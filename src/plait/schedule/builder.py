@@ -18,7 +18,9 @@ Ranks = Rank | Iterable[Rank]
 class Builder:
     """The ``p`` that an algorithm is given: its rank, its buffers and the steps it can take."""
 
-    def __init__(self, collective: str, rank: int, size: int, root: int = 0) -> None:
+    def __init__(
+        self, collective: str, rank: int, size: int, root: int = 0, hosts: tuple[int, ...] = ()
+    ) -> None:
         self._collective = collective_named(collective)
         self._collective.check_group(size, root)
         if not 0 <= rank < size:
@@ -26,6 +28,8 @@ class Builder:
         self.rank = rank
         self.size = size
         self.root = root if self._collective.rooted else 0
+        self.hosts = hosts
+        """Each rank's host, for the built-ins that are written for one placement."""
         self._chunks = 1
         self._chunks_are_named = False
         self._scratch = 0

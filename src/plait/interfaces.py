@@ -1,0 +1,70 @@
+"""This host's network interfaces and their addresses."""
+
+import socket
+from typing import NamedTuple
+
+from plait.errors import UsageError
+
+_SIOCGIFADDR = 0x8915
+
+
+class Address(NamedTuple):
+    interface: str
+    number: int
+    ip: str
+
+    def __str__(self) -> str:
+        return f"{self.ip} ({self.interface})"
+
+
+def family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def is_loopback(ip: str) -> bool:
+    return ip == "::1" or ip.removeprefix("::ffff:").startswith("127.")
+
+
+def addresses() -> list[Address]:
+    """Each interface's first IPv4 address, and then the IPv6 ones that need no scope."""
+    found = (Address(name, index, _ipv4_of(name)) for index, name in socket.if_nameindex())
+    return [address for address in found if address.ip] + _ipv6_addresses()
+
+
+def address_of(interface: str) -> str:
+    names = [name for _, name in socket.if_nameindex()]
+    if interface.partition(":")[0] not in names:
+        raise UsageError(
+            f"interface={interface!r} does not exist; this host has {', '.join(names)}"
+        )
+    if ip := _ipv4_of(interface):
+        return ip
+    for address in (known := addresses()):
+        if address.interface == interface:
+            return address.ip
+    raise UsageError(
+        f"interface={interface!r} has no address; this host has {', '.join(map(str, known))}"
+    )
+
+
+def _ipv4_of(interface: str) -> str:
+    import fcntl
+
+    try:
+        with socket.socket() as probe:
+            request = interface.encode().ljust(40, b"\0")
+            return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24])
+    except OSError:
+        return ""
+
+
+def _ipv6_addresses() -> list[Address]:
+    from pathlib import Path
+
+    table = Path("/proc/net/if_inet6")
+    rows = [line.split() for line in table.read_text().splitlines()] if table.exists() else []
+    return [
+        Address(row[-1], int(row[1], 16), socket.inet_ntop(socket.AF_INET6, bytes.fromhex(row[0])))
+        for row in rows
+        if not row[0].startswith("fe80")
+    ]

@@ -1,0 +1,78 @@
+"""What a job has agreed about multicast, and the start of it in each group."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from plait import _engine, logs
+from plait.cost.tuning import Multicast
+from plait.hosts import Card
+from plait.multicast.sockets import Sockets, Station
+from plait.settings import Settings
+
+
+class Terms(NamedTuple):
+    obstacle: str
+    """Why the job does not multicast, if it does not."""
+    datagram_bytes: int = 0
+    window: int = 0
+    """The datagrams that the smallest receive buffer holds."""
+
+
+class Service:
+    def __init__(self, settings: Settings, key: bytes) -> None:
+        self.terms = Terms("it has not been probed")
+        self._settings = settings
+        self._key = key
+
+    def hosts(self, cards: Sequence[Card]) -> tuple[int, ...]:
+        """A number for each rank. Without shared memory, each rank listens for itself."""
+        if self._settings.transport == "tcp":
+            return tuple(range(len(cards)))
+        numbers: dict[object, int] = {}
+        return tuple(numbers.setdefault(card.host, len(numbers)) for card in cards)
+
+    def obstacle(self, cards: Sequence[Card]) -> str:
+        return self.terms.obstacle if max(self.hosts(cards)) else "the group is on one host"
+
+    def station(self, identity: int, own: Card) -> Station:
+        return Station.of(self._key, identity, own.ip)
+
+    def open(self, identity: int, cards: Sequence[Card], rank: int) -> Sockets:
+        hosts, own = self.hosts(cards), cards[rank]
+        echoes = any(c.host == own.host and hosts[r] != hosts[rank] for r, c in enumerate(cards))
+        listens = hosts.index(hosts[rank]) == rank
+        return Sockets(self.station(identity, own), own.ip, listens=listens, echoes=echoes)
+
+    def start(
+        self, context: _engine.Context, identity: int, cards: Sequence[Card], rank: int
+    ) -> Multicast:
+        hosts = self.hosts(cards)
+        if self.obstacle(cards):
+            return Multicast(hosts, window=0)
+
+        def hand_over(batch: int, sender: int | None, receiver: int | None) -> None:
+            _engine.start_multicast(
+                context,
+                group=self.station(identity, cards[rank]).number,
+                datagram_bytes=self.terms.datagram_bytes,
+                batch=batch,
+                sender=sender,
+                receiver=receiver,
+                is_source=[host != hosts[rank] for host in hosts],
+                required=self._settings.multicast == "require",
+            )
+
+        try:
+            with self.open(identity, cards, rank) as sockets:
+                receiver = sockets.receiver.fileno() if sockets.receiver else None
+                hand_over(
+                    sockets.batch(self.terms.datagram_bytes), sockets.sender.fileno(), receiver
+                )
+        except OSError as error:
+            # The other ranks cannot know, so to them this one loses every datagram.
+            logs.warn(f"rank {rank} cannot open a group's multicast sockets: {error}")
+            hand_over(1, None, None)
+        payload_bytes = self.terms.datagram_bytes - _engine.DATAGRAM_HEADER_BYTES
+        return Multicast(hosts, self.terms.window, payload_bytes)
