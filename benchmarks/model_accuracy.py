@@ -7,11 +7,15 @@ It calibrates, and then times every candidate at sizes that calibration does not
 """
 
 import argparse
+import functools
 import itertools
 import math
+import os
+import socket
 import statistics
 import tempfile
 import time
+import timeit
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,12 +55,39 @@ def judge(g: plait.Group, op: str, nbytes: int) -> Cell:
 
 def copy_seconds(nbytes: int) -> float:
     x, y = np.ones((2, nbytes), "u1")
-    times = []
-    for _ in range(9):
+    return statistics.median(timeit.repeat(lambda: np.copyto(y, x), number=1, repeat=9))
+
+
+def raw_connection(g: plait.Group) -> socket.socket | None:
+    """Between ranks 0 and 1."""
+    port, connection = np.zeros(1, int), None
+    with socket.create_server(
+        (os.environ["MASTER_ADDR"] if g.rank == 0 else "127.0.0.1", 0)
+    ) as own:
+        port[0] = own.getsockname()[1]
+        g.broadcast(port)
+        if g.rank == 0:
+            connection = own.accept()[0]
+        elif g.rank == 1:
+            connection = socket.create_connection((os.environ["MASTER_ADDR"], int(port[0])))
+    if connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def socket_seconds(g: plait.Group, connection: socket.socket | None, nbytes: int) -> float:
+    """There and back, one way at a time."""
+    data, times = bytearray(nbytes), []
+    for _ in range(9 if connection else 0):
         start = time.perf_counter()
-        np.copyto(y, x)
+        for turn in range(2):
+            if turn == g.rank:
+                connection.sendall(data)
+            else:
+                connection.recv_into(data, nbytes, socket.MSG_WAITALL)
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    g.barrier()
+    return statistics.median(times or [1.0])
 
 
 def report(title: str, cells: list[Cell], tolerance: float) -> None:
@@ -72,16 +103,28 @@ def report(title: str, cells: list[Cell], tolerance: float) -> None:
         )
 
 
-def report_cliffs(cells: list[Cell]) -> None:
+def report_cliffs(g: plait.Group, cells: list[Cell]) -> None:
+    """The sweep's steepest steps are timed again by turns, since the machine's speed drifts."""
     steps = [
         (after.measured[after.chosen] / before.measured[before.chosen], after)
         for before, after in itertools.pairwise(cells)
         if (before.op, 2 * before.nbytes) == (after.op, after.nbytes)
     ]
     steps.sort(key=lambda step: -step[0])
-    for ratio, cell in [step for step in steps if step[0] > 2.5] or steps[:1]:
-        copy = copy_seconds(cell.nbytes) / copy_seconds(cell.nbytes // 2)
-        print(f"doubling {cell.op} to {cell.nbytes} B: {ratio:.2f}x; a plain copy: {copy:.2f}x")
+    rival, yardstick = "a plain copy", copy_seconds
+    if g.topology.host_count > 1:
+        rival, yardstick = "a raw socket", functools.partial(socket_seconds, g, raw_connection(g))
+    for in_sweep, cell in [step for step in steps if step[0] > 2.5] or steps[:1]:
+        own, plain = [], []
+        for _ in range(5):
+            whole, half = cell.nbytes, cell.nbytes // 2
+            own.append(measure(g, cell.op, whole, [None])[0] / measure(g, cell.op, half, [None])[0])
+            plain.append(yardstick(whole) / yardstick(half))
+        if g.rank == 0:
+            print(
+                f"doubling {cell.op} to {cell.nbytes} B: {in_sweep:.2f}x in the sweep, "
+                f"{statistics.median(own):.2f}x by turns; {rival}: {statistics.median(plain):.2f}x"
+            )
 
 
 def main() -> None:
@@ -116,7 +159,7 @@ def main() -> None:
         report("from 1 MiB up", [cell for cell in cells if cell.nbytes >= shaped], 0.1)
         rest = [cell for cell in cells if cell.nbytes < shaped]
         report("all sizes" if len(rest) == len(cells) else "below 1 MiB", rest, 0.3)
-        report_cliffs(cells)
+    report_cliffs(g, cells)
 
 
 if __name__ == "__main__":
