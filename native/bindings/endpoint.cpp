@@ -19,12 +19,26 @@ std::shared_ptr<Endpoint> create(const std::string& socket_name, const std::stri
           }};
 }
 
+Digest digest_of(const nb::bytes& bytes) {
+  Digest digest;
+  if (bytes.size() != digest.size()) throw nb::value_error("a key or a digest has 32 bytes");
+  std::memcpy(digest.data(), bytes.data(), digest.size());
+  return digest;
+}
+
+nb::bytes hmac_of(const nb::bytes& key, const nb::bytes& message) {
+  const Digest digest =
+      hmac(digest_of(key), {static_cast<const std::byte*>(message.data()), message.size()});
+  return nb::bytes(digest.data(), digest.size());
+}
+
 void join(Endpoint& endpoint, uint32_t rank, const nb::bytes& key, const std::vector<Card>& cards,
           bool peer_memory, bool crowded, bool trace) {
-  Membership membership{
-      .rank = rank, .peer_memory = peer_memory, .crowded = crowded, .trace = trace};
-  if (key.size() != membership.key.size()) throw nb::value_error("a key has 32 bytes");
-  std::memcpy(membership.key.data(), key.data(), key.size());
+  Membership membership{.rank = rank,
+                        .key = digest_of(key),
+                        .peer_memory = peer_memory,
+                        .crowded = crowded,
+                        .trace = trace};
   for (const auto& [label, socket_name, ip, port] : cards) {
     membership.cards.push_back({label, socket_name, ip, port});
   }
@@ -61,6 +75,10 @@ nb::tuple take_trace(Endpoint& endpoint) {
 
 void bind_endpoint(nb::module_& module) {
   using nb::arg;
+  module.def("hmac", hmac_of);
+  module.def("same_digest", [](const nb::bytes& a, const nb::bytes& b) {
+    return same_digest(digest_of(a), digest_of(b));
+  });
   nb::class_<Endpoint>(module, "Endpoint")
       .def(nb::new_(&create))
       .def_prop_ro("port", &Endpoint::port)

@@ -93,7 +93,7 @@ class Endpoint final : private Switchboard::Client {
   Outcome drive_until(Lock& lock, Caller& caller, Time deadline, const std::function<bool()>& done);
   void let_others_in(Lock& lock);
   void yield(Lock& lock);
-  void sleep(Lock& lock, Time until);
+  bool sleep(Lock& lock, Time until);
   void rouse();
   void after_change();
   void hand_over(bool urgent);

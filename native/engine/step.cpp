@@ -244,8 +244,12 @@ void Executor::evaluate(const Task& task, const Step& step, bool landed, std::by
       std::byte* first = place != nullptr ? place : std::exchange(sent, nullptr);
       if (first == nullptr) first = packing_room(operands);
       const bool averages = task.call.op == Operator::avg && task.program->rounds_once;
-      cursor.reducer({operands_.data(), operands, first, sent, bytes,
+      // A Xeon's `rep movsb` takes a reader's lines over without fetching them; its stores do not.
+      const bool copies_after =
+          sent != nullptr && bytes >= 4096 && cold_copying() == Copying::interleaved;
+      cursor.reducer({operands_.data(), operands, first, copies_after ? nullptr : sent, bytes,
                       averages ? static_cast<uint32_t>(operands) : 1});
+      if (copies_after) hub_.kernels->copy(sent, nullptr, first, bytes, Copying::plain);
       result = first;
     } else if (place != nullptr && place != result) {
       hub_.kernels->copy(place, sent, result, bytes,

@@ -25,7 +25,7 @@ constexpr Duration lately = 20ms;
 // The progress thread shares its core with the application.
 constexpr Duration progress_thread_sleeps_after = 30us;
 constexpr Duration review_gap = 10ms;
-constexpr Duration interrupt_check_gap = 50ms;
+constexpr Duration interrupt_check_gap = 100ms;  // a signal that ends a sleep is seen at once
 // Each waking takes a core from the application, so naps are short only while peers may need it.
 constexpr Duration short_nap = 1ms;
 constexpr Duration long_nap = 20ms;
@@ -103,13 +103,15 @@ void Endpoint::yield(Lock& lock) {
   if (shared_memory_) shared_memory_->set_awaited(nullptr);
 }
 
-void Endpoint::sleep(Lock& lock, Time until) {
+// Returns whether a signal ended it.
+bool Endpoint::sleep(Lock& lock, Time until) {
   if (polling_) {
     ++followers_;
     poller_woke_.wait_until(lock, until);
     --followers_;
-    return;
+    return false;
   }
+  bool signalled = false;
   const uint64_t finished_before = hub_.operations_finished;
   const uint64_t set_aside_before = hub_.frames_set_aside;  // a lane may have looked too early
   if (shared_memory_) shared_memory_->set_asleep(true);
@@ -130,13 +132,14 @@ void Endpoint::sleep(Lock& lock, Time until) {
     polling_ = true;
     poller_roused_ = false;
     lock.unlock();
-    ppoll(polled.data(), polled.size(), &limit, nullptr);
+    signalled = ppoll(polled.data(), polled.size(), &limit, nullptr) < 0;
     lock = acquire(nullptr);
     if (polled[0].revents != 0) doorbell_.clear();
     polling_ = false;
     rouse();
   }
   if (shared_memory_) shared_memory_->set_asleep(false);
+  return signalled;
 }
 
 // Without a caller, this is the progress thread.
@@ -181,7 +184,7 @@ Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, con
       if (done()) return Outcome::done;
     }
     if (tired) {
-      if (wake_at > now) sleep(lock, wake_at);
+      if (wake_at > now && sleep(lock, wake_at)) checked = now - interrupt_check_gap;
       if (caller != nullptr) caller_woke_at_ = Clock::now();
     } else if (core_is_wanted || spun) {
       yield(lock);

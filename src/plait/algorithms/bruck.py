@@ -20,7 +20,8 @@ def allgather_width(size: int) -> int:
 
 def alltoall(p: Builder) -> None:
     """A block that must go ``offset`` ranks to the right makes one hop for each bit of it."""
-    held = [p.input[p.rank + offset] for offset in range(p.size)]
+    blocks, results = p.input, p.output
+    held = [blocks[p.rank + offset] for offset in range(p.size)]
     # An offset with one bit goes straight from input to output.
     stopovers = {
         offset: p.scratch(block) for offset, block in enumerate(held) if offset.bit_count() > 1
@@ -31,7 +32,7 @@ def alltoall(p: Builder) -> None:
         p.send(p.join(held[offset] for offset in moving), p.rank + distance)
         for offset in moving:
             arrives = offset < 2 * distance
-            held[offset] = p.output[p.rank - offset] if arrives else stopovers[offset]
+            held[offset] = results[p.rank - offset] if arrives else stopovers[offset]
         p.recv(p.rank - distance, p.join(held[offset] for offset in moving))
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import struct
 
+from plait import _engine
+
 LENGTH = struct.Struct("<I")
 NONCE_BYTES = 32
 
@@ -42,14 +44,14 @@ class Seal:
 
     def __init__(self, secret: str, challenge: bytes) -> None:
         self._secret = os.fsencode(secret)
+        # The engine's HMAC takes a key of one length. Python's would load OpenSSL, which is slow.
+        self._key = _engine.hmac(bytes(NONCE_BYTES), self._secret)
         self.challenge = challenge
 
     def _tag(self, purpose: str, body: bytes) -> bytes:
         if not self._secret:
             return b""
-        import hmac  # loads OpenSSL, which a job without a secret is spared
-
-        return hmac.digest(self._secret, pack("plait", purpose, self.challenge, body), "sha256")
+        return _engine.hmac(self._key, pack("plait", purpose, self.challenge, body))
 
     def close(self, purpose: str, body: bytes) -> bytes:
         return pack(self._tag(purpose, body), body)
@@ -59,9 +61,7 @@ class Seal:
             raise Malformed("not a sealed message")
         tag, body = fields
         if self._secret:
-            import hmac
-
-            if hmac.compare_digest(tag, self._tag(purpose, body)):
+            if len(tag) == NONCE_BYTES and _engine.same_digest(tag, self._tag(purpose, body)):
                 return body
         elif not tag:
             return body

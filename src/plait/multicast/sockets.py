@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import hmac
 import socket
 import struct
 from typing import NamedTuple, Self
 
-from plait import interfaces
+from plait import _engine, interfaces
 
 # Linux's numbers, which Python does not name.
 _IP_MTU, _IPV6_MTU, _UDP_SEGMENT, _UDP_GRO = 14, 24, 103, 104
@@ -29,8 +28,8 @@ class Station(NamedTuple):
     @classmethod
     def of(cls, key: bytes, identity: int, own_ip: str) -> Station:
         # All groups of a job have one port, so that the probe speaks for them.
-        port = _PORTS[int.from_bytes(hmac.digest(key, b"multicast port", "sha256")) % len(_PORTS)]
-        digest = hmac.digest(key, b"multicast group %d" % identity, "sha256")
+        port = _PORTS[int.from_bytes(_engine.hmac(key, b"multicast port")) % len(_PORTS)]
+        digest = _engine.hmac(key, b"multicast group %d" % identity)
         if interfaces.family(own_ip) == socket.AF_INET6:
             ip = socket.inet_ntop(socket.AF_INET6, b"\xff\x15" + bytes(10) + digest[:4])
         else:  # within 239.192/14, which RFC 2365 leaves to an organization

@@ -214,8 +214,10 @@ class Builder:
         """The runs with each start inside its buffer: part of a wrapping run may lie beyond."""
         lengths = self._lengths()
         return tuple(
-            Run(buffer, first % lengths[buffer], length, move)
-            for buffer, first, length, move in runs
+            run
+            if run.first < lengths[run.buffer]
+            else run._replace(first=run.first % lengths[run.buffer])
+            for run in runs
         )
 
     def _require_no_repeat(self, what: str) -> None:

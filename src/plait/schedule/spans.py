@@ -85,6 +85,9 @@ class Span:
     __iter__ = None
 
     def __getitem__(self, key: int | Index | slice) -> Span:
+        if self._whole and type(key) is int and (whole := self.runs[0]).length:
+            runs = (Run(whole.buffer, key % whole.length),)
+            return Span(runs, runs, self._block)
         if not isinstance(key, slice):
             return self._take(Index.of(key), 1)
         start = Index.of(0 if key.start is None else key.start)
@@ -116,7 +119,7 @@ class Span:
 
 
 def count_chunks(runs: Chunks) -> int:
-    return sum(run.length for run in runs)
+    return runs[0].length if len(runs) == 1 else sum([run.length for run in runs])
 
 
 def _part(runs: Chunks, start: Index, length: int) -> Chunks:
@@ -142,11 +145,12 @@ def _part(runs: Chunks, start: Index, length: int) -> Chunks:
 
 def _merged(runs: Iterable[Run]) -> Chunks:
     merged: list[Run] = []
+    end = None
     for run in runs:
-        if merged:
-            buffer, first, length, move = merged[-1]
-            if (buffer, first + length, move) == (run.buffer, run.first, run.move):
-                merged[-1] = Run(buffer, first, length + run.length, move)
-                continue
-        merged.append(run)
+        buffer, first, length, move = run
+        if first == end and (last := merged[-1]).buffer == buffer and last.move == move:
+            merged[-1] = Run(buffer, last.first, last.length + length, move)
+        else:
+            merged.append(run)
+        end = first + length
     return tuple(merged)
