@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from typing import Any, NamedTuple
 
@@ -59,11 +60,9 @@ class Plan(msgspec.Struct, frozen=True):
 
     @property
     def element(self) -> np.dtype[Any]:
-        if self.dtype != "bfloat16":
-            return np.dtype(self.dtype)
-        import ml_dtypes  # it can take seconds
-
-        return np.dtype(ml_dtypes.bfloat16)
+        if self.dtype == "bfloat16":
+            importlib.import_module("ml_dtypes")  # it teaches NumPy the name, and can take seconds
+        return np.dtype(self.dtype)
 
     def counts(self, op: str, ranks: int) -> list[int]:
         """The elements in each whole vector, rounded up to split evenly where `op` splits it."""
