@@ -22,6 +22,18 @@ if TYPE_CHECKING:
 _LINGER_SECONDS = 30.0
 
 
+def shape_of(cards: Sequence[hosts.Card], settings: Settings, topology: Topology) -> Shape:
+    one_host = hosts.on_one_host(cards)
+    return Shape(
+        size=len(cards),
+        shares_memory=settings.transport == "auto" and one_host,
+        one_machine=one_host,
+        peer_memory=settings.peer_memory == "auto",
+        intel=_engine.IS_INTEL and one_host,
+        per_host=most_per_host(topology),
+    )
+
+
 class Job:
     def __init__(
         self,
@@ -48,16 +60,9 @@ class Job:
         topology = self._topology.restricted(members)
         context = _engine.Context(self._endpoint, identity, rank, members, self.settings.timeout)
         self._open.append(context)
-        service = self.multicast
-        shape = Shape(
-            size=len(members),
-            shares_memory=self.settings.transport == "auto" and hosts.on_one_host(cards),
-            one_machine=hosts.on_one_host(cards),
-            peer_memory=self.settings.peer_memory == "auto",
-            intel=_engine.IS_INTEL and hosts.on_one_host(cards),
-            per_host=most_per_host(topology),
-            multicast=service.start(context, identity, cards, rank) if service else None,
-        )
+        shape = shape_of(cards, self.settings, topology)
+        if self.multicast:
+            shape = shape._replace(multicast=self.multicast.start(context, identity, cards, rank))
         place = Place(rank, shape, self.settings.slice_bytes)
         return context, Dispatcher(context, place, topology, self._schedules)
 

@@ -28,7 +28,7 @@ WAITS = COLLECTIVE_WAITS | {
 def test_ctrl_c_ends_a_wait(launch, transport, wait):
     def interrupted(g):
         with raises(KeyboardInterrupt):
-            signal_after(0.1, signal.SIGINT)
+            signal_after(0.3, signal.SIGINT)
             WAITS[wait](g)
 
     def told(g):

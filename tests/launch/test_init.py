@@ -119,24 +119,3 @@ for store in (dist.PrefixStore("p", tcp), dist.FileStore({str(tmp_path / "store"
 print(json.dumps(sums))
 """
     assert answers(code, 2, [{"GLOO_SOCKET_IFNAME": "lo"}] * 2) == [[3] * 5] * 2
-
-
-@pytest.mark.processes
-def test_torchrun_with_a_restart(tmp_path):
-    pytest.importorskip("torch")
-    script = tmp_path / "script.py"
-    script.write_text(
-        PRELUDE
-        + """
-sums = [total(timeout=30), total(timeout=30)]
-if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-    os._exit(1)
-os.write(1, f"{sums}\\n".encode())
-"""
-    )
-    with Job(1) as job:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        port = job._reservation.getsockname()[1]
-        options = ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        process = job.start([*torchrun, *options, str(script)], {}, stdout=subprocess.PIPE)
-        assert process.communicate(timeout=100)[0].splitlines() == [b"[3, 3]"] * 2

@@ -14,6 +14,7 @@ import socket
 import sys
 import time
 import traceback
+from pathlib import Path
 from typing import NamedTuple
 
 import cloudpickle
@@ -31,6 +32,10 @@ TRANSPORTS = {
     "mixed": {},
 }
 
+# The server does not take over `sys.path`. Idle threads of OpenBLAS would spin in every process.
+_PATH = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[1])]
+os.environ.update(PYTHONPATH=os.pathsep.join(_PATH), OPENBLAS_NUM_THREADS="1")
+
 # Ranks are forked from a server that has imported these, and so start in milliseconds.
 multiprocessing.set_forkserver_preload(
     [
@@ -42,6 +47,7 @@ multiprocessing.set_forkserver_preload(
         "plait.algorithms",
         "plait.launch",
         "pytest",
+        "support.warm",
     ]
 )
 

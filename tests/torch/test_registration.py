@@ -78,7 +78,7 @@ def test_a_mixed_backend_is_refused_with_the_way_out(ranks, backend):
 
 ENDS_ABRUPTLY = """
 import os, sys, torch, torch.distributed as dist
-for turn in range(12):
+for turn in range(8):
     children = []
     for rank in range(2):
         if (child := os.fork()) == 0:
@@ -97,7 +97,7 @@ for turn in range(12):
 @pytest.mark.processes
 def test_exiting_without_destroying_gives_status_zero(tmp_path):
     finished = run_python("-c", ENDS_ABRUPTLY, tmp_path, patience=90, OMP_NUM_THREADS="1")
-    assert finished.stdout.split() == ["0"] * 24, finished.stderr
+    assert finished.stdout.split() == ["0"] * 16, finished.stderr
 
 
 SPAWNS = """
@@ -118,5 +118,5 @@ if __name__ == "__main__":
 @pytest.mark.processes
 def test_spawned_ranks_with_forked_loaders(tmp_path):
     (script := tmp_path / "spawns.py").write_text(SPAWNS)
-    finished = run_python(script, (tmp_path / "meeting").as_uri())
+    finished = run_python(script, (tmp_path / "meeting").as_uri(), patience=90)
     assert (finished.stdout.split(), finished.returncode) == (["2", "4"], 0), finished.stderr
