@@ -57,6 +57,10 @@ bool read_option(Kind kind, const Context& context, PyObject* name, PyObject* va
   }
   if (name == words.op && reduces(kind)) {
     const auto* found = std::ranges::find(words.operators, value);
+    if (found == words.operators.end() && PyUnicode_CheckExact(value)) {  // as read from a file
+      found = std::ranges::find_if(
+          words.operators, [&](PyObject* word) { return PyUnicode_Compare(word, value) == 0; });
+    }
     options.op = static_cast<Operator>(found - words.operators.begin());
     return found != words.operators.end();
   }

@@ -164,6 +164,12 @@ class ProcessGroup(dist.ProcessGroup):
         except Error as error:
             raise for_torch(error) from None
 
+    def _get_backend(self, device: torch.device) -> Any:
+        """From 2.14, `batch_isend_irecv` asks the backend of every group what it supports."""
+        if torch.__version__ >= "2.14" and device.type == "cpu":
+            return self
+        return super()._get_backend(device)
+
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced = []
 
