@@ -24,6 +24,7 @@ def test_new_buffers_of_new_sizes_run_no_python(launch):
     def work(g):
         def calls(count):
             x, counts = np.empty(2 * count), [count, count]
+            read_from_a_file = b"sum".decode()  # so it is not interned
             return lambda: (
                 g.allreduce(x, op="max"),
                 g.broadcast(x, root=1),
@@ -32,6 +33,7 @@ def test_new_buffers_of_new_sizes_run_no_python(launch):
                 g.alltoall(x),
                 g.alltoall(x, send_counts=counts, recv_counts=counts),
                 g.barrier(),
+                g.allreduce(np.zeros(count), op=read_from_a_file),
                 g.allreduce(x, op="min", algorithm="ring"),
             )
 
