@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from plait.errors import UsageError
 
+PORTS = range(20_000, 32_768)
+"""Where a port must follow from a job's name or key: below those that Linux hands out."""
+
 _SIOCGIFADDR = 0x8915
 
 

@@ -142,7 +142,7 @@ class _Ledger:
         for act in each.sending:
             by_shm = self._by_shm(act.rank, act.targets)
             own = work.of_sending(act, by_shm, self._in_place)
-            carried = [0.0]
+            carried: list[float] = []
             if act.targets and self._sample:
                 carried = [self._carry_sampled(wires, act, act.targets, outward=True)]
             elif act.targets:
@@ -155,7 +155,7 @@ class _Ledger:
             sending[act.rank] = sending[act.rank].plus(own)
             if act.chunks:
                 sliced[act.rank] = sliced[act.rank].plus(own)
-            latencies += carried * bool(act.targets)
+            latencies += carried
         for act in each.receiving:
             by_shm = self._by_shm(act.rank, act.sources)
             own = work.of_receiving(act, by_shm, self._in_place)

@@ -6,10 +6,10 @@ import re
 import zlib
 
 from plait.errors import UsageError
+from plait.interfaces import PORTS
 from plait.launch import environment
 from plait.launch.rendezvous import Venue
 
-_PORTS = range(20_000, 32_768)  # below those that Linux hands out
 _TRIES = 8
 
 
@@ -30,5 +30,5 @@ def venue(rank: int) -> Venue:
     if environment.text("MASTER_PORT"):
         ports = [environment.master_port()]
     else:
-        ports = [_PORTS[zlib.crc32(f"{step}/{n}".encode()) % len(_PORTS)] for n in range(_TRIES)]
+        ports = [PORTS[zlib.crc32(f"{step}/{n}".encode()) % len(PORTS)] for n in range(_TRIES)]
     return Venue(host, ports, environment.on_one_machine(environment.SLURM), f"step {step}")

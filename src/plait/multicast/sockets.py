@@ -8,6 +8,7 @@ import struct
 from typing import NamedTuple, Self
 
 from plait import _engine, interfaces
+from plait.interfaces import PORTS
 
 # Linux's numbers, which Python does not name.
 _IP_MTU, _IPV6_MTU, _UDP_SEGMENT, _UDP_GRO = 14, 24, 103, 104
@@ -15,7 +16,6 @@ _IP_MTU, _IPV6_MTU, _UDP_SEGMENT, _UDP_GRO = 14, 24, 103, 104
 _JUMBO_MTU = 9000
 _MAX_WRITE_BYTES, _MAX_SEGMENTS = 65_487, 64
 _WANTED_BUFFER_BYTES = 2 << 20
-_PORTS = range(20_000, 32_768)  # below those that Linux hands out
 
 
 class Station(NamedTuple):
@@ -28,7 +28,7 @@ class Station(NamedTuple):
     @classmethod
     def of(cls, key: bytes, identity: int, own_ip: str) -> Station:
         # All groups of a job have one port, so that the probe speaks for them.
-        port = _PORTS[int.from_bytes(_engine.hmac(key, b"multicast port")) % len(_PORTS)]
+        port = PORTS[int.from_bytes(_engine.hmac(key, b"multicast port")) % len(PORTS)]
         digest = _engine.hmac(key, b"multicast group %d" % identity)
         if interfaces.family(own_ip) == socket.AF_INET6:
             ip = socket.inet_ntop(socket.AF_INET6, b"\xff\x15" + bytes(10) + digest[:4])
