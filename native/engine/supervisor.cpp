@@ -22,6 +22,8 @@ constexpr Duration weigh_deaths_after = 100ms;
 constexpr Duration latest_warning = 30s;
 
 const char* const exited = "exited or was killed";
+// A rank closes its groups as it exits, so its peers cannot tell the two apart.
+const char* const closed = "exited or closed the group";
 
 bool is_task(const Operation& operation) { return operation.call.kind < Kind::send; }
 
@@ -46,10 +48,10 @@ std::vector<uint32_t> partners(const Operation& operation) {
 
 // Whether the peer closed the group without taking part in the operation.
 bool closed_on(const Operation& operation, const Peer& peer) {
-  const auto closed = peer.closed.find(operation.context->id);
-  if (closed == peer.closed.end()) return false;
+  const auto last = peer.closed.find(operation.context->id);
+  if (last == peer.closed.end()) return false;
   if (is_task(operation))
-    return !precedes(static_cast<const Task&>(operation).sequence, closed->second);
+    return !precedes(static_cast<const Task&>(operation).sequence, last->second);
   return static_cast<const Transfer&>(operation).stage <= Transfer::Stage::offered;
 }
 
@@ -208,8 +210,7 @@ void Supervisor::review_transfer(Transfer& transfer) {
     }
   }
   if (failure && departed.size() == waits.size()) {
-    if (departed.size() > 1)
-      failure = lost(context, call_of(transfer), departed, "exited or closed the group");
+    if (departed.size() > 1) failure = lost(context, call_of(transfer), departed, closed);
     messages_.fail(transfer, *failure);
     return;
   }
@@ -227,7 +228,7 @@ std::optional<Failure> Supervisor::loss(Operation& operation, Wait wait) {
   if (!fault.empty()) {
     what = "cannot be used: " + fault;
   } else if (closed_on(operation, peer)) {
-    what = "closed the group";
+    what = closed;
   } else if (peer.gone && (link == nullptr || severed || wait.what != Wait::For::frame)) {
     what = exited;
   } else if (severed) {
