@@ -14,26 +14,28 @@ enum class Kind : uint8_t {
   reduce,
   scan,
   reduce_scatter,
+  custom_reduce,
   broadcast,
   allgather,
   gather,
   scatter,
   alltoall,
+  custom,
   barrier,
   send,
   recv,
 };
 
-constexpr std::array<std::string_view, 12> kind_names{
-    "allreduce", "reduce",  "scan",     "reduce_scatter", "broadcast", "allgather",
-    "gather",    "scatter", "alltoall", "barrier",        "send",      "recv"};
+constexpr std::array<std::string_view, 14> kind_names{
+    "allreduce", "reduce",  "scan",     "reduce_scatter", "custom_reduce", "broadcast", "allgather",
+    "gather",    "scatter", "alltoall", "custom",         "barrier",       "send",      "recv"};
 constexpr std::array<std::string_view, 8> operator_names{"sum", "prod", "min", "max",
                                                          "avg", "band", "bor", "bxor"};
 constexpr std::array<std::string_view, 15> scalar_names{
     "bool",   "int8",    "int16",    "int32",   "int64",   "uint8",     "uint16",    "uint32",
     "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
 
-constexpr bool reduces(Kind kind) { return kind <= Kind::reduce_scatter; }
+constexpr bool reduces(Kind kind) { return kind <= Kind::custom_reduce; }
 constexpr bool is_rooted(Kind kind) {
   return kind == Kind::reduce || kind == Kind::broadcast || kind == Kind::gather ||
          kind == Kind::scatter;

@@ -18,7 +18,8 @@ from plait.cost.candidates import Candidate
 from plait.errors import UsageError
 from plait.job import Job
 from plait.request import Receipt, Request
-from plait.schedule.collectives import COLLECTIVES
+from plait.schedule import Custom, Schedule
+from plait.schedule.steps import Buffer
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -31,6 +32,7 @@ Counts: TypeAlias = Iterable[int] | None
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _NO_DATA = Operand(np.empty(0, np.uint8), "x", writable=False)
+_NO_OP = object()
 _VOTE = np.dtype([("joins", "?"), ("color", "i8"), ("key", "i8")])
 _INT64 = -(1 << 63), (1 << 63) - 1
 
@@ -177,7 +179,7 @@ class Group:
         """Give every rank the root's `x` in place, and return it. The root's may be read-only."""
         root = options.rank(root, "root", self.size)
         data = blocks.spread(x, out) if self.rank == root else blocks.whole(x, out, has_input=False)
-        return self._run("broadcast", data, None, root, algorithm, timeout, async_op)
+        return self._run("broadcast", data, _NO_OP, root, algorithm, timeout, async_op)
 
     @_fast
     @_collective
@@ -197,7 +199,7 @@ class Group:
         `counts` gives each rank's number of rows, if they differ.
         """
         data = blocks.gathered(x, out, counts, stack, self.rank, self.size)
-        return self._run("allgather", data, None, 0, algorithm, timeout, async_op)
+        return self._run("allgather", data, _NO_OP, 0, algorithm, timeout, async_op)
 
     @_collective
     def gather(
@@ -217,7 +219,7 @@ class Group:
         data = blocks.gathered(
             x, out, counts, stack, self.rank, self.size, has_output=self.rank == root
         )
-        return self._run("gather", data, None, root, algorithm, timeout, async_op)
+        return self._run("gather", data, _NO_OP, root, algorithm, timeout, async_op)
 
     @_fast
     @_collective
@@ -257,7 +259,7 @@ class Group:
             data = blocks.scattered(x, out, counts, self.rank, self.size)
         else:
             data = blocks.dealt_to(out, counts, self.rank, self.size)
-        return self._run("scatter", data, None, root, algorithm, timeout, async_op)
+        return self._run("scatter", data, _NO_OP, root, algorithm, timeout, async_op)
 
     @_fast
     @_collective
@@ -277,7 +279,7 @@ class Group:
         The parts are equal unless every rank gives the rows that it sends and that it receives.
         """
         data = blocks.exchanged(x, out, send_counts, recv_counts, self.rank, self.size)
-        return self._run("alltoall", data, None, 0, algorithm, timeout, async_op)
+        return self._run("alltoall", data, _NO_OP, 0, algorithm, timeout, async_op)
 
     @_fast
     @_collective
@@ -286,8 +288,35 @@ class Group:
     ) -> Any:
         """Return once every rank has called it."""
         return self._run(
-            "barrier", Blocks(_NO_DATA, None, 0), None, 0, algorithm, timeout, async_op
+            "barrier", Blocks(_NO_DATA, None, 0), _NO_OP, 0, algorithm, timeout, async_op
         )
+
+    @_collective
+    def custom(
+        self,
+        schedule: Schedule,
+        x: Any,
+        *,
+        op: str = "sum",
+        out: Any = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Run a schedule of a `Custom` collective, and return the pieces that this rank then holds.
+
+        `x` is the pieces that it holds before, joined along axis 0. A rank that holds none passes
+        None and `out`; if it is to hold none either, `out` is any array like one piece.
+        """
+        if not isinstance(schedule, Schedule) or not isinstance(schedule.definition, Custom):
+            raise UsageError(f"expected a schedule of a Custom collective, not {schedule!r}")
+        definition = schedule.definition
+        definition.check_group(self.size, 0)
+        if op == "avg":
+            raise UsageError("a custom collective has no op 'avg': its pieces may differ in terms")
+        given, taken = (definition.held(b, self.rank, self.size, 0) for b in list(Buffer)[:2])
+        data = blocks.pieces(x, out, given, taken)
+        op_if_any = op if definition.reduces else _NO_OP
+        return self._run(definition.name, data, op_if_any, 0, schedule, timeout, async_op)
 
     @_fast
     def send(
@@ -331,7 +360,7 @@ class Group:
         timeout: Seconds,
         async_op: bool,
     ) -> Any:
-        number = options.reduction(op, data.data) if COLLECTIVES[name].reduces else 0
+        number = options.reduction(op, data.data) if op is not _NO_OP else 0
         operation = self._calls.collective(
             name, data, number, root, algorithm, timeout, bool(async_op)
         )

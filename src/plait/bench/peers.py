@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from plait.bench.plan import require
 from plait.errors import UsageError
+from plait.extras import require_extra
 
 _NEEDS = {"gloo": ("torch", "torch"), "mpi": ("mpi4py", "mpi")}  # a module and its extra
 
@@ -20,11 +20,6 @@ _NEEDS = {"gloo": ("torch", "torch"), "mpi": ("mpi4py", "mpi")}  # a module and 
 class Launch(NamedTuple):
     prefix: list[str]  # an outside launcher's command, if plait does not start the ranks itself
     variables: dict[str, str]
-
-
-def require_extra(feature: str, module: str, extra: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise UsageError(f'{feature} needs {module}: pip install ".[{extra}]"')
 
 
 def launch_of(peer: str, ranks: int, *, tcp: bool) -> Launch:

@@ -6,9 +6,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from plait.bench.peers import require_extra
 from plait.bench.plan import PeerRow, Row, require
 from plait.errors import UsageError
+from plait.extras import require_extra
 
 _COLORS = {"plait": "tab:blue", "mpi": "tab:orange", "gloo": "tab:green"}
 

@@ -214,6 +214,26 @@ def dealt_to(out: Any, counts: Any, rank: int, size: int) -> Blocks:
     return _per_rank(None, target, [n * row for n in shares], rank, gathers=False)
 
 
+def pieces(x: Any, out: Any, given: int, taken: int) -> Blocks:
+    """A custom collective's, on a rank that holds `given` pieces before and `taken` after."""
+    source = Operand(x, "x", writable=False) if given else None
+    if source:
+        if source.count % given:
+            raise UsageError(f"x has {source.count} elements, which is not {given} equal pieces")
+        count = source.count // given
+        rows, row_shape = _rows(source)
+        shape = (rows // given * taken, *row_shape) if rows % given == 0 else (count * taken,)
+        return Blocks(source, _output(out, source, shape) if taken else None, count)
+    if out is None:
+        raise UsageError("a rank that holds no piece before needs out=, for the length and dtype")
+    target = Operand(out, "out", writable=bool(taken))
+    if not taken:  # it only relays, and `out` stands for one piece
+        return Blocks(target, None, target.count)
+    if target.count % taken:
+        raise UsageError(f"out has {target.count} elements, which is not {taken} equal pieces")
+    return Blocks(None, target, target.count // taken)
+
+
 def exchanged(x: Any, out: Any, send_counts: Any, recv_counts: Any, rank: int, size: int) -> Blocks:
     source = Operand(x, "x", writable=False)
     if send_counts is None and recv_counts is None:

@@ -10,7 +10,7 @@ from plait import _engine
 from plait.calls import options, programs
 from plait.calls.blocks import Blocks
 from plait.calls.operands import Operand, engine_dtype
-from plait.cost.candidates import BuiltIn, Candidate, multicasts, named
+from plait.cost.candidates import BuiltIn, Candidate, laid, multicasts, named
 from plait.cost.choice import Choice, choose
 from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Shape
 from plait.errors import UsageError
@@ -108,6 +108,8 @@ class Dispatcher:
             self._context.route_uneven_alltoall(runnable.program)
             return runnable
         bulk = block_bytes >= BULK_FROM_BYTES
+        if isinstance(algorithm, Schedule):
+            algorithm = laid(algorithm, self.topology)
         if isinstance(algorithm, BuiltIn | Schedule):
             runnable = programs.runnable(algorithm, name, root, self._place, bulk)
         elif algorithm is None or isinstance(algorithm, str):

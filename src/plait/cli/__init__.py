@@ -6,9 +6,12 @@ import typer
 
 from plait.cli.bench import bench
 from plait.cli.calibrate import calibrate
+from plait.cli.convert import convert
 from plait.cli.explain import explain
 from plait.cli.run import run
 from plait.cli.show import show
+from plait.cli.synth import synth
+from plait.cli.verify import verify
 from plait.errors import Error, Timeout, UsageError
 
 _app = typer.Typer(
@@ -19,7 +22,7 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _app.command(context_settings={"allow_interspersed_args": False})(run)
-for _command in (bench, calibrate, explain, show):
+for _command in (bench, calibrate, explain, show, synth, verify, convert):
     _app.command()(_command)
 
 

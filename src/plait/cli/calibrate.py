@@ -9,8 +9,7 @@ from rich.console import Console
 
 from plait import calibration
 from plait.cli.options import Json, Ranks
-from plait.errors import UsageError
-from plait.formats import save_topology, topology_file
+from plait.formats import files, save_topology, topology_file
 from plait.group import Group
 from plait.launch import init, spawn
 from plait.launch.environment import under_launcher
@@ -27,20 +26,15 @@ def calibrate(
     if under_launcher():
         with init(topology="") as group:
             if group.rank == 0:
-                _require_folder(output)
+                files.check_target(output)
             is_writer, content = group.rank == 0, _measure(group)
     else:
-        _require_folder(output)
+        files.check_target(output)
         is_writer, content = True, spawn(_measure, ranks or 2, topology="")[0]
     if is_writer:
-        topology = topology_file.decode(content)
+        topology = topology_file.decode(content.decode())
         save_topology(topology, output)
         print(content.decode().rstrip() if as_json else "\n".join(text.of_topology(topology)))
-
-
-def _require_folder(output: Path) -> None:
-    if not output.parent.is_dir() or output.is_dir():
-        raise UsageError(f"cannot write {output}: it must be a file in a folder that exists")
 
 
 def _measure(group: Group) -> bytes:

@@ -10,6 +10,7 @@ from plait import cost, settings
 from plait.bench import plot, trials
 from plait.bench.plan import parse_bytes
 from plait.cli.options import Bytes, Json, Picture, Ranks, TopologyName, print_json
+from plait.cost.candidates import laid
 from plait.cost.model import PARTS
 from plait.cost.tuning import Shape
 from plait.errors import UsageError
@@ -31,6 +32,7 @@ class _Question(NamedTuple):
     root: int
     files: list[str]
     sizes: list[int]
+    unmapped: bool
 
     def answer(
         self, topology: Topology, schedules: tuple[Schedule, ...], shape: Shape
@@ -41,6 +43,10 @@ class _Question(NamedTuple):
         fitting = [
             s for s in schedules if s.name in stems or (s.collective, s.size, s.root) == call
         ]
+        if self.unmapped:
+            fitting += [
+                s.unmapped(f"{s.name}_unmapped") for s in fitting if laid(s, topology).places
+            ]
         return cost.explain(
             self.op, self.nbytes, topology, schedules=fitting, root=self.root, shape=shape
         )
@@ -48,7 +54,13 @@ class _Question(NamedTuple):
     def measure(self, group: Group) -> tuple[cost.Explanation, Times]:
         explanation = self.answer(group.topology, group._calls.schedules, group._calls.shape)
         names = [entry.name for entry in explanation.candidates]
-        times = {n: trials.measure(group, self.op, n, names, root=self.root) for n in self.sizes}
+        # A name takes the engine's fast path, but the group does not know an unmapped schedule's.
+        known = {schedule.name for schedule in group._calls.schedules}
+        ways = [
+            e.candidate if isinstance(e.candidate, Schedule) and e.name not in known else e.name
+            for e in explanation.candidates
+        ]
+        times = {n: trials.measure(group, self.op, n, ways, root=self.root) for n in self.sizes}
         return explanation, {n: dict(zip(names, each, strict=True)) for n, each in times.items()}
 
 
@@ -63,6 +75,10 @@ def explain(
     ranks: Ranks = None,
     root: Annotated[int, typer.Option(min=0)] = 0,
     measure: Annotated[bool, typer.Option("--measure", help="Also run each candidate.")] = False,
+    unmapped: Annotated[
+        bool,
+        typer.Option("--unmapped", help="Also each mapped schedule with its ranks as numbered."),
+    ] = False,
     picture: Picture = None,
     as_json: Json = False,
 ) -> None:
@@ -74,7 +90,7 @@ def explain(
     nbytes, root = parse_bytes(size), root * collective_named(op).rooted
     sweep = [8 << shift for shift in range(0, max(nbytes >> 3, 1).bit_length(), 2)]
     sizes = sorted({nbytes, *sweep * bool(picture)})
-    question = _Question(op, nbytes, root, [*(files or ()), *(more_files or ())], sizes)
+    question = _Question(op, nbytes, root, [*(files or ()), *(more_files or ())], sizes, unmapped)
     given = settings.resolve({"topology": topology})
     paths = [*question.files, *given.schedules]
     known = load_topology(given.topology) if given.topology else None
@@ -116,8 +132,8 @@ def _as_json(explanation: cost.Explanation, measured: dict[str, float]) -> dict[
         {"name": name, "predicted_us": price.seconds * 1e6}
         | ({"measured_us": measured[name] * 1e6} if measured else {})
         | {f"{part}_us": getattr(price, part) * 1e6 for part in PARTS}
-        | {"bottleneck": price.bottleneck, "why": why}
-        for name, price, why, _ in explanation.candidates
+        | {"bottleneck": price.bottleneck, "why": why, "notes": notes}
+        for name, price, why, _, notes in explanation.candidates
     ]
     seconds, cause = explanation.bound
     bound = {"bound_us": seconds * 1e6, "bound_cause": cause}

@@ -12,6 +12,9 @@ Bytes = Annotated[str, typer.Option("--bytes", help="The whole vector, such as 8
 Ranks = Annotated[
     int | None, typer.Option("--ranks", "-n", min=1, max=4096, help="Ranks on this machine.")
 ]
+Target = Annotated[
+    str, typer.Option("--to", metavar="FORMAT", help="plait, msccl-json, msccl-xml or rccl-xml.")
+]
 TopologyName = Annotated[
     str | None,
     typer.Option("--topology", metavar="NAME|FILE", help="Such as dgx1, ring:8 or cluster:16x8."),

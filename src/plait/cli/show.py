@@ -9,9 +9,11 @@ from plait.bench import plot
 from plait.bench.plan import names_a_file, parse_bytes
 from plait.cli.options import Bytes, Json, Picture, Ranks, TopologyName, print_json
 from plait.cost.candidates import BuiltIn, named
+from plait.cost.mapping import mapped
 from plait.cost.model import Profile
 from plait.errors import UsageError
-from plait.formats import files, load_schedule, load_topology, topology_file
+from plait.formats import load_schedule, load_topology, topology_file
+from plait.formats.loading import holds_schedule
 from plait.schedule import Schedule
 from plait.topology import Topology
 from plait.topology.named import is_name
@@ -38,19 +40,18 @@ def show(
     if picture is not None:
         plot.check_target(picture)
     is_file = names_a_file(what) or Path(what).is_file()
-    if (
-        files.format_of(what) == topology_file.FORMAT
-        if is_file
-        else what != "ring" and is_name(what)
-    ):
+    if not holds_schedule(what) if is_file else what != "ring" and is_name(what):
         _show_topology(load_topology(what), picture, as_json)
         return
     schedule = load_schedule(what) if is_file else None
     ranks = schedule.size if schedule else ranks
-    place = load_topology(topology or f"full:{ranks or 4}")
+    if schedule and schedule.timetable and not topology:
+        place = schedule.timetable.widths.topology()
+    else:
+        place = load_topology(topology or f"full:{ranks or 4}")
     if ranks not in (None, place.size):
         raise UsageError(f"{place.name} has {place.size} ranks, not {ranks}")
-    schedule = schedule or _built_in(what, op, place)
+    schedule = mapped(schedule, place) if schedule else _built_in(what, op, place)
     profile = Profile(schedule, place)
     if as_json:
         print_json(_as_json(profile, schedule))

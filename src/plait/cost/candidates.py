@@ -10,7 +10,7 @@ from plait.cost.tuning import Multicast
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.agreement import with_agreement
-from plait.schedule.collectives import collective_named
+from plait.schedule.collectives import Collective, collective_named
 from plait.schedule.steps import Program
 from plait.topology import Topology
 
@@ -38,6 +38,10 @@ class BuiltIn(NamedTuple):
     @property
     def collective(self) -> str:
         return self.algorithm.collective
+
+    @property
+    def definition(self) -> Collective:
+        return collective_named(self.collective)
 
     @property
     def width(self) -> int:
@@ -79,9 +83,17 @@ def candidates(
     for candidate in _by_host(collective, topology, root, multicast):
         if can_multicast if candidate.name == "multicast" else has_two_levels:
             found.append(candidate)
-    return found + [
-        s for s in schedules if (s.collective, s.size, s.root) == (collective, size, root)
-    ]
+    call = collective, size, root
+    return found + [laid(s, topology) for s in schedules if (s.collective, s.size, s.root) == call]
+
+
+def laid(schedule: Schedule, topology: Topology) -> Schedule:
+    """With its ranks mapped onto the topology, if it was written for links of its own."""
+    if not schedule.wiring:
+        return schedule
+    from plait.cost.mapping import mapped  # it prices candidates, and so imports this
+
+    return mapped(schedule, topology)
 
 
 def _by_host(
@@ -127,7 +139,7 @@ def objection(candidate: Candidate, *, must_round_once: bool) -> str:
     facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
     if isinstance(candidate, Schedule) and not candidate.proof.identical_bits:
         return "its ranks may get different bits, so it runs only when it is named"
-    if must_round_once and collective_named(candidate.collective).reduces:
+    if must_round_once and candidate.definition.reduces:
         return "" if facts.rounds_once else "it would round half precision more than once"
     if isinstance(candidate, BuiltIn) and candidate.name in _TALK_TO_ALL:
         to_leaders = multicasts(candidate) and candidate.collective == "broadcast"

@@ -11,6 +11,7 @@ from plait.cost.bounds import Bound, lower_bound
 from plait.cost.candidates import Candidate, candidates, objection
 from plait.cost.choice import choose
 from plait.cost.model import PARTS, Profile
+from plait.cost.notes import notes_on
 from plait.cost.pricing import Price, check_size, price_of
 from plait.cost.tuning import Shape
 from plait.errors import UsageError
@@ -28,6 +29,8 @@ class Entry(NamedTuple):
     """Why it is not chosen; empty for the one that is."""
     candidate: Candidate
     """It can be passed as `algorithm=`."""
+    notes: tuple[str, ...] = ()
+    """On a schedule of the user's: its mapping, its useless sends, and its file's range."""
 
 
 class Explanation(NamedTuple):
@@ -71,7 +74,7 @@ def explain(
     shape = shape or Shape.of(topology, multicast=multicast)
     every = candidates(collective, topology, root, schedules, shape.multicast)
     for schedule in schedules:
-        if schedule not in every:
+        if (schedule.collective, schedule.size, schedule.root) != (collective, topology.size, root):
             call = (
                 f"{collective} on {topology.size} ranks{f' with root {root}' * definition.rooted}"
             )
@@ -96,7 +99,9 @@ def explain(
         why = objection(candidate, must_round_once=half and shape.one_machine)
         if candidate.name != chosen and not why:
             why = _why(profile, price, *priced[0], nbytes)
-        entries.append(Entry(candidate.name, price, why, candidate))
+        given = (each for each in schedules if each.name == candidate.name)
+        notes = tuple(note for each in given for note in notes_on(each, profile, profiles))
+        entries.append(Entry(candidate.name, price, why, candidate, notes))
     return Explanation(collective, nbytes, topology, chosen, entries, bound)
 
 

@@ -20,7 +20,6 @@ from plait.cost.rates import Vector, blocks_held, seconds_a_byte
 from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Shape, tune
 from plait.cost.work import NONE, Work
 from plait.errors import UsageError
-from plait.schedule.collectives import collective_named
 from plait.topology import Topology
 
 PARTS = ("latency", "wire", "copy", "reduce")
@@ -45,7 +44,7 @@ class Profile:
         *,
         all_ranks: bool = False,
     ) -> None:
-        size, collective = topology.size, collective_named(candidate.collective)
+        size, collective = topology.size, candidate.definition
         if candidate.size != size:
             raise UsageError(f"{candidate!r} cannot run on {topology!r}")
         self.candidate = candidate
@@ -53,7 +52,7 @@ class Profile:
         self.blocks = size if collective.per_rank else 1
         """In the whole vector."""
         self._shape = shape or Shape.of(topology)
-        in_place = not collective.per_rank
+        in_place = collective.has_in_place_form and not collective.per_rank
         is_small = size <= _ALL_RANKS_UP_TO[topology.is_regular]
         if all_ranks or is_small or not isinstance(candidate, BuiltIn):
             programs = [candidate.runnable(rank) for rank in range(size)]
@@ -140,7 +139,7 @@ class _Rates:
         self._slice = np.minimum(self._chunk, most)
         self._slices = np.maximum(self._chunk / most, 1)
         self._zero = np.zeros(len(block_bytes))
-        held = block_bytes * blocks_held(profile.candidate.collective, profile.topology.size)
+        held = block_bytes * blocks_held(profile.candidate.definition, profile.topology.size)
 
         def cost(name: str) -> Vector:
             return seconds_a_byte(getattr(processor, name), held) * self._slice

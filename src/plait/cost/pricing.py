@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.cost.bounds import Bound, lower_bound
-from plait.cost.candidates import Candidate, named
+from plait.cost.candidates import Candidate, laid, named
 from plait.cost.model import Profile
 from plait.errors import UsageError
 from plait.schedule import Schedule
-from plait.schedule.collectives import collective_named
+from plait.schedule.collectives import COLLECTIVES, collective_named
 from plait.topology import Topology
 
 MAX_BYTES = 1 << 50
@@ -66,12 +66,14 @@ def price(
     """
     candidate: Candidate
     if not isinstance(schedule, str):
-        candidate = schedule
+        candidate = laid(schedule, topology)
     elif collective is None:
         raise UsageError(f"{schedule!r} names an algorithm, so say of which collective=")
     else:
         collective_named(collective).check_group(topology.size, root)
         candidate = named(schedule, collective, topology, root)
     profile = Profile(candidate, topology)
-    bound = lower_bound(candidate.collective, topology, check_size(nbytes), candidate.root)
+    nbytes, bound = check_size(nbytes), Bound(topology.processor.call, "the call itself")
+    if candidate.collective in COLLECTIVES:
+        bound = lower_bound(candidate.collective, topology, nbytes, candidate.root)
     return price_of(profile, nbytes, bound, strided=strided, fresh=fresh)

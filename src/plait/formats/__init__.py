@@ -1,6 +1,15 @@
-"""Reading and writing topologies and schedules."""
+"""Reading and writing topologies, schedules and collectives."""
 
-from plait.formats.schedule_file import load_schedule, load_schedules, save_schedule
-from plait.formats.topology_file import load_topology, save_topology
+from plait.formats.loading import load_collective, load_schedule, load_schedules, load_topology
+from plait.formats.saving import convert, save_schedule
+from plait.formats.topology_file import save_topology
 
-__all__ = ["load_schedule", "load_schedules", "load_topology", "save_schedule", "save_topology"]
+__all__ = [
+    "convert",
+    "load_collective",
+    "load_schedule",
+    "load_schedules",
+    "load_topology",
+    "save_schedule",
+    "save_topology",
+]

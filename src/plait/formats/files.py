@@ -1,4 +1,4 @@
-"""What plait's own JSON files have in common: a header, limits, and errors that name the file."""
+"""What files have in common: a limit, their text, JSON's header, and errors that name the file."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _Content = TypeVar("_Content")
 class _Header(msgspec.Struct):
     format: str = ""
     version: int | None = None
+    msccl_type: str = ""
+    sccl_type: str = ""
 
 
 @contextmanager
@@ -36,37 +38,39 @@ def blaming(path: FilePath) -> Iterator[None]:
         raise UsageError(f"{path}: {error.strerror or error}") from None
 
 
-def read(path: FilePath) -> bytes:
+def read(path: FilePath) -> str:
     with Path(path).open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-    return data
-
-
-def format_of(path: FilePath) -> str:
-    with blaming(path):
-        return _parse(read(path), _Header).format
-
-
-def _parse(data: bytes, layout: type[_Content]) -> _Content:
     try:
-        if not (text := data.decode(json.detect_encoding(data)).strip()):
-            raise UsageError("the file is empty")
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise UsageError(f"the file is not Unicode text: {error}") from None
+    if not text.strip():
+        raise UsageError("the file is empty")
+    return text
+
+
+def parse(text: str, layout: type[_Content]) -> _Content:
+    try:
         return msgspec.json.decode(text, type=layout)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"the file is not valid: {error}") from None
 
 
-def decode(data: bytes, kind: str, layout: type[_Content]) -> _Content:
-    header = _parse(data, _Header)
-    if header.format != kind:
-        found = f"says {header.format!r}" if header.format else "has none"
-        raise UsageError(f'expected "format": "{kind}", but the file {found}')
-    if header.version != VERSION:
-        found = "no version" if header.version is None else f"version {header.version}"
-        raise UsageError(f"the file has {found}, and this plait reads version {VERSION}")
-    return _parse(data, layout)
+def tag_of(text: str) -> str:
+    """What a JSON file says that it is. msccl-tools was once called SCCL."""
+    header = parse(text, _Header)
+    return header.format or header.msccl_type or header.sccl_type
+
+
+def decode(text: str, kind: str, layout: type[_Content]) -> _Content:
+    """A file of plait's own."""
+    if (version := parse(text, _Header).version) != VERSION:
+        found = "no version" if version is None else f"version {version}"
+        raise UsageError(f"the file has {found}, and this plait reads version {VERSION} of {kind}")
+    return parse(text, layout)
 
 
 def encode(content: msgspec.Struct) -> bytes:
@@ -76,16 +80,26 @@ def encode(content: msgspec.Struct) -> bytes:
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def write(path: FilePath, content: msgspec.Struct) -> None:
+def write(path: FilePath, content: bytes) -> None:
     with blaming(path):
-        Path(path).write_bytes(encode(content))
+        if len(content) > MAX_FILE_BYTES:
+            raise UsageError(f"it would be larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        Path(path).write_bytes(content)
 
 
-def _lines(value: Any) -> str:
+def check_target(path: Path) -> None:
+    """Refuse before a long task what would fail after it."""
+    if not path.parent.is_dir() or path.is_dir():
+        raise UsageError(f"cannot write {path}: it must be a file in a folder that exists")
+
+
+def _lines(value: Any, indent: str = "  ") -> str:
+    inner = indent + "  "
     if isinstance(value, list | tuple) and value and isinstance(value[0], dict):
-        return "[\n" + ",\n".join(f"    {_line(item)}" for item in value) + "\n  ]"
+        return "[\n" + ",\n".join(inner + _line(item) for item in value) + f"\n{indent}]"
     if isinstance(value, dict) and len(value) > 4:
-        return "{\n" + ",\n".join(f"    {_line(k)}: {_line(v)}" for k, v in value.items()) + "\n  }"
+        fields = (f"{inner}{_line(name)}: {_lines(each, inner)}" for name, each in value.items())
+        return "{\n" + ",\n".join(fields) + f"\n{indent}}}"
     return _line(value)
 
 

@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from plait import algorithms
 from plait.errors import UsageError
-from plait.formats import files
-from plait.schedule import Schedule
-from plait.schedule.collectives import collective_named
+from plait.formats import files, limits
+from plait.formats.collective_file import Definition
+from plait.formats.limits import MAX_CHUNKS, MAX_RANKS
+from plait.formats.timetable_file import SavedTimetable
+from plait.schedule import Custom, Schedule
+from plait.schedule.collectives import Collective, collective_named
 from plait.schedule.spans import count_chunks
 from plait.schedule.steps import Buffer, Chunks, Peer, Position, Program, Repeat, Run, Step
 
-_FORMAT = "plait-schedule"
-_MAX_RANKS = 4096
-# The verifier follows every chunk, so this bounds its time and its memory.
-_MAX_CHUNKS = 1 << 22
+FORMAT = "plait-schedule"
 
+_Rank = Annotated[int, Meta(ge=0)]
 _Number = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
 
 
 class _Run(Struct, array_like=True, forbid_unknown_fields=True):
     buffer: Literal["input", "output", "scratch"]
     first: _Number
-    length: Annotated[int, Meta(ge=1, le=_MAX_CHUNKS)] = 1
+    length: Annotated[int, Meta(ge=1, le=MAX_CHUNKS)] = 1
     move: _Number = 0
 
 
@@ -55,81 +52,81 @@ class _Item(_Step):
 
 
 class _Program(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
-    scratch: Annotated[int, Meta(ge=0, le=_MAX_CHUNKS)] = 0
+    scratch: Annotated[int, Meta(ge=0, le=MAX_CHUNKS)] = 0
     phases: list[list[list[_Item]]]
 
 
-class _File(Struct, forbid_unknown_fields=True, kw_only=True):
+class _File(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
     format: str
     version: int
-    collective: str
+    collective: str | Definition
     root: int = 0
-    chunks: Annotated[int, Meta(ge=1, le=_MAX_CHUNKS)] = 1
-    programs: Annotated[list[_Program], Meta(min_length=1, max_length=_MAX_RANKS)]
+    chunks: Annotated[int, Meta(ge=1, le=MAX_CHUNKS)] = 1
+    byte_range: tuple[int, int] | None = None
+    wiring: list[tuple[_Rank, _Rank, Annotated[int, Meta(ge=1, le=MAX_CHUNKS)]]] = []
+    programs: Annotated[list[_Program], Meta(max_length=MAX_RANKS)] = []
+    timetable: SavedTimetable | None = None
 
 
-def load_schedule(path: files.FilePath) -> Schedule:
-    """Read and verify a schedule, which takes the file's stem as its name.
-
-    Raises `UsageError` if the file cannot be read, and `ScheduleError` if the schedule is wrong.
-    """
-    with files.blaming(path):
-        file = files.decode(files.read(path), _FORMAT, _File)
-        collective, size = collective_named(file.collective), len(file.programs)
-        inputs = collective.blocks(Buffer.INPUT, size) * file.chunks
-        outputs = collective.blocks(Buffer.OUTPUT, size) * file.chunks
-        programs = [
-            Program(
-                rank,
-                size,
-                file.chunks,
-                (inputs, outputs, program.scratch),
-                tuple(tuple(tuple(map(_item, lane)) for lane in phase) for phase in program.phases),
-            )
-            for rank, program in enumerate(file.programs)
-        ]
-        if (chunks := sum(map(_chunks_handled, programs))) > _MAX_CHUNKS:
-            raise UsageError(f"it handles {chunks:,} chunks, and the limit is {_MAX_CHUNKS:,}")
-        schedule = Schedule(Path(path).stem, file.collective, programs, file.root)
-        _ = schedule.proof
+def read_schedule(text: str, stem: str) -> Schedule:
+    file = files.decode(text, FORMAT, _File)
+    if bool(file.programs) == bool(file.timetable):
+        raise UsageError("a schedule has either programs or a timetable")
+    named = file.collective
+    collective = collective_named(named) if isinstance(named, str) else named.custom()
+    if file.timetable:
+        collective.check_group(file.timetable.ranks, file.root)
+        timetable = file.timetable.timetable(collective, file.root, file.chunks)
+        limits.check_timetable(timetable)
+        schedule = Schedule.of(timetable, stem)
+    else:
+        schedule = Schedule(stem, collective, _programs(file, collective), file.root)
+        schedule.wiring = {(source, target): width for source, target, width in file.wiring} or None
+        if any(a == b or max(a, b) >= schedule.size for a, b, _ in file.wiring):
+            raise UsageError(f"each link of wiring joins two of the ranks 0 to {schedule.size - 1}")
+    schedule.byte_range = file.byte_range
     return schedule
 
 
-def load_schedules(paths: Iterable[files.FilePath]) -> tuple[Schedule, ...]:
-    """Those of each file, and of each folder's .json files, by name."""
-    found: dict[Path, Schedule] = {}
-    for path in map(Path, filter(None, paths)):
-        inside = [file for file in sorted(path.glob("*.json")) if not file.name.startswith(".")]
-        if path.is_dir() and not inside:
-            raise UsageError(f"{path}: the folder has no .json file")
-        found |= {file.resolve(): load_schedule(file) for file in inside or [path]}
-    calls = Counter((s.name, s.collective, s.size, s.root) for s in found.values())
-    for (name, collective, _, _), count in calls.items():
-        built_in = algorithms.names(collective) + algorithms.names(collective, by_host=True)
-        if count > 1 or name.removeprefix("laid_") in built_in:
-            raise UsageError(f"another {collective} algorithm is named {name!r}; rename the file")
-    return tuple(found.values())
-
-
-def save_schedule(schedule: Schedule, path: files.FilePath) -> None:
-    """Verify a schedule, and write a file that `load_schedule` reads."""
-    _ = schedule.proof
+def _programs(file: _File, collective: Collective) -> list[Program]:
+    size = len(file.programs)
+    inputs = collective.blocks(Buffer.INPUT, size) * file.chunks
+    outputs = collective.blocks(Buffer.OUTPUT, size) * file.chunks
     programs = [
-        _Program(
-            scratch=program.lengths[Buffer.SCRATCH],
-            phases=[[list(map(_saved_item, lane)) for lane in phase] for phase in program.phases],
+        Program(
+            rank,
+            size,
+            file.chunks,
+            (inputs, outputs, program.scratch),
+            tuple(tuple(tuple(map(_item, lane)) for lane in phase) for phase in program.phases),
         )
-        for program in schedule.programs
+        for rank, program in enumerate(file.programs)
     ]
+    limits.check_chunks(sum(map(_chunks_handled, programs)))
+    return programs
+
+
+def write(schedule: Schedule) -> bytes:
+    definition = schedule.definition
     file = _File(
-        format=_FORMAT,
+        format=FORMAT,
         version=files.VERSION,
-        collective=schedule.collective,
+        collective=Definition.of(definition) if isinstance(definition, Custom) else definition.name,
         root=schedule.root,
         chunks=schedule.programs[0].chunks,
-        programs=programs,
+        byte_range=schedule.byte_range,
     )
-    files.write(path, file)
+    if schedule.timetable:
+        file.timetable = SavedTimetable.of(schedule.timetable)
+    else:
+        file.wiring = [(*pair, width) for pair, width in (schedule.wiring or {}).items()]
+        file.programs = list(map(_saved_program, schedule.programs))
+    return files.encode(file)
+
+
+def _saved_program(program: Program) -> _Program:
+    phases = [[list(map(_saved_item, lane)) for lane in phase] for phase in program.phases]
+    return _Program(scratch=program.lengths[Buffer.SCRATCH], phases=phases)
 
 
 def _chunks_handled(program: Program) -> int:

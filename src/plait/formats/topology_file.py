@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -11,7 +10,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from plait.errors import UsageError
 from plait.formats import files
-from plait.topology import Link, Processor, Shared, Topology, named
+from plait.topology import Link, Processor, Shared, Topology
 from plait.topology.parts import ETHERNET, SHARED_MEMORY
 from plait.topology.topology import MAX_RANKS
 
@@ -76,22 +75,13 @@ class _File(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True
     card: float | None = None
     card_burst: float = 0.0
     card_contention: float = 0.0
+    unit: float | None = None
     links: Annotated[list[_Pair], Meta(max_length=_MAX_LINKS)] = []
     shared: Annotated[list[_Shared], Meta(max_length=_MAX_SHARED)] = []
 
 
-def load_topology(source: files.FilePath) -> Topology:
-    """A named topology, such as "dgx1", or the one in a file. Raises `UsageError` if it is bad."""
-    if isinstance(source, str) and named.is_name(source):
-        return Topology.named(source)
-    with files.blaming(source):
-        if not Path(source).exists():
-            raise UsageError(f"no such file, nor a name like {', '.join(named.NAMES)}")
-        return decode(files.read(source), Path(source).stem)
-
-
-def decode(content: bytes, stem: str = "custom") -> Topology:
-    return _topology(files.decode(content, FORMAT, _File), stem)
+def decode(text: str, stem: str = "custom") -> Topology:
+    return _topology(files.decode(text, FORMAT, _File), stem)
 
 
 def encode(topology: Topology) -> bytes:
@@ -100,7 +90,7 @@ def encode(topology: Topology) -> bytes:
 
 def save_topology(topology: Topology, path: files.FilePath) -> None:
     """Write a file that `load_topology` reads."""
-    files.write(path, _file(topology))
+    files.write(path, encode(topology))
 
 
 def digest(topology: Topology) -> str:
@@ -130,7 +120,7 @@ def _topology(file: _File, stem: str) -> Topology:
             if (source, target) in links:
                 raise UsageError(f"link {source}→{target} is given twice")
             links[source, target] = link
-    topology = Topology(
+    return Topology(
         hosts,
         name=file.name or stem,
         machines=file.machines,
@@ -147,26 +137,8 @@ def _topology(file: _File, stem: str) -> Topology:
         ],
         processor=_over(Processor(), file.processor),
         shared_memory=file.shared_memory,
+        unit=file.unit,
     )
-    _require_connected(topology)
-    return topology
-
-
-def _require_connected(topology: Topology) -> None:
-    hosts = topology.hosts
-    for is_outward in (True, False) if topology.remote is None else ():
-        following: dict[int, list[int]] = {}
-        for pair in topology.links:
-            near, far = pair if is_outward else pair[::-1]
-            following.setdefault(hosts[near], []).append(hosts[far])
-        reached, waiting = {0}, [0]
-        while waiting:
-            fresh = set(following.get(waiting.pop(), ())) - reached
-            reached |= fresh
-            waiting += fresh
-        for rank in (rank for rank, host in enumerate(hosts) if host not in reached):
-            source, target = (0, rank) if is_outward else (rank, 0)
-            raise UsageError(f"no links lead from rank {source} to rank {target}")
 
 
 def _over(defaults: _Part, given: Struct | UnsetType) -> _Part:
@@ -203,6 +175,7 @@ def _file(topology: Topology) -> _File:
         card=None if topology.card == math.inf else topology.card,
         card_burst=topology.card_burst,
         card_contention=topology.card_contention,
+        unit=topology.unit,
         links=[pair(*ends, link) for ends, link in topology.links.items()],
         shared=[
             _Shared(s.name, sorted(s.sources), sorted(s.targets), s.bandwidth, s.burst)

@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING
 
 from plait.schedule.builder import Builder
+from plait.schedule.custom import Custom
 from plait.schedule.schedule import Schedule
 
 if TYPE_CHECKING:
     from plait.schedule.verifier import Proof, verify
 
-__all__ = ["Builder", "Proof", "Schedule", "verify"]
+__all__ = ["Builder", "Custom", "Proof", "Schedule", "verify"]
 
 if not TYPE_CHECKING:
 

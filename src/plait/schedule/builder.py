@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable, Iterator
 
 from plait.errors import ScheduleError, UsageError
-from plait.schedule.collectives import collective_named
+from plait.schedule.collectives import Collective, collective_named
 from plait.schedule.spans import Index, Span
 from plait.schedule.steps import Buffer, Chunks, Peer, Position, Program, Repeat, Run, Step
 
@@ -19,7 +19,12 @@ class Builder:
     """The ``p`` that an algorithm is given: its rank, its buffers and the steps it can take."""
 
     def __init__(
-        self, collective: str, rank: int, size: int, root: int = 0, hosts: tuple[int, ...] = ()
+        self,
+        collective: str | Collective,
+        rank: int,
+        size: int,
+        root: int = 0,
+        hosts: tuple[int, ...] = (),
     ) -> None:
         self._collective = collective_named(collective)
         self._collective.check_group(size, root)

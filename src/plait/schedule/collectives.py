@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from plait.errors import UsageError
 from plait.schedule.steps import Buffer
+
+
+class Piece(NamedTuple):
+    """A block of data, with the ranks that hold it, or their share of it, before and after."""
+
+    before: frozenset[int]
+    after: frozenset[int]
 
 
 class Collective:
@@ -29,6 +39,9 @@ class Collective:
         self.has_counts = bool(per_rank)
         self.has_in_place_form = len(per_rank) < 2
 
+    def __repr__(self) -> str:
+        return self.name
+
     def check_group(self, size: int, root: int) -> None:
         if size < 1:
             raise UsageError(f"{self.name}: a group has at least one rank, not {size}")
@@ -40,8 +53,36 @@ class Collective:
             return 0
         return size if buffer in self.per_rank else 1
 
-    def holds(self, buffer: Buffer, rank: int, root: int) -> bool:
-        return buffer != self.root_only or rank == root
+    def held(self, buffer: Buffer, rank: int, size: int, root: int) -> int:
+        """How many of the `blocks` a rank has."""
+        return self.blocks(buffer, size) if buffer != self.root_only or rank == root else 0
+
+    def pieces(self, size: int, root: int) -> list[Piece]:
+        """In msccl-tools' order."""
+        ranks = [frozenset([rank]) for rank in range(size)]
+        if self.name == "barrier":
+            return []
+        if len(self.per_rank) == 2:
+            return [Piece(source, target) for target in ranks for source in ranks]
+        before, after = (
+            ranks[root] if buffer == self.root_only else frozenset(range(size))
+            for buffer in (Buffer.INPUT, Buffer.OUTPUT)
+        )
+        if Buffer.INPUT in self.per_rank:
+            return [Piece(before, own) for own in ranks]
+        return [Piece(own, after) for own in ranks] if self.per_rank else [Piece(before, after)]
+
+    def layout(self, buffer: Buffer, size: int, root: int) -> list[list[int]]:
+        """The numbers of the pieces in each rank's input or output."""
+        layout: list[list[int]] = [[] for _ in range(size)]
+        for number, piece in enumerate(self.pieces(size, root)):
+            for rank in piece[buffer]:
+                layout[rank].append(number)
+        return layout
+
+    def given(self, rank: int, block: int) -> tuple[int, int]:
+        """The rank and the block by which `origin` knows a block of a rank's input."""
+        return rank, block
 
     def count_of(self, buffer: Buffer, rank: int, block: int) -> tuple[int, ...]:
         """Which of an uneven call's counts gives the length of a rank's block."""
@@ -51,15 +92,17 @@ class Collective:
             return (block if buffer in self.per_rank else rank,)
         return ()
 
-    def origin(self, rank: int, block: int, size: int, root: int) -> tuple[range, int]:
-        """The ranks whose inputs make a block of a rank's output, and the block that they give."""
+    def origin(self, rank: int, block: int, size: int, root: int) -> tuple[int, int]:
+        """A bit for each rank whose input makes a block of an output, and the block they give."""
         if self.reduces:
-            ranks = range(rank + 1 if self.name == "scan" else size)
-        elif self.root_only == Buffer.INPUT:
-            ranks = range(root, root + 1)
+            ranks = (1 << (rank + 1 if self.name == "scan" else size)) - 1
         else:
-            ranks = range(block, block + 1)
+            ranks = 1 << (root if self.root_only == Buffer.INPUT else block)
         return ranks, rank if Buffer.INPUT in self.per_rank else 0
+
+
+def bits_of(ranks: Iterable[int]) -> int:
+    return sum(1 << rank for rank in ranks)
 
 
 COLLECTIVES = {
@@ -79,7 +122,9 @@ COLLECTIVES = {
 }
 
 
-def collective_named(name: str) -> Collective:
+def collective_named(name: str | Collective) -> Collective:
+    if isinstance(name, Collective):
+        return name
     if name not in COLLECTIVES:
         raise UsageError(f"unknown collective {name!r}; choose from {', '.join(COLLECTIVES)}")
     return COLLECTIVES[name]

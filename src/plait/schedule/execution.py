@@ -52,20 +52,16 @@ class Execution:
                 {chunk: cell for chunk, cell in cells.items() if chunk.buffer != Buffer.SCRATCH}
                 for cells in self._memory
             ]
+        held = self._schedule.held
         return [
-            [self._checked_output(rank, chunk) for chunk in self._held(rank, Buffer.OUTPUT)]
+            [self._checked_output(rank, chunk) for chunk in held(Buffer.OUTPUT, rank)]
             for rank in range(self._schedule.size)
         ]
-
-    def _held(self, rank: int, buffer: Buffer) -> list[Chunk]:
-        if not self._collective.holds(buffer, rank, self._schedule.root):
-            return []
-        return [Chunk(buffer, n) for n in range(self._schedule.programs[rank].lengths[buffer])]
 
     def _load_input(self, rank: int) -> dict[Chunk, _Cell]:
         return {
             self._locate(rank, chunk): _Cell(self._values.input(rank, chunk.number))
-            for chunk in self._held(rank, Buffer.INPUT)
+            for chunk in self._schedule.held(Buffer.INPUT, rank)
         }
 
     def _locate(self, rank: int, chunk: Chunk) -> Chunk:
@@ -179,11 +175,8 @@ class Execution:
         if cell is None:
             raise ScheduleError(f"rank {rank}: no step writes {name_chunk(chunk)}")
         block, index = divmod(chunk.number, self._chunks)
-        ranks, given = self._collective.origin(
-            rank, block, self._schedule.size, self._schedule.root
-        )
-        value = cell.value
-        number, bits = given * self._chunks + index, (1 << ranks.stop) - (1 << ranks.start)
+        bits, given = self._collective.origin(rank, block, self._schedule.size, self._schedule.root)
+        value, number = cell.value, given * self._chunks + index
         if (value.number, value.ranks) == (number, bits):
             return value
         if value.number == number and not value.ranks & ~bits:

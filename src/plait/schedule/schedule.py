@@ -9,25 +9,35 @@ from typing import TYPE_CHECKING
 from plait.errors import ScheduleError, UsageError
 from plait.schedule.agreement import with_agreement
 from plait.schedule.builder import Builder
-from plait.schedule.collectives import collective_named
+from plait.schedule.collectives import Collective, collective_named
 from plait.schedule.spans import count_chunks
-from plait.schedule.steps import Program, Repeat
+from plait.schedule.steps import Buffer, Chunk, Program, Repeat
 
 if TYPE_CHECKING:
+    from plait.schedule.timetable import Timetable
     from plait.schedule.verifier import Proof
 
 
 class Schedule:
     """A program for each rank. It is verified before it first runs, and must not be changed."""
 
+    timetable: Timetable | None = None
+    """The synchronous steps that the programs were made from."""
+    wiring: dict[tuple[int, int], int] | None = None
+    """The widths of the links that it was written for. plait lays these on the real ones."""
+    places: tuple[int, ...] | None = None
+    """Where plait has done so, the place of each of the original's ranks."""
+    byte_range: tuple[int, int] | None = None
+    """The sizes at which MSCCL would use its file. It has no say in plait's choice."""
+
     def __init__(
-        self, name: str, collective: str, programs: Iterable[Program], root: int = 0
+        self, name: str, collective: str | Collective, programs: Iterable[Program], root: int = 0
     ) -> None:
         self.name = name
-        self.collective = collective
+        self.definition = definition = collective_named(collective)
+        self.collective = definition.name
         self.programs = tuple(programs)
         self.size = len(self.programs)
-        definition = collective_named(collective)
         definition.check_group(self.size, root)
         self.root = root if definition.rooted else 0
 
@@ -35,7 +45,7 @@ class Schedule:
     def build(
         cls,
         function: Callable[[Builder], object],
-        collective: str,
+        collective: str | Collective,
         size: int,
         root: int = 0,
         *,
@@ -52,6 +62,25 @@ class Schedule:
             except ScheduleError as error:
                 raise ScheduleError(f"rank {rank}: {error}") from error
         return cls(name or str(getattr(function, "__name__", "custom")), collective, programs, root)
+
+    @classmethod
+    def of(cls, timetable: Timetable, name: str) -> Schedule:
+        from plait.schedule.lowering import programs_of
+
+        schedule = cls(name, timetable.collective, programs_of(timetable), timetable.root)
+        used = {pair for step in timetable.steps for pair in step.pairs()}
+        schedule.timetable = timetable
+        schedule.wiring = {pair: w for pair, w in timetable.widths.links.items() if pair in used}
+        return schedule
+
+    def unmapped(self, name: str | None = None) -> Schedule:
+        """The same programs, to run with their ranks as numbered, whatever the topology."""
+        return Schedule(name or self.name, self.definition, self.programs, self.root)
+
+    def held(self, buffer: Buffer, rank: int) -> list[Chunk]:
+        """The chunks of a rank's input or output."""
+        blocks = self.definition.held(buffer, rank, self.size, self.root)
+        return [Chunk(buffer, number) for number in range(blocks * self.programs[0].chunks)]
 
     def __repr__(self) -> str:
         return f"<Schedule {self.name!r}: {self.collective} on {self.size} ranks>"
@@ -82,7 +111,7 @@ class Schedule:
         import hashlib
         import json
 
-        content = json.dumps([self.collective, self.root, self.programs], default=int)
+        content = json.dumps([repr(self.definition), self.root, self.programs], default=int)
         return int.from_bytes(hashlib.blake2b(content.encode(), digest_size=8).digest(), "little")
 
     def runnable(self, rank: int) -> Program:

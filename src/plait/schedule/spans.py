@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 from plait.errors import ScheduleError
-from plait.schedule.steps import Chunks, Run
+from plait.schedule.steps import Chunk, Chunks, Run
 
 
 class Index:
@@ -120,6 +120,10 @@ class Span:
 
 def count_chunks(runs: Chunks) -> int:
     return runs[0].length if len(runs) == 1 else sum([run.length for run in runs])
+
+
+def runs_of(chunks: Iterable[Chunk]) -> Chunks:
+    return _merged(Run(*chunk) for chunk in chunks)
 
 
 def _part(runs: Chunks, start: Index, length: int) -> Chunks:

@@ -28,13 +28,16 @@ def check_structure(schedule: Schedule, collective: Collective) -> None:
     for rank, program in enumerate(schedule.programs):
         for fault in _program_faults(program, rank, schedule, collective):
             raise ScheduleError(f"rank {rank}: {fault}")
-        missing = {b for b in Buffer if not collective.holds(b, rank, schedule.root)}
+        held = [
+            collective.held(buffer, rank, schedule.size, schedule.root) * program.chunks
+            for buffer in (Buffer.INPUT, Buffer.OUTPUT)
+        ] + [program.lengths[Buffer.SCRATCH]]
         for phase, lanes in enumerate(program.phases):
             for number, lane in enumerate(lanes):
                 # The lanes before it have passed by now, so they can be unrolled.
                 if (phase, number) == (0, len(lanes) - 1) and _has_agreement_lane(program):
                     continue
-                for step, fault in _lane_faults(lane, program, missing):
+                for step, fault in _lane_faults(lane, program, held):
                     raise ScheduleError(f"{name_step(rank, phase, number, step)}: {fault}")
 
 
@@ -65,19 +68,19 @@ def _program_faults(
         yield f"scratch cannot have {program.lengths[Buffer.SCRATCH]} chunks"
 
 
-def _lane_faults(lane: Lane, program: Program, missing: set[Buffer]) -> Iterator[tuple[int, str]]:
+def _lane_faults(lane: Lane, program: Program, held: list[int]) -> Iterator[tuple[int, str]]:
     position = 0
     for item in lane:
         times, body = item if isinstance(item, Repeat) else (1, (item,))
         if times < 1 or not body:
             yield position, "a repeat has at least one turn and one step"
         for offset, step in enumerate(body):
-            for fault in _step_faults(step, program, missing):
+            for fault in _step_faults(step, program, held):
                 yield position + offset, fault
         position += times * len(body)
 
 
-def _step_faults(step: Step, program: Program, missing: set[Buffer]) -> Iterator[str]:
+def _step_faults(step: Step, program: Program, held: list[int]) -> Iterator[str]:
     for peer in (*step.sources, *step.to):
         if isinstance(peer, Peer):
             yield from _peer_faults(peer, program.size)
@@ -101,8 +104,11 @@ def _step_faults(step: Step, program: Program, missing: set[Buffer]) -> Iterator
         if count_chunks(runs) != count:
             yield f"an operand has {count_chunks(runs)} chunks, but `like` has {count}"
         for run in runs:
-            if run.buffer in missing:
+            if not held[run.buffer]:
                 yield f"uses {name_chunk(Chunk(run.buffer, run.first))}, which only the root holds"
+            is_partial = held[run.buffer] < program.lengths[run.buffer]
+            if is_partial and (run.move or run.first + run.length > held[run.buffer]):
+                yield f"may pass the {held[run.buffer]} chunks of its {_name_buffer(run.buffer)}"
     for run in step.into:
         if run.buffer == Buffer.INPUT:
             yield f"writes input chunk {run.first}, but the input is read-only"

@@ -53,8 +53,10 @@ class Values:
         return index, self._collective.count_of(chunk.buffer, rank, block)
 
     def input(self, rank: int, number: int) -> Value:
+        index, count = self.length_of(rank, Chunk(Buffer.INPUT, number))
+        rank, block = self._collective.given(rank, number // self._chunks)
+        number = block * self._chunks + index
         if (rank, number) not in self._inputs:
-            index, count = self.length_of(rank, Chunk(Buffer.INPUT, number))
             self._inputs[rank, number] = Value(1 << rank, number, index, count)
         return self._inputs[rank, number]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from plait.errors import ScheduleError
-from plait.schedule.collectives import collective_named
 from plait.schedule.execution import Execution
 from plait.schedule.ordering import order_phase, unheard
 from plait.schedule.schedule import Schedule
@@ -34,9 +33,12 @@ def verify(schedule: Schedule) -> Proof:
     """Prove ``schedule`` correct, or raise a `ScheduleError` that names rank, step and chunk.
 
     Correct means that every output holds exactly the right contributions, each once, and that
-    there is no race, no deadlock and no read of unwritten memory.
+    there is no race, no deadlock and no read of unwritten memory. A timetable must also
+    fit its links.
     """
-    collective = collective_named(schedule.collective)
+    collective = schedule.definition
+    if schedule.timetable:
+        schedule.timetable.check_capacity()
     check_structure(schedule, collective)
     first = schedule.programs[0]
     phases = [order_phase(schedule.programs, phase) for phase in range(len(first.phases))]

@@ -27,6 +27,7 @@ _PROCESSOR = Processor()
 _FIELDS = (
     *("hosts", "name", "machines", "cores", "local", "remote"),
     *("links", "card", "card_burst", "card_contention", "shared", "processor", "shared_memory"),
+    "unit",
 )
 
 
@@ -42,6 +43,8 @@ class Topology:
 
     The link between two ranks is ``links[source, target]``, or else ``local`` within a host and
     ``remote`` between hosts. Where that is None, other ranks' links relay the message.
+
+    ``unit`` is the bandwidth that synthesis counts as a width of 1. Without it, plait finds one.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class Topology:
         shared: Iterable[Shared] = (),
         processor: Processor = _PROCESSOR,
         shared_memory: bool = True,
+        unit: float | None = None,
     ) -> None:
         self.name = name
         self.hosts = _renumbered(hosts)
@@ -79,6 +83,7 @@ class Topology:
         )
         self.processor = processor
         self.shared_memory = shared_memory
+        self.unit = unit
         self._routes: dict[int, dict[int, tuple[int, ...]]] = {}
         self._check()
 
@@ -180,6 +185,22 @@ class Topology:
             raise UsageError(f"{self!r} has no way from rank {source} to rank {target}")
         return self._routes[source][target]
 
+    def check_connected(self) -> None:
+        hosts = self.hosts
+        for is_outward in (True, False) if self.remote is None else ():
+            following: dict[int, list[int]] = {}
+            for pair in self.links:
+                near, far = pair if is_outward else pair[::-1]
+                following.setdefault(hosts[near], []).append(hosts[far])
+            reached, waiting = {0}, [0]
+            while waiting:
+                fresh = set(following.get(waiting.pop(), ())) - reached
+                reached |= fresh
+                waiting += fresh
+            for rank in (rank for rank, host in enumerate(hosts) if host not in reached):
+                source, target = (0, rank) if is_outward else (rank, 0)
+                raise UsageError(f"no links lead from rank {source} to rank {target}")
+
     @cached_property
     def _neighbours(self) -> list[list[tuple[int, float]]]:
         mates: dict[int, list[int]] = {}
@@ -229,6 +250,8 @@ class Topology:
         if len(set(zip(self.hosts, self.machines, strict=True))) != self.host_count:
             raise UsageError("the ranks of a host must all be on one machine")
         _check_number("card", self.card, is_rate=True)
+        if self.unit is not None:
+            _check_number("unit", self.unit, is_rate=True)
         _check_number("card_burst", self.card_burst, is_rate=False)
         if not 0 <= self.card_contention <= 0.9:
             raise UsageError(f"card_contention must be from 0 to 0.9, not {self.card_contention}")

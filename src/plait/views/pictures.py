@@ -40,7 +40,7 @@ def of_prices(
     """A line for each candidate's price, and a dot for each time that was measured."""
     collective, nbytes, topology, _, entries, _ = explanation
     figure, panel = _figure(1)
-    for name, _, _, candidate in entries:
+    for name, _, _, candidate, _ in entries:
         profile = Profile(candidate, topology)
         seconds = profile.parts(np.array(sizes) / profile.blocks).sum(0)
         [line] = panel.plot(sizes, seconds * 1e6, label=_plain(name))

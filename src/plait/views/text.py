@@ -26,7 +26,7 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 def of_explanation(explanation: Explanation, measured: Mapping[str, float]) -> str:
     collective, nbytes, topology, chosen, entries, bound = explanation
     rows = [["algorithm", "predicted", *["measured"] * bool(measured), *PARTS]]
-    for name, price, _, _ in entries:
+    for name, price, *_ in entries:
         times = [price.seconds, *([measured[name]] if measured else []), *price[1:5]]
         rows.append([name, *(units.duration(time) if time else "-" for time in times)])
     best = entries[0].price
@@ -40,6 +40,8 @@ def of_explanation(explanation: Explanation, measured: Mapping[str, float]) -> s
             f"No schedule can beat {units.duration(bound.seconds)}, set by {bound.cause}.",
             "",
             *(f"{entry.name}: {entry.why}." for entry in entries if entry.why),
+            *[""] * any(entry.notes for entry in entries),
+            *(f"{entry.name}: {note}." for entry in entries for note in entry.notes),
         ]
     ).rstrip()
 

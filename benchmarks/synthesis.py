@@ -1,0 +1,75 @@
+"""Time the synthesis of the rows of Cai et al. (PPoPP 2021), on relabelled topologies too.
+
+    python benchmarks/synthesis.py [--relabel SEED] [--large]
+
+The Gigabyte Z52 is a ring of eight. Times include the bounds and the verifier, but no import.
+"""
+
+import argparse
+import random
+import time
+
+from plait.synth import synthesize
+from plait.topology import Topology
+
+GATHERS = "1,2,2 2,3,3 3,4,4 4,5,5 5,6,6 6,7,7 6,3,7 2,2,3"
+ROWS = {
+    ("dgx1", "allgather reduce_scatter gather scatter"): GATHERS,
+    ("dgx1", "allreduce"): "8,4,4 16,6,6 24,8,8 32,10,10 40,12,12 48,14,14 48,6,14 16,4,6",
+    ("dgx1", "broadcast reduce"): "2,2,2 6,3,3 12,4,4 18,5,5 6,3,5",
+    ("dgx1", "alltoall"): "8,3,3 8,2,3 24,8,8 24,2,8",
+    ("ring:8", "allgather reduce_scatter"): "1,4,4 2,7,7 2,4,7",
+    ("ring:8", "allreduce"): "8,8,8 16,14,14 16,8,14",
+    ("ring:8", "broadcast reduce"): "2,4,4 4,5,5 6,6,6 8,7,7 10,8,8",
+    ("ring:8", "gather scatter"): "1,4,4 2,4,7",
+    ("ring:8", "alltoall"): "8,4,8",
+}
+INFEASIBLE = {("dgx1", "allgather"): "2,2,2 3,2,4 6,2,7", ("dgx1", "alltoall"): "8,2,2"}
+
+
+def relabelled(name: str, seed: int | None) -> tuple[Topology, int]:
+    """With the new number of rank 0."""
+    topology = Topology.named(name)
+    order = list(range(topology.size))
+    if seed is not None:
+        random.Random(seed).shuffle(order)
+    return topology.restricted(order), order.index(0)
+
+
+def time_rows(table: dict[tuple[str, str], str], expected: str, seed: int | None) -> float:
+    slowest = 0.0
+    for (name, collectives), rows in table.items():
+        topology, root = relabelled(name, seed)
+        for collective in collectives.split():
+            cells = []
+            for row in rows.split():
+                chunks, steps, rounds = map(int, row.split(","))
+                start = time.perf_counter()
+                result = synthesize(
+                    collective, topology, chunks=chunks, steps=steps, rounds=rounds, root=root
+                )
+                slowest = max(slowest, seconds := time.perf_counter() - start)
+                cells.append(f"({row}) {seconds:.2f}" + " WRONG" * (result.status != expected))
+            print(f"{name} {collective}, {expected}, seconds:", *cells, flush=True)
+    return slowest
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--relabel", type=int, metavar="SEED", help="shuffle the ranks first")
+    parser.add_argument("--large", action="store_true", help="time allgather on two tori instead")
+    options = parser.parse_args()
+    if not options.large:
+        times = time_rows(ROWS, "found", options.relabel)
+        print(f"slowest: {max(times, time_rows(INFEASIBLE, 'infeasible', options.relabel)):.2f} s")
+        return
+    for name in ("torus:8x8", "torus:16x16"):
+        topology, _ = relabelled(name, options.relabel)
+        start = time.perf_counter()
+        result = synthesize("allgather", topology)
+        seconds = time.perf_counter() - start
+        print(f"{name}: {result.schedule.name} in {seconds:.1f} s, {result.gap:.1%} over the bound")
+
+
+if __name__ == "__main__":
+    main()

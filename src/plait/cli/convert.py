@@ -1,0 +1,28 @@
+"""`plait convert`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from plait import formats
+from plait.cli.options import Json, Target, print_json
+
+
+def convert(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A schedule in any format.")],
+    to: Target,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The new file.")],
+    instances: Annotated[int, typer.Option(help="XML: copies that run side by side.")] = 1,
+    in_place: Annotated[
+        bool | None,
+        typer.Option("--in-place/--out-of-place", help="XML: the calls that it serves."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Verify a schedule, and write it in another format."""
+    schedule = formats.convert(file, output, to=to, instances=instances, in_place=in_place)
+    if as_json:
+        print_json({"file": str(output), "collective": schedule.collective, "ranks": schedule.size})
+    else:
+        print(f"wrote {output}: {schedule.collective} on {schedule.size} ranks, as {to}")

@@ -1,0 +1,138 @@
+"""`plait synth`"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from plait.bench.plan import names_a_file, parse_bytes
+from plait.cli.options import Json, Target, print_json
+from plait.errors import UsageError
+from plait.formats import files, load_collective, load_topology, save_schedule, saving
+
+if TYPE_CHECKING:
+    from plait.synth import Result
+
+_STATUSES = {"found": 0, "infeasible": 1, "out of time": 3}
+_INTERRUPTED = 130
+
+Count = int | None
+
+
+def synth(
+    op: Annotated[
+        str, typer.Argument(metavar="OP", help="A collective, or a file that defines one.")
+    ],
+    topology: Annotated[str, typer.Option(metavar="NAME|FILE", help="Such as dgx1 or torus:4x4.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The schedule's file.")
+    ] = None,
+    chunks: Annotated[Count, typer.Option(help="The paper's C. With --pareto, the most.")] = None,
+    steps: Annotated[Count, typer.Option(help="The paper's S.")] = None,
+    rounds: Annotated[Count, typer.Option(help="The paper's R.")] = None,
+    frontier: Annotated[
+        bool, typer.Option("--pareto", help="All from least latency to most bandwidth.")
+    ] = False,
+    root: Annotated[int | None, typer.Option(min=0)] = None,
+    size: Annotated[
+        str, typer.Option("--bytes", help="The size to be quick at, without S and R.")
+    ] = "64M",
+    time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For the search.")] = 60.0,
+    to: Target = "plait",
+    as_json: Json = False,
+) -> None:
+    """Find a schedule for a topology, and prove it."""
+    if frontier and (steps, rounds) != (None, None):
+        raise UsageError("--pareto finds the steps and rounds, so it takes neither")
+    saving.check_target(to)
+    if output and not (frontier and output.is_dir()):
+        files.check_target(output)
+    collective, own_root = load_collective(op) if names_a_file(op) else (op, 0)
+    place, nbytes = load_topology(topology), parse_bytes(size)
+    from plait.synth import pareto, synthesize  # the solver is slow to import, and an extra
+
+    with _progress() as progress:
+        common: dict[str, Any] = {"time_limit": time_limit, "progress": progress}
+        common["root"] = own_root if root is None else root
+        if frontier:
+            results = pareto(collective, place, most_chunks=chunks, **common)
+        else:
+            counts: dict[str, Any] = {"chunks": chunks, "steps": steps, "rounds": rounds}
+            results = [synthesize(collective, place, nbytes=nbytes, **counts, **common)]
+
+    paths = [_path(output, result, result is results[-1]) for result in results]
+    for result, path in zip(results, paths, strict=True):
+        if result.schedule and path:
+            save_schedule(result.schedule, path, to=to)
+    if as_json:
+        values = list(map(_as_json, results, paths))
+        print_json(values if frontier else values[0])
+    else:
+        print("\n".join(_lines(results, paths)))
+    last = results[-1] if results else None
+    if last and last.was_interrupted and not last.schedule:
+        raise typer.Exit(_INTERRUPTED)
+    raise typer.Exit(_STATUSES[last.status if last else "out of time"])
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    console = Console(stderr=True, soft_wrap=True)
+    if not console.is_terminal:
+        yield lambda doing: console.print(Text(doing))
+        return
+    with console.status("") as status:
+        yield lambda doing: status.update(Text(doing))
+
+
+def _path(output: Path | None, result: "Result", is_last: bool) -> Path | None:
+    if output is None or result.schedule is None:
+        return None
+    if output.is_dir():
+        return output / f"{result.schedule.name}.json"
+    counts = f"{result.chunks}_{result.steps}_{result.rounds}"
+    return output if is_last else output.with_stem(f"{output.stem}_{counts}")
+
+
+def _lines(results: list["Result"], paths: list[Path | None]) -> Iterator[str]:
+    for result, path in zip(results, paths, strict=True):
+        if result.schedule is None:
+            yield f"{'interrupted' if result.was_interrupted else result.status}: {result.reason}"
+            continue
+        gap = f"{result.gap:.1%} over the bound" if result.gap > 0 else "at the bound"
+        yield (
+            f"found (C,S,R) = ({result.chunks},{result.steps},{result.rounds}): "
+            f"{result.rounds_per_chunk} rounds a chunk, {gap}{f'; wrote {path}' * bool(path)}"
+        )
+    if not results:
+        yield "out of time: no schedule was complete"
+    elif (bounds := results[0].bounds) and bounds.steps:
+        yield f"bounds: {bounds.steps} steps, {bounds.rounds_per_chunk} rounds a chunk"
+    if results and results[0].was_interrupted and results[0].schedule:
+        yield "interrupted: a longer search might have found better"
+    elif len(results) > 1 and not results[0].is_optimal:
+        yield "some attempts ran out of time, so there may be better points"
+
+
+def _as_json(result: "Result", path: Path | None) -> dict[str, object]:
+    value: dict[str, object] = {"status": result.status, "interrupted": result.was_interrupted}
+    if bounds := result.bounds:
+        value |= {
+            "least_steps": bounds.steps,
+            "least_rounds_per_chunk": str(bounds.rounds_per_chunk),
+        }
+    if result.schedule is None:
+        return value | {"reason": result.reason}
+    return value | {
+        "chunks": result.chunks,
+        "steps": result.steps,
+        "rounds": result.rounds,
+        "rounds_per_chunk": str(result.rounds_per_chunk),
+        "gap": result.gap,
+        "optimal": result.is_optimal,
+        "file": path and str(path),
+    }

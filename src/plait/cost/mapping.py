@@ -1,0 +1,58 @@
+"""Renumbers a schedule's ranks so that its links land on a topology's links of the same width."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from plait.cost import rings
+from plait.cost.model import Profile
+from plait.schedule import Schedule
+from plait.topology import Topology
+from plait.topology.embedding import Embedder
+from plait.topology.widths import Pair, bandwidths
+
+_MAX_RANKS = 256
+_WORTHWHILE = 1.02
+_JUDGED_AT = np.array([float(64 << 20)])
+
+
+@lru_cache(maxsize=256)
+def mapped(schedule: Schedule, topology: Topology) -> Schedule:
+    """The schedule itself, unless it has wiring of its own and another numbering is faster."""
+    places = placement(schedule, topology)
+    if places is None:
+        return schedule
+    programs = sorted(rings.relabelled(program, places) for program in schedule.programs)
+    moved = Schedule(schedule.name, schedule.definition, programs, schedule.root)
+    moved.places, moved.byte_range = places, schedule.byte_range
+    before, after = (Profile(each, topology).parts(_JUDGED_AT).sum() for each in (schedule, moved))
+    return moved if after * _WORTHWHILE < before else schedule
+
+
+def placement(schedule: Schedule, topology: Topology) -> tuple[int, ...] | None:
+    """A place for each rank that widens the narrowest of the schedule's links, if there is one."""
+    wiring, size = schedule.wiring, schedule.size
+    has_order = schedule.collective in ("scan", "custom", "custom_reduce")
+    if not wiring or has_order or not 2 < size == topology.size <= _MAX_RANKS:
+        return None
+    speeds = bandwidths(topology)
+    as_it_is = min(speeds.get(pair, 0) / width for pair, width in wiring.items())
+    kinds = set(wiring.values())
+    ratios = {speed / width for speed in set(speeds.values()) for width in kinds}
+    better = sorted(ratio for ratio in ratios if ratio > as_it_is * _WORTHWHILE)
+    pinned = {schedule.root: schedule.root} if schedule.definition.rooted else {}
+
+    def wide_enough(width: int, ratio: float) -> list[Pair]:
+        return [pair for pair, speed in speeds.items() if speed / width >= ratio]
+
+    best = None
+    while better:
+        middle = len(better) // 2
+        embedder = Embedder(size, wiring, {k: wide_enough(k, better[middle]) for k in kinds})
+        if found := next(embedder.embeddings(pinned), None):
+            best, better = found, better[middle + 1 :]
+        else:
+            better = better[:middle]
+    return best

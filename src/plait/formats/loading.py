@@ -1,0 +1,89 @@
+"""Reads schedules, topologies and collectives from files of any format."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from plait import algorithms
+from plait.errors import UsageError
+from plait.formats import files, nvidia_smi, registry, topology_file
+from plait.schedule import Schedule
+from plait.schedule.collectives import COLLECTIVES, Collective
+from plait.topology import Topology, named
+
+
+def load_schedule(path: files.FilePath) -> Schedule:
+    """Read and verify a schedule, which takes the file's stem as its name.
+
+    Raises `UsageError` if the file cannot be read, and `ScheduleError` if the schedule is wrong.
+    """
+    with files.blaming(path):
+        kind = registry.format_of(text := files.read(path))
+        if kind.schedule is None:
+            raise UsageError(f"expected a schedule, but the file is {kind.what}")
+        schedule = kind.schedule(text, Path(path).stem)
+        _ = schedule.proof
+    return schedule
+
+
+def load_schedules(paths: Iterable[files.FilePath]) -> tuple[Schedule, ...]:
+    """Those of each file, and of each folder's .json and .xml files, by name."""
+    found: dict[Path, Schedule] = {}
+    for path in map(Path, filter(None, paths)):
+        inside = [f for f in sorted(path.glob("[!.]*")) if f.suffix.lower() in (".json", ".xml")]
+        if path.is_dir() and not inside:
+            raise UsageError(f"{path}: the folder has no .json file, nor any .xml")
+        found |= {file.resolve(): load_schedule(file) for file in inside or [path]}
+    calls = Counter((s.name, s.collective, s.size, s.root) for s in found.values())
+    for (name, collective, _, _), count in calls.items():
+        if collective not in COLLECTIVES:
+            continue
+        built_in = algorithms.names(collective) + algorithms.names(collective, by_host=True)
+        if count > 1 or name.removeprefix("laid_") in built_in:
+            raise UsageError(f"another {collective} algorithm is named {name!r}; rename the file")
+    return tuple(found.values())
+
+
+def holds_schedule(path: files.FilePath) -> bool:
+    with files.blaming(path):
+        return registry.format_of(files.read(_without_wiring(path)[0])).schedule is not None
+
+
+def load_topology(source: files.FilePath) -> Topology:
+    """A named topology, such as "dgx1", or the one in a file. Raises `UsageError` if it is bad."""
+    if isinstance(source, str) and named.is_name(source):
+        return Topology.named(source)
+    with files.blaming(source):
+        path, wiring = _without_wiring(source)
+        if not path.exists():
+            raise UsageError(f"no such file, nor a name like {', '.join(named.NAMES)}")
+        kind = registry.format_of(text := files.read(path))
+        if kind is registry.NVIDIA_SMI:
+            return nvidia_smi.read_topology(text, path.stem, wiring)
+        if kind.topology is None or wiring:
+            expected = (
+                registry.NVIDIA_SMI.what
+                if wiring
+                else f"a topology, such as {topology_file.FORMAT}"
+            )
+            raise UsageError(f"expected {expected}, but the file is {kind.what}")
+        topology = kind.topology(text, path.stem)
+        topology.check_connected()
+        return topology
+
+
+def _without_wiring(source: files.FilePath) -> tuple[Path, str]:
+    path, _, wiring = os.fspath(source).rpartition(":")
+    return (Path(path), wiring) if path and wiring in nvidia_smi.WIRINGS else (Path(source), "")
+
+
+def load_collective(path: files.FilePath) -> tuple[Collective, int]:
+    """The collective that a file defines, and its root."""
+    with files.blaming(path):
+        kind = registry.format_of(text := files.read(path))
+        if kind.collective is None:
+            raise UsageError(f"expected a collective, but the file is {kind.what}")
+        return kind.collective(text, Path(path).stem)

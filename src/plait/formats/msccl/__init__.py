@@ -1,0 +1,1 @@
+"""The files of msccl-tools, and of the MSCCL and RCCL runtimes."""

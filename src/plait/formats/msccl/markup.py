@@ -1,0 +1,216 @@
+"""Reads and writes the XML of MSCCL and RCCL."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+from lxml import etree
+
+from plait.errors import ScheduleError, UsageError
+from plait.formats import limits
+from plait.formats.msccl import threadblocks
+from plait.formats.msccl.threadblocks import (
+    KINDS,
+    MSCCL,
+    NO_LIMIT,
+    NOBODY,
+    NOWHERE,
+    RCCL,
+    Document,
+    Gpu,
+    Operation,
+    Runtime,
+    Threadblock,
+)
+from plait.schedule.steps import Buffer, Chunk, Position
+
+Element = etree._Element
+_Value = TypeVar("_Value")
+
+_BUFFERS = {"i": Buffer.INPUT, "o": Buffer.OUTPUT, "s": Buffer.SCRATCH}
+_COLLECTIVES = {
+    theirs: ours
+    for runtime in (MSCCL, RCCL)
+    for ours, theirs in runtime.collectives.items()
+    if theirs != "custom"
+}
+_MAX_ELEMENTS = 1 << 18
+_MAX_THREADBLOCKS = 1024
+_MAX_NAME = 63
+_WRITTEN_MOST_BYTES = 1 << 40  # MSCCL's own default would stop at 128 MiB
+
+
+def parse(text: str) -> Document:
+    if len(re.findall(r"<\w", text)) > _MAX_ELEMENTS:
+        raise UsageError(f"the file has more than the limit of {_MAX_ELEMENTS:,} elements")
+    parser = etree.XMLParser(
+        encoding="utf-8",
+        resolve_entities=False,
+        no_network=True,
+        remove_comments=True,
+        remove_pis=True,
+    )
+    try:
+        algo = etree.fromstring(text.encode(), parser)
+    except etree.XMLSyntaxError as error:
+        raise UsageError(f"the file is not valid XML: {error.msg}") from None
+    if algo.tag != "algo":
+        raise UsageError(f"line {algo.sourceline}: expected <algo>, not <{algo.tag}>")
+    size = _number(algo, "ngpus", 1, limits.MAX_RANKS)
+    gpus = _children(algo, "gpu", "id", size)
+    if len(gpus) != size:
+        raise _fault(algo, f"says ngpus={size}, but has {len(gpus)} <gpu>")
+    name, in_place = algo.get("name", ""), bool(_number(algo, "inplace", 0, 1))
+    collective = _choice(algo, "coll", _COLLECTIVES | {"custom": ""}) or threadblocks.collective_in(
+        name
+    )
+    if collective is None:
+        raise _fault(algo, "is a custom collective, and its name does not say which; load its JSON")
+    has_limit = "maxBytes" in algo.attrib
+    return Document(
+        name,
+        collective,
+        _number(algo, "nchunksperloop", 1, limits.MAX_CHUNKS),
+        [_gpu(gpu, size) for gpu in gpus],
+        in_place,
+        not in_place or ("outofplace" in algo.attrib and bool(_number(algo, "outofplace", 0, 1))),
+        _choice(algo, "proto", {each: each for each in ("Simple", "LL", "LL128")}),
+        _number(algo, "minBytes", 0, 1 << 63) if "minBytes" in algo.attrib else 0,
+        (_number(algo, "maxBytes", 0, 1 << 63) or NO_LIMIT) if has_limit else None,
+        _number(algo, "nthreads", 1, 1 << 16) if "nthreads" in algo.attrib else None,
+    )
+
+
+def _gpu(gpu: Element, size: int) -> Gpu:
+    inputs, outputs, scratch = (_number(gpu, f"{b}_chunks", 0, limits.MAX_CHUNKS) for b in _BUFFERS)
+    elements = _children(gpu, "tb", "id", _MAX_THREADBLOCKS)
+    steps = [_children(block, "step", "s", _MAX_ELEMENTS) for block in elements]
+    blocks = []
+    for element, own in zip(elements, steps, strict=True):
+        send, receive = (_number(element, way, NOBODY, size - 1) for way in ("send", "recv"))
+        operations = [_operation(step, send, receive, steps) for step in own]
+        blocks.append(Threadblock(send, receive, _number(element, "chan", 0, 126), operations))
+    return Gpu((inputs, outputs, scratch), blocks)
+
+
+def _operation(step: Element, send: int, receive: int, steps: list[list[Element]]) -> Operation:
+    name = _choice(step, "type", {name: name for name in KINDS})
+    kind, after = KINDS[name], None
+    if len(step):
+        raise _fault(step, "must be empty")
+    if (kind.sends and send == NOBODY) or (kind.receives and receive == NOBODY):
+        raise ScheduleError(f"line {step.sourceline}: a {name!r} step's <tb> lacks its peer")
+    if (lane := _number(step, "depid", -1, len(steps) - 1)) >= 0:
+        after = Position(lane, _number(step, "deps", 0, len(steps[lane]) - 1))
+        if not _number(awaited := steps[lane][after.step], "hasdep", 0, 1):
+            raise ScheduleError(
+                f"line {step.sourceline}: the step would wait for ever, as the one on "
+                f'line {awaited.sourceline} lacks hasdep="1"'
+            )
+
+    def place(side: str, is_used: bool) -> Chunk:
+        if not is_used:  # it often holds the peer's offset
+            return NOWHERE
+        offset = _number(step, f"{side}off", 0, limits.MAX_CHUNKS)
+        return Chunk(_choice(step, f"{side}buf", _BUFFERS), offset)
+
+    length = 0 if name == "nop" else _number(step, "cnt", 1, limits.MAX_CHUNKS)
+    return Operation(name, place("src", kind.reads), place("dst", kind.stores), length, after)
+
+
+def _fault(element: Element, what: str) -> UsageError:
+    return UsageError(f"line {element.sourceline}: <{element.tag}> {what}")
+
+
+def _children(parent: Element, tag: str, key: str, most: int) -> list[Element]:
+    """In the order of their `key`, which counts from 0."""
+    if len(parent) > most:
+        raise _fault(parent, f"holds {len(parent)} elements, and the limit is {most}")
+    found: dict[int, Element] = {}
+    for child in parent:
+        if child.tag != tag:
+            raise _fault(parent, f"must hold only <{tag}>, unlike line {child.sourceline}")
+        if found.setdefault(_number(child, key, 0, len(parent) - 1), child) is not child:
+            raise _fault(child, f"has the {key} of an earlier one")
+    return [found[number] for number in range(len(found))]
+
+
+def _text(element: Element, key: str) -> str:
+    if (text := element.get(key)) is None:
+        raise _fault(element, f"lacks {key}")
+    return text.strip()
+
+
+def _number(element: Element, key: str, least: int, most: int) -> int:
+    text = _text(element, key)
+    if not re.fullmatch(r"[+-]?[0-9]{1,20}", text) or not least <= int(text) <= most:
+        raise _fault(element, f"has {key}={text[:40]!r}; expected a number from {least} to {most}")
+    return int(text)
+
+
+def _choice(element: Element, key: str, choices: Mapping[str, _Value]) -> _Value:
+    if (text := _text(element, key)) not in choices:
+        raise _fault(element, f"has {key}={text[:40]!r}; expected one of {', '.join(choices)}")
+    return choices[text]
+
+
+def render(document: Document, runtime: Runtime) -> bytes:
+    """Raises `UsageError` if the runtime could not load it."""
+    threadblocks.check_limits(document, runtime)
+    blocks = [block for gpu in document.gpus for block in gpu.threadblocks]
+    algo = _add(
+        None,
+        "algo",
+        # The runtimes' parser knows no escapes.
+        name=re.sub(r"""[^ -~]|["&<>]""", "_", document.name)[:_MAX_NAME],
+        proto=document.protocol,
+        nchannels=max((block.channel for block in blocks), default=0) + 1,
+        nchunksperloop=document.length,
+        ngpus=len(document.gpus),
+        coll=runtime.collectives[document.collective],
+        inplace=int(document.in_place),
+        outofplace=int(document.out_of_place),
+        minBytes=document.least_bytes,
+        maxBytes=document.most_bytes or _WRITTEN_MOST_BYTES,
+        **({"nthreads": document.threads} if document.threads else {}),
+    )
+    for rank, (lengths, own) in enumerate(document.gpus):
+        sizes = {f"{letter}_chunks": lengths[buffer] for letter, buffer in _BUFFERS.items()}
+        gpu = _add(algo, "gpu", id=rank, **sizes)
+        awaited = {operation.after for block in own for operation in block.operations}
+        for lane, (send, receive, channel, operations) in enumerate(own):
+            block = _add(gpu, "tb", id=lane, send=send, recv=receive, chan=channel)
+            for number, operation in enumerate(operations):
+                _add_step(block, number, operation, (lane, number) in awaited)
+    return etree.tostring(algo, pretty_print=True)
+
+
+def _add_step(block: Element, number: int, operation: Operation, is_awaited: bool) -> None:
+    kind, source, target, length, after = operation
+    # A side that is not used gets a place that exists, since the runtimes read both.
+    source, target = (
+        (target if source == NOWHERE else source),
+        (source if target == NOWHERE else target),
+    )
+    lane, step = after or (-1, -1)
+    _add(
+        block,
+        "step",
+        s=number,
+        type=kind,
+        srcbuf="ios"[source.buffer],
+        srcoff=source.number,
+        dstbuf="ios"[target.buffer],
+        dstoff=target.number,
+        cnt=length,
+        depid=lane,
+        deps=step,
+        hasdep=int(is_awaited),
+    )
+
+
+def _add(parent: Element | None, tag: str, /, **attributes: object) -> Element:
+    values = {key: str(value) for key, value in attributes.items()}
+    return etree.Element(tag, values) if parent is None else etree.SubElement(parent, tag, values)

@@ -1,0 +1,10 @@
+"""Finds schedules for a topology. It needs the extra `solve`."""
+
+from plait.extras import require_extra
+
+require_extra("synthesis", "ortools", "solve")
+
+from plait.synth.bounds import Bounds  # noqa: E402
+from plait.synth.requests import Result, pareto, synthesize  # noqa: E402
+
+__all__ = ["Bounds", "Result", "pareto", "synthesize"]

@@ -1,0 +1,112 @@
+"""The fewest steps, and the fewest rounds for each chunk, that any schedule takes.
+
+The second is a linear program. Chunks for one rank each are flows that add up on a link. A chunk
+for several ranks is a flow to each of them, and these flows may share their sends.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from ortools.linear_solver import pywraplp
+
+from plait.synth.problem import Leg
+from plait.synth.symmetry import Permutation
+from plait.topology.widths import Pair
+
+_MAX_VARIABLES = 20_000
+
+
+class Bounds(NamedTuple):
+    steps: int
+    rounds_per_chunk: Fraction
+    steps_cause: str
+    rounds_cause: str
+
+
+def bounds_of(leg: Leg, group: list[Permutation]) -> Bounds:
+    steps, source, target = max(
+        (leg.hops[before][rank], min(before), rank)
+        for before, after in leg.pieces.values()
+        for rank in after
+    )
+    source, target = (target, source) if leg.is_inverted else (source, target)
+    cause = f"rank {target} is {steps} hop{'s' * (steps != 1)} from rank {source}"
+    total = sum(leg.widths.links.values())
+    by_sends = Fraction(leg.least_sends, total), "all links together"
+    rounds, rounds_cause = max(_by_flows(leg, group), by_sends, key=lambda bound: bound[0])
+    return Bounds(steps, rounds, cause, rounds_cause)
+
+
+def _by_flows(leg: Leg, group: list[Permutation]) -> tuple[Fraction, str]:
+    widths = leg.widths
+    # By target, and by whether other ranks need the piece too: the pieces that each set holds.
+    supplies: dict[tuple[int, bool], Counter[frozenset[int]]] = defaultdict(Counter)
+    stand_ins = {min(member[rank] for member in group) for rank in range(widths.size)}
+    for before, after in leg.pieces.values():
+        for rank in after & stand_ins:
+            supplies[rank, len(after) > 1][before] += 1
+    intake = Counter[int]()
+    for (_, target), width in widths.links.items():
+        intake[target] += width
+    # Leaving targets out keeps it a bound, so a large program has only the hardest pressed.
+    pressed = sorted(supplies, key=lambda key: -supplies[key].total() / intake[key[0]])
+    kept = pressed[: max(_MAX_VARIABLES // len(widths.links), 1)]
+
+    solver = pywraplp.Solver.CreateSolver("GLOP")
+    rounds = solver.NumVar(0, solver.infinity(), "")
+    orbit = {(a, b): min((each[a], each[b]) for each in group) for a, b in widths.links}
+    shared = {pair: solver.NumVar(0, solver.infinity(), "") for pair in set(orbit.values())}
+    loads = {pair: [variable] for pair, variable in shared.items()}
+    for target, is_shared in kept:
+        for pair, flow in _flow(solver, leg, target, supplies[target, is_shared]).items():
+            if is_shared:
+                _row(solver, {flow: 1, shared[orbit[pair]]: -1}, -solver.infinity(), 0)
+            else:
+                loads[orbit[pair]].append(flow)
+    terms: list[Counter[Pair]] = [Counter() for _ in widths.limits]
+    for pair, passed in widths.passed.items():
+        for at in passed:
+            terms[at][orbit[pair]] += 1
+    rows = {}
+    for (name, width), counts in zip(widths.limits, terms, strict=True):
+        if (key := (width, frozenset(counts.items()))) not in rows:
+            row = {load: count for pair, count in counts.items() for load in loads[pair]}
+            rows[key] = name, _row(solver, row | {rounds: -width}, -solver.infinity(), 0)
+    solver.Minimize(rounds)
+    solver.SetSolverSpecificParametersAsString("use_dual_simplex: true")
+    if solver.Solve() != solver.OPTIMAL:
+        return Fraction(0), ""
+    binding = [name for name, row in rows.values() if abs(row.dual_value()) > 1e-9]
+    if leg.is_inverted:
+        reverse = {f"link {a}→{b}": f"link {b}→{a}" for a, b in widths.links}
+        binding = [reverse.get(name, name) for name in binding]
+    cause = ", ".join(binding[:6]) + " and others" * (len(binding) > 6 or len(group) > 1)
+    value = rounds.solution_value()
+    exact = Fraction(value).limit_denominator(100_000)
+    return exact if abs(exact - value) < 1e-9 * value else Fraction(value * (1 - 1e-7)), cause
+
+
+def _flow(solver: Any, leg: Leg, target: int, supply: Counter[frozenset[int]]) -> dict[Pair, Any]:
+    flows = {pair: solver.NumVar(0, solver.infinity(), "") for pair in leg.widths.links}
+    net_outflow: list[dict[Any, int]] = [{} for _ in range(leg.widths.size)]
+    for (near, far), flow in flows.items():
+        net_outflow[near][flow], net_outflow[far][flow] = 1, -1
+    for holders, count in supply.items():
+        shares = {rank: solver.NumVar(0, count, "") for rank in holders}
+        _row(solver, dict.fromkeys(shares.values(), 1), count, count)
+        for rank, share in shares.items():
+            net_outflow[rank][share] = -1
+    for rank, terms in enumerate(net_outflow):
+        if rank != target:
+            _row(solver, terms, 0, 0)
+    return flows
+
+
+def _row(solver: Any, terms: dict[Any, int], least: float, most: float) -> Any:
+    row = solver.Constraint(least, most)
+    for variable, coefficient in terms.items():
+        row.SetCoefficient(variable, coefficient)
+    return row
