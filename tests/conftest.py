@@ -2,6 +2,7 @@ import contextlib
 import os
 
 import pytest
+from support import corpus
 from support.job import Job
 from support.network import Network, NotPermitted
 
@@ -16,7 +17,9 @@ def pytest_collection_modifyitems(items):
 def pytest_sessionfinish(session):
     """In CI a skip is a failure: otherwise a missing tool would quietly switch tests off."""
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if os.environ.get("CI") == "true" and reporter and (skips := reporter.stats.get("skipped")):
+    skipped = reporter.stats.get("skipped", []) if reporter else []
+    skips = [report for report in skipped if corpus.ABSENT not in report.longrepr[-1]]
+    if os.environ.get("CI") == "true" and skips:
         reporter.line("")
         for report in skips:
             reporter.line(f"CI allows no skips: {report.nodeid}: {report.longrepr[-1]}", red=True)

@@ -8,13 +8,19 @@ import pytest
 
 import plait
 from plait import algorithms
-from plait.formats import load_schedules, load_topology, save_schedule, save_topology
+from plait.formats import (
+    load_collective,
+    load_schedules,
+    load_topology,
+    save_schedule,
+    save_topology,
+)
 from plait.schedule.collectives import COLLECTIVES
 from plait.topology import Topology
 
 SAVED = Path(__file__).with_name("saved")
 PAGE = (Path(__file__).parents[2] / "docs" / "files.md").read_text(encoding="utf-8")
-TOPOLOGY, SCHEDULE = re.findall(r"```json\n(.*?)\n```", PAGE, re.DOTALL)
+TOPOLOGY, SCHEDULE, COLLECTIVE = re.findall(r"```json\n(.*?)\n```", PAGE, re.DOTALL)
 
 
 @pytest.fixture
@@ -28,6 +34,9 @@ def test_files_of_version_1_open():
     assert topology.link(0, 3).bandwidth == pytest.approx(12e6, rel=0.02)
     schedule = plait.load_schedule(SAVED / "schedule-1.json")
     assert (schedule.collective, schedule.size, schedule.programs[0].chunks) == ("allreduce", 4, 4)
+    timetable = plait.load_schedule(SAVED / "schedule-1-timetable.json").timetable
+    assert (len(timetable.steps), timetable.sends, len(timetable.widths.links)) == (4, 24, 8)
+    assert load_collective(SAVED / "collective-1.json")[0].pieces(4, 0)[1] == ({1}, {0, 3})
 
 
 @pytest.mark.parametrize("name", ["dgx1", "cluster:3x2", "full:4", SAVED / "topology-1.json"])
@@ -57,13 +66,15 @@ def test_the_manuals_files_as_editors_save_them(path, encoding):
     assert load_topology(path) == topology
     path.write_text(SCHEDULE, encoding, newline="\r\n")
     assert plait.load_schedule(path).proof.identical_bits
+    path.write_text(COLLECTIVE, encoding, newline="\r\n")
+    assert load_collective(path)[0].reduces
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"version": 2}, "version 2"),
-        ({"format": "plait-schedule"}, "plait-topology"),
+        ({"format": "plait-schedule"}, "expected a topology"),
         ({"ranks": 10**9}, "ranks"),
         ({"rank": 4}, "unknown field `rank`"),
         ({"card": 0}, "card must be at least"),

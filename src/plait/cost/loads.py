@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from plait.algorithms.samples import Sample
@@ -66,6 +66,25 @@ def phases_of(
         ledger.phase(rounds_of(programs, phase, others_are_ahead=ahead))
         for phase in range(len(programs[0].phases))
     ]
+
+
+def passed_by(topology: Topology, source: int, target: int) -> Iterator[Wire]:
+    """What a message from one rank to another loads."""
+    for near, far in itertools.pairwise(topology.route(source, target)):
+        link = topology.link(near, far)
+        assert link is not None
+        yield Wire(f"link {near}→{far}", link.bandwidth, link.burst)
+        if topology.hosts[near] != topology.hosts[far]:
+            yield _card_of(topology, near, outward=True)
+            yield _card_of(topology, far, outward=False)
+        for each in topology.shared:
+            if near in each.sources and far in each.targets:
+                yield Wire(each.name, each.bandwidth, each.burst)
+
+
+def _card_of(topology: Topology, rank: int, *, outward: bool) -> Wire:
+    name = f"the {'uplink' if outward else 'downlink'} of host {topology.hosts[rank]}"
+    return Wire(name, topology.card, topology.card_burst)
 
 
 def _add(wires: dict[Wire, Load], wire: Wire, messages: float, chunks: float) -> None:
@@ -225,27 +244,18 @@ class _Ledger:
     def _carry(self, wires: dict[Wire, Load], act: Act, target: int) -> float:
         """Load what one message passes, and return its latency."""
         topology, latency = self._topology, 0.0
-        route = topology.route(act.rank, target)
-        for near, far in itertools.pairwise(route):
+        for near, far in itertools.pairwise(topology.route(act.rank, target)):
             link = topology.link(near, far)
             assert link is not None
             latency += link.latency
-            passed = [Wire(f"link {near}→{far}", link.bandwidth, link.burst)]
-            if topology.hosts[near] != topology.hosts[far]:
-                passed += self._card(near, outward=True), self._card(far, outward=False)
-                if act.chunks:
-                    self._senders[passed[-1]].add(near)
-            for each in topology.shared:
-                if near in each.sources and far in each.targets:
-                    passed.append(Wire(each.name, each.bandwidth, each.burst))
-            for wire in passed:
-                _add(wires, wire, 1, act.chunks)
+            if act.chunks and topology.hosts[near] != topology.hosts[far]:
+                self._senders[self._card(far, outward=False)].add(near)
+        for wire in passed_by(topology, act.rank, target):
+            _add(wires, wire, 1, act.chunks)
         return latency
 
     def _card(self, rank: int, *, outward: bool) -> Wire:
-        topology = self._topology
-        name = f"the {'uplink' if outward else 'downlink'} of host {topology.hosts[rank]}"
-        return Wire(name, topology.card, topology.card_burst)
+        return _card_of(self._topology, rank, outward=outward)
 
     def _crossings(self, rank: int, peers: Sequence[int]) -> list[int]:
         """For each peer, how many messages like this rank's cross the card of its host."""

@@ -57,6 +57,11 @@ class Profile:
         if all_ranks or is_small or not isinstance(candidate, BuiltIn):
             programs = [candidate.runnable(rank) for rank in range(size)]
             self.phases = loads.phases_of(programs, topology, in_place, multicasts(candidate))
+            if not isinstance(candidate, BuiltIn) and candidate.has_lanes:
+                from plait.cost.overlap import overlapped  # it needs the verifier's ordering
+
+                numbered = enumerate(self.phases)
+                self.phases = [overlapped(phase, n, programs, topology) for n, phase in numbered]
         else:
             even = (topology.restricted(candidate.order) if candidate.order else topology).evened()
             sample = candidate.algorithm.sampled(even.hosts)

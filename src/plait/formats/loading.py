@@ -9,7 +9,7 @@ from pathlib import Path
 
 from plait import algorithms
 from plait.errors import UsageError
-from plait.formats import files, nvidia_smi, registry, topology_file
+from plait.formats import files, nvidia_smi, registry
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES, Collective
 from plait.topology import Topology, named
@@ -64,11 +64,7 @@ def load_topology(source: files.FilePath) -> Topology:
         if kind is registry.NVIDIA_SMI:
             return nvidia_smi.read_topology(text, path.stem, wiring)
         if kind.topology is None or wiring:
-            expected = (
-                registry.NVIDIA_SMI.what
-                if wiring
-                else f"a topology, such as {topology_file.FORMAT}"
-            )
+            expected = registry.NVIDIA_SMI.what if wiring else "a topology"
             raise UsageError(f"expected {expected}, but the file is {kind.what}")
         topology = kind.topology(text, path.stem)
         topology.check_connected()

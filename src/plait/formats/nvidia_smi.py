@@ -58,7 +58,8 @@ def _cells(text: str) -> list[list[str]]:
     size = len(rows)
     if not 1 <= size <= MAX_RANKS:
         raise UsageError(f"expected the rows of 1 to {MAX_RANKS} GPUs, and found {size}")
-    named = max(map(int, re.findall(r"GPU(\d{1,9})\b", text[: text.index("X")])), default=0)
+    header = _ROW.split(text, maxsplit=1)[0]
+    named = max(map(int, re.findall(r"GPU(\d{1,9})\b", header)), default=0)
     for expected, (number, row) in enumerate(rows):
         if number != expected:
             raise UsageError(f"expected the row of GPU{expected}, and found that of GPU{number}")

@@ -53,7 +53,8 @@ def parse(text: str) -> Document:
         remove_pis=True,
     )
     try:
-        algo = etree.fromstring(text.encode(), parser)
+        # The text is decoded by now, and a pasted declaration may follow blank lines.
+        algo = etree.fromstring(re.sub(r"<\?xml\s[^>]*>", "", text, count=1).encode(), parser)
     except etree.XMLSyntaxError as error:
         raise UsageError(f"the file is not valid XML: {error.msg}") from None
     if algo.tag != "algo":

@@ -1,0 +1,27 @@
+"""Other people's files, which are not in the repository. PLAIT_CORPUS says where they are."""
+
+import csv
+import os
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(os.environ.get("PLAIT_CORPUS") or Path(__file__).parents[3] / "shared" / "data")
+ABSENT = "there is no corpus of other people's files"
+
+
+def rows(*suffixes):
+    """Those of the corpus's index, as parameters."""
+    index = FOLDER / "msccl" / "INDEX.tsv"
+    if not index.exists():
+        return [pytest.param({}, marks=pytest.mark.skip(ABSENT))]
+    with index.open(encoding="utf-8") as file:
+        names = ["file", "collective", "ranks", "chunks", "in_place", "how", "expected"]
+        listed = list(csv.DictReader(file, names, delimiter="\t"))
+    return [pytest.param(row, id=row["file"]) for row in listed if row["file"].endswith(suffixes)]
+
+
+def path(name):
+    if not (found := FOLDER / "msccl" / name).exists():
+        pytest.skip(ABSENT)
+    return found
