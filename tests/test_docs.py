@@ -48,7 +48,7 @@ def test_the_table_of_settings_is_the_codes():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^:)#]+)(?:#([^)]*))?\)", page.read_text(encoding="utf-8"))
     for path, anchor in links:
-        text = (page.parent / path).read_text(encoding="utf-8")
+        text = (page.parent / path).read_text(encoding="utf-8", errors="ignore")
         headings = re.findall(r"^#+ (.*)$", text, re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
 

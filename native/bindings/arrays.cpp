@@ -41,6 +41,25 @@ nb::object array_at(uintptr_t address, nb::handle dtype, const std::vector<npy_i
   return array;
 }
 
+// Whether no two arrays reach into the same range of addresses.
+bool lie_apart(const nb::tuple& arrays) {
+  std::vector<std::pair<const char*, const char*>> ranges;
+  for (const nb::handle item : arrays) {
+    if (!PyArray_Check(item.ptr())) throw nb::type_error("expected NumPy arrays");
+    auto* array = reinterpret_cast<PyArrayObject*>(item.ptr());
+    if (PyArray_SIZE(array) == 0) continue;
+    auto& [low, high] = ranges.emplace_back(PyArray_BYTES(array), PyArray_BYTES(array));
+    for (int i = 0; i < PyArray_NDIM(array); ++i) {
+      const npy_intp reach = (PyArray_DIM(array, i) - 1) * PyArray_STRIDE(array, i);
+      (reach < 0 ? low : high) += reach;
+    }
+    high += PyArray_ITEMSIZE(array);
+  }
+  std::ranges::sort(ranges);
+  const auto meet = [](const auto& a, const auto& b) { return a.second > b.first; };
+  return std::ranges::adjacent_find(ranges, meet) == ranges.end();
+}
+
 }  // namespace
 
 const DType* known_dtype(PyArrayObject* array) {
@@ -71,6 +90,7 @@ void bind_arrays(nb::module_& module) {
            [](const DType& dtype, uint8_t op) { return dtype.reducers.at(op) != nullptr; });
   module.def("register_dtype", register_dtype, nb::rv_policy::reference);
   module.def("array_at", array_at);
+  module.def("lie_apart", lie_apart);
 }
 
 }  // namespace plait

@@ -131,6 +131,14 @@ PythonOperation collective(Self self, uint8_t kind, nb::handle program, const nb
   task.call = {Kind{kind}, Operator{op}, root, count, detail_hash, &dtype, task.program->name};
   task.buffers = {view_of(inputs), view_of(outputs)};
   task.detail = flight->detail = std::move(detail);
+  if (task.call.op >= Operator::adasum) {
+    size_t end = 0;
+    for (const nb::handle array : inputs) {
+      task.tensor_ends.push_back(end +=
+                                 PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(array.ptr())));
+    }
+    task.tensor_ends.push_back(end);  // so that an empty list has dot products to share too
+  }
   if (offsets) {
     flight->uneven = {std::move(*offsets), balance};
     task.uneven = &flight->uneven;

@@ -34,7 +34,7 @@ struct Words {
   PyObject* async_op;
   PyObject* send_counts;
   PyObject* recv_counts;
-  std::array<PyObject*, operator_names.size()> operators;
+  std::array<PyObject*, static_cast<size_t>(Operator::adasum)> operators;  // Adasum has no route
 } words;
 
 struct Options {
@@ -360,7 +360,8 @@ void bind_fast_path(nb::module_& module) {
            word("timeout"),     word("algorithm"),
            word("async_op"),    word("send_counts"),
            word("recv_counts"), {}};
-  std::ranges::transform(operator_names, words.operators.begin(), word);
+  std::ranges::transform(std::span(operator_names).first(words.operators.size()),
+                         words.operators.begin(), word);
 
   module.def("fast_path", [type = make_type()](uint8_t kind, nb::handle general) {
     nb::object made = nb::steal(PyType_GenericAlloc(type, 0));

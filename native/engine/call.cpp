@@ -30,6 +30,7 @@ const DType& intern_dtype(const std::string& name, size_t item_bytes) {
   for (size_t op = 0; op < dtype.reducers.size(); ++op) {
     dtype.reducers[op] = supported_kernels().front()->reducer(scalar, static_cast<Operator>(op));
   }
+  dtype.adasum = supported_kernels().front()->adasum(scalar);
   return intern(name, item_bytes, dtype);
 }
 

@@ -29,8 +29,9 @@ enum class Kind : uint8_t {
 constexpr std::array<std::string_view, 14> kind_names{
     "allreduce", "reduce",  "scan",     "reduce_scatter", "custom_reduce", "broadcast", "allgather",
     "gather",    "scatter", "alltoall", "custom",         "barrier",       "send",      "recv"};
-constexpr std::array<std::string_view, 8> operator_names{"sum", "prod", "min", "max",
-                                                         "avg", "band", "bor", "bxor"};
+constexpr std::array<std::string_view, 12> operator_names{
+    "sum", "prod", "min",    "max",         "avg",        "band",
+    "bor", "bxor", "adasum", "ring_adasum", "sum_adasum", "avg_adasum"};
 constexpr std::array<std::string_view, 15> scalar_names{
     "bool",   "int8",    "int16",    "int32",   "int64",   "uint8",     "uint16",    "uint32",
     "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
@@ -63,6 +64,7 @@ struct DType {
   size_t item_bytes;
   Scalar scalar;
   std::array<Reducer, operator_names.size()> reducers{};
+  Adasum adasum{};
 
   // Null where the operator is not defined for the type.
   [[nodiscard]] Reducer reducer(Operator op) const { return reducers[static_cast<size_t>(op)]; }

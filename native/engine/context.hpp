@@ -72,6 +72,7 @@ struct Task : Operation {
   const Program* program = nullptr;
   std::array<View, 2> buffers;
   const Unevenness* uneven = nullptr;
+  std::vector<size_t> tensor_ends;  // for Adasum, in bytes
   std::string_view detail;
   uint32_t sequence = 0;
   bool disputed = false;
@@ -117,7 +118,9 @@ struct Cursor {
   size_t chunk_bytes = 0;  // of the longest chunk
   size_t scratch_stride = 0;
   Copying copying = Copying::plain;
-  bool brief = false;  // see brief.cpp
+  bool brief = false;              // see brief.cpp
+  std::vector<Products> products;  // Adasum's, by tensor
+  std::vector<Weights> weights;
 };
 
 struct Traffic {

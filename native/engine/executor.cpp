@@ -107,8 +107,13 @@ void Executor::begin(Task& task) {
   cursor.brief = is_brief(task);
   if (program.scratch_chunks > 0) {
     // Rounding can make a chunk of a shorter block up to a line longer.
-    cursor.scratch_stride = round_up(std::min(cursor.chunk_bytes + 64, program.slice_bytes), 64);
+    const size_t held = program.keeps_scratch ? SIZE_MAX : program.slice_bytes;
+    cursor.scratch_stride = round_up(std::min(cursor.chunk_bytes + 64, held), 64);
     task.context->scratch.reserve(cursor.scratch_stride * program.scratch_chunks);
+  }
+  if (program.keeps_scratch) {
+    cursor.products.assign(task.tensor_ends.size(), {});
+    cursor.weights.resize(task.tensor_ends.size());
   }
   begin_slice(task);
 }

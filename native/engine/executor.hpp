@@ -52,6 +52,11 @@ class Executor {
   void evaluate(const Task& task, const Step& step, bool landed, std::byte* message);
   void average_slice(const Task& task);
 
+  void pass_products(const Task& task, const Step& step, std::byte* message);
+  void measure_or_blend(const Task& task, const Step& step);
+  void on_tensor(const Task& task, const Step& step, size_t index, size_t tensor, Piece part,
+                 size_t in_message);
+
   Hub& hub_;
   std::vector<Context*> busy_;
 

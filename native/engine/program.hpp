@@ -11,6 +11,8 @@ namespace plait {
 
 enum class Buffer : uint8_t { input, output, scratch };
 
+enum class Action : uint8_t { reduce, average, measure, blend, share, settle };
+
 struct Chunk {
   Buffer buffer;
   uint32_t block;  // in scratch, the chunk's number
@@ -38,6 +40,7 @@ struct Step {
   std::vector<Channel> to;
   std::vector<Chunk> like;
   std::vector<Position> after;
+  Action action = Action::reduce;
 };
 
 using Lane = std::vector<Step>;
@@ -53,6 +56,7 @@ struct Program {
   size_t cold_from_bytes;      // a buffer this long is taken to be outside the cache
   bool rounds_once;            // each reducing step gives a final value, so it can also average
   bool lends_to_idle = false;  // a message is lent only to a peer that keeps up
+  bool keeps_scratch = false;  // it holds whole chunks, from one phase to the next
   bool simple = false;         // set from `is_simple`
 
   // Messages on this channel are multicast, unless the group has given that up and runs `fallback`.

@@ -23,7 +23,9 @@ const View& view_of(const Task& task, const Chunk& chunk) {
 std::byte* Executor::locate(const Task& task, const Chunk& chunk, Piece piece) {
   if (chunk.buffer != Buffer::scratch)
     return view_of(task, chunk).locate(piece.offset, piece.bytes);
-  return task.context->scratch.data() + chunk.block * task.context->cursor.scratch_stride;
+  const Cursor& cursor = task.context->cursor;
+  const size_t earlier = task.program->keeps_scratch ? cursor.slice * task.program->slice_bytes : 0;
+  return task.context->scratch.data() + chunk.block * cursor.scratch_stride + earlier;
 }
 
 bool Executor::run(Task& task, const Step& step, Cursor::LaneState& lane) {
@@ -35,6 +37,7 @@ bool Executor::run(Task& task, const Step& step, Cursor::LaneState& lane) {
   for (const Chunk& chunk : step.like) bytes += piece(task, chunk).bytes;
   // The first slice carries the signature, so it is sent even if it is empty.
   if (bytes == 0 && cursor.slice > 0) return true;
+  if (step.action >= Action::share) bytes = std::span(cursor.products).size_bytes();
 
   if (!lane.landed &&
       !(gather_frames(task, step, bytes, lane.wait) && load_frames(task, step, lane))) {
@@ -205,6 +208,11 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
 
 // Writes the step's result to its place, if it has one, and to `message`, if that is not null.
 void Executor::evaluate(const Task& task, const Step& step, bool landed, std::byte* message) {
+  if (step.action >= Action::measure) [[unlikely]] {
+    step.action >= Action::share ? pass_products(task, step, message)
+                                 : measure_or_blend(task, step);
+    return;
+  }
   const Cursor& cursor = task.context->cursor;
   const size_t operands = landed ? 1 : step.sources.size();
   const Copying for_reuse = cursor.copying == Copying::past_cache ? warm_copying() : cursor.copying;
@@ -219,6 +227,17 @@ void Executor::evaluate(const Task& task, const Step& step, bool landed, std::by
       return packed_.reserve((operands + 1) * round_up(bytes, 64)) + slot * round_up(bytes, 64);
     };
 
+    const Chunk* into = landed || step.into.empty() ? nullptr : &step.into[index];
+    const Piece to = into != nullptr ? piece_of(*into) : Piece{};
+    std::byte* place = into != nullptr ? locate(task, *into, to) : nullptr;
+    const bool strided = into != nullptr && place == nullptr;
+    std::byte* sent = message != nullptr ? message + at : nullptr;
+    // A strided source that is only copied is packed where it has to go.
+    const auto straight_to = [&] {
+      if (sent != nullptr) return std::exchange(sent, nullptr);
+      return place != nullptr ? place : packing_room(0);
+    };
+
     for (size_t i = 0; i < operands; ++i) {
       if (!landed && frames_[i] != nullptr) {
         operands_[i] = frames_[i]->data + at;
@@ -228,22 +247,18 @@ void Executor::evaluate(const Task& task, const Step& step, bool landed, std::by
       const Piece from = piece_of(chunk);
       operands_[i] = locate(task, chunk, from);
       if (operands_[i] == nullptr) {
-        std::byte* packed = packing_room(i);
+        std::byte* packed = operands == 1 ? straight_to() : packing_room(i);
         view_of(task, chunk).pack(from.offset, bytes, packed);
         operands_[i] = packed;
       }
     }
 
-    const Chunk* into = landed || step.into.empty() ? nullptr : &step.into[index];
-    const Piece to = into != nullptr ? piece_of(*into) : Piece{};
-    std::byte* place = into != nullptr ? locate(task, *into, to) : nullptr;
-    const bool strided = into != nullptr && place == nullptr;
-    std::byte* sent = message != nullptr ? message + at : nullptr;
     const std::byte* result = operands_[0];
     if (operands > 1) {
       std::byte* first = place != nullptr ? place : std::exchange(sent, nullptr);
       if (first == nullptr) first = packing_room(operands);
-      const bool averages = task.call.op == Operator::avg && task.program->rounds_once;
+      const bool averages = step.action == Action::average ||
+                            (task.call.op == Operator::avg && task.program->rounds_once);
       // A Xeon's `rep movsb` takes a reader's lines over without fetching them; its stores do not.
       const bool copies_after =
           sent != nullptr && bytes >= 4096 && cold_copying() == Copying::interleaved;

@@ -26,7 +26,20 @@ enum class Scalar : uint8_t {
   opaque,  // can be moved but not reduced
 };
 
-enum class Operator : uint8_t { sum, prod, min, max, avg, band, bor, bxor };
+enum class Operator : uint8_t {
+  sum,
+  prod,
+  min,
+  max,
+  avg,
+  band,
+  bor,
+  bxor,
+  adasum,
+  ring_adasum,
+  sum_adasum,
+  avg_adasum
+};
 
 // Combines the sources from left to right. Half precision is widened to float32 and rounded once.
 // No pointer need be aligned, and a destination may be one of the sources.
@@ -41,6 +54,31 @@ struct Reduction {
 
 using Reducer = void (*)(const Reduction&);
 
+// Two vectors of Adasum, or parts of them. No pointer need be aligned.
+struct Pairing {
+  const std::byte* first;
+  const std::byte* second;
+  size_t bytes;
+};
+
+struct Products {
+  double both = 0;
+  double first = 0;
+  double second = 0;
+};
+
+struct Weights {
+  double first = 1;
+  double second = 1;
+};
+
+struct Adasum {
+  // Adds to the dot products, and copies `kept`, which is one of the pair, to `into`.
+  void (*measure)(const Pairing&, Products&, const std::byte* kept, std::byte* into) = nullptr;
+  // `into` may be either vector.
+  void (*blend)(const Pairing&, Weights, std::byte* into) = nullptr;
+};
+
 enum class Copying : uint8_t {
   plain,        // memcpy
   looped,       // a loop of vectors
@@ -52,6 +90,8 @@ struct Kernels {
   const char* name;
   // Null where the operator is not defined for the type.
   Reducer (*reducer)(Scalar, Operator);
+  // Its functions are null unless the type is a real floating-point one.
+  Adasum (*adasum)(Scalar);
   // Copies to `into` and, unless null, to `also`.
   void (*copy)(std::byte* into, std::byte* also, const std::byte* from, size_t bytes, Copying how);
 };

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, which PLAIT_KERNELS names.
 #include <type_traits>
 
+#include "kernels/adasum.hpp"
 #include "kernels/kernels.hpp"
 #include "kernels/lanes.hpp"
 
@@ -149,6 +150,10 @@ Reducer for_booleans(Operator op) {
 }
 
 Reducer reducer(Scalar scalar, Operator op) {
+  if (op >= Operator::adasum) {  // the two-level forms add within a host
+    if (adasum(scalar).measure == nullptr) return nullptr;
+    op = Operator::sum;
+  }
   switch (scalar) {
     case Scalar::boolean: return for_booleans(op);
     case Scalar::int8: return for_integers<int8_t>(op);
@@ -230,6 +235,6 @@ void copy(std::byte* into, std::byte* also, const std::byte* from, size_t bytes,
 }  // namespace
 
 extern const Kernels PLAIT_KERNELS;
-const Kernels PLAIT_KERNELS{PLAIT_KERNELS_NAME, reducer, copy};
+const Kernels PLAIT_KERNELS{PLAIT_KERNELS_NAME, reducer, adasum, copy};
 
 }  // namespace plait

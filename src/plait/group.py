@@ -127,7 +127,8 @@ class Group:
     ) -> Any:
         """Combine every rank's `x` in place, and return it.
 
-        `op` is sum, prod, min, max, avg, band, bor or bxor.
+        `op` is sum, prod, min, max, avg, band, bor, bxor, or one of Adasum's: adasum, ring_adasum,
+        sum_adasum or avg_adasum. Those weigh each array of a list by itself.
         """
         data = blocks.whole(x, out)
         return self._run("allreduce", data, op, 0, algorithm, timeout, async_op)

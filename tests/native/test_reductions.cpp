@@ -193,7 +193,7 @@ Bytes operand(size_t count, size_t skew, std::mt19937& random) {
 template <class Format>
 void check_every_operator(Scalar scalar) {
   std::mt19937 random(static_cast<unsigned>(scalar));
-  for (size_t number = 0; number < operator_names.size(); ++number) {
+  for (size_t number = 0; number < static_cast<size_t>(Operator::adasum); ++number) {
     const auto op = static_cast<Operator>(number);
     const bool defined = is_defined<typename Format::Value>(op);
     for (const Kernels* kernels : supported_kernels()) {

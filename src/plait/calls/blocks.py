@@ -63,12 +63,7 @@ class Blocks:
 
 
 def _hash(*numbers: int) -> int:
-    # Python's own hash of integers is too regular for sums that must not cancel by chance.
-    state = len(numbers)
-    for number in numbers:
-        state = ((state ^ state >> 31) * 0x9E3779B97F4A7C15 + number + 1) & _MASK
-        state = (state ^ state >> 29) * 0xBF58476D1CE4E5B9 & _MASK
-    return state ^ state >> 32
+    return hash(numbers) & _MASK  # that of integers is the same in every process
 
 
 def _abridged(numbers: Sequence[int]) -> str:

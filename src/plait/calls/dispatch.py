@@ -21,6 +21,8 @@ from plait.topology import Topology
 KIND = {name: number for number, name in enumerate(_engine.KINDS)}
 
 _MAX_TAG = (1 << 32) - 1
+_FIRST_ADASUM = _engine.OPERATORS.index("adasum")
+_MAX_TENSORS = 1 << 15  # their dot products travel in one frame
 
 
 class Dispatcher:
@@ -54,7 +56,10 @@ class Dispatcher:
     ) -> _engine.Operation:
         source, target = blocks.source, blocks.target
         dtype = engine_dtype(blocks.data.dtype)
-        runnable = self._runnable(name, blocks, dtype.is_half, root, algorithm)
+        if op < _FIRST_ADASUM:
+            runnable = self._runnable(name, blocks, dtype.is_half, root, algorithm)
+        else:
+            runnable = self._adasum(name, blocks, _engine.OPERATORS[op], algorithm)
         inputs = source.arrays if source else ()
         outputs = target.arrays if target else ()
         if blocks.read_only:
@@ -121,6 +126,16 @@ class Dispatcher:
                 return self._routed(name, half, root, "direct", block_bytes)
             raise UsageError(f"the {name} algorithm {runnable.name!r} cannot take uneven counts")
         return runnable
+
+    def _adasum(self, name: str, blocks: Blocks, op: str, algorithm: object) -> programs.Runnable:
+        if name != "allreduce":
+            raise UsageError(f"op {op!r} is for allreduce only: it needs whole vectors")
+        if algorithm not in (None, "vhdd"):
+            raise UsageError(f"op {op!r} has one algorithm, 'vhdd', and not {algorithm!r}")
+        if (count := len(blocks.data.arrays)) > _MAX_TENSORS:
+            raise UsageError(f"op {op!r} fuses at most {_MAX_TENSORS} arrays, not {count}")
+        bulk = blocks.count * blocks.data.dtype.itemsize >= BULK_FROM_BYTES
+        return programs.adasum(op, self.topology.hosts, self._place, bulk)
 
     def _named(self, name: str, algorithm: str, root: int) -> Candidate:
         if (key := (name, algorithm, root)) not in self._candidates:

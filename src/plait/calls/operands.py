@@ -27,7 +27,8 @@ class Operand:
         self.shape: tuple[int, ...]
         if isinstance(given, list | tuple):
             self.arrays = tuple(
-                _as_array(item, f"{name}[{i}]", writable) for i, item in enumerate(given)
+                item if _is_plain(item) else _as_array(item, f"{name}[{i}]", writable)
+                for i, item in enumerate(given)
             )
             self.count = sum(array.size for array in self.arrays)
             self.shape = (self.count,)
@@ -78,6 +79,11 @@ class Operand:
 @lru_cache(maxsize=256)
 def engine_dtype(dtype: np.dtype[Any]) -> _engine.DType:
     return _engine.register_dtype(dtype, str(dtype))
+
+
+def _is_plain(value: Any) -> bool:
+    """A shortcut for long lists: `_as_array` would return it as it is."""
+    return type(value) is np.ndarray and value.flags.carray and not value.dtype.hasobject
 
 
 def _as_array(value: Any, name: str, writable: bool) -> Array:
@@ -131,6 +137,8 @@ def _overlaps_itself(array: Array) -> bool:
 
 
 def _any_overlap(arrays: tuple[Array, ...]) -> bool:
+    if _engine.lie_apart(arrays):
+        return False
     spans = sorted((*byte_bounds(array), i) for i, array in enumerate(arrays) if array.size)
     reaching: list[tuple[int, int]] = []
     for low, high, i in spans:

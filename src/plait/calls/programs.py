@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 from plait import _engine, logs
 from plait.algorithms import multicast
 from plait.cost.candidates import BuiltIn, Candidate, multicasts
-from plait.cost.tuning import ANY_SIZE, Shape, tune, tune_multicast
+from plait.cost.tuning import ANY_SIZE, Shape, Tuning, tune, tune_multicast
 from plait.errors import UsageError
 from plait.schedule import Schedule
-from plait.schedule.steps import Buffer
+from plait.schedule.steps import Buffer, Program
 
 
 class Place(NamedTuple):
@@ -81,16 +81,46 @@ def _multicast(candidate: BuiltIn, place: Place, bulk: bool, fallback: Runnable 
     return over_tcp._replace(program=program)
 
 
+@lru_cache(maxsize=256)
+def adasum(op: str, hosts: tuple[int, ...], place: Place, bulk: bool) -> Runnable:
+    from plait.algorithms import adasum  # few jobs need it
+
+    operator = adasum.definition(op, hosts)
+    width = adasum.count_chunks(operator)
+    tuning = tune(op, op, place.shape, width, bulk=bulk)
+    tuning = tuning._replace(lend_from_bytes=ANY_SIZE)
+    program = adasum.program(operator, place.rank)
+    lowered = _to_engine("vhdd", 0, program, width, tuning, place, keeps_scratch=True)
+    return Runnable(lowered, "vhdd", True, False, True)
+
+
 def _lower(candidate: Candidate, digest: int, place: Place, bulk: bool) -> _engine.Program:
     name, width = candidate.name, candidate.width
     facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
     tuning = tune(candidate.collective, name, place.shape, width, bulk=bulk)
+    if not facts.writes_once:
+        # A peer may read a buffer at any time until the call ends, so nothing may overwrite it.
+        tuning = tuning._replace(lend_from_bytes=ANY_SIZE)
+    logs.debug("rank %d builds %s %r: %s", place.rank, candidate.collective, name, tuning)
+    program = candidate.runnable(place.rank)
+    return _to_engine(name, digest, program, width, tuning, place, rounds_once=facts.rounds_once)
+
+
+def _to_engine(
+    name: str,
+    digest: int,
+    program: Program,
+    width: int,
+    tuning: Tuning,
+    place: Place,
+    *,
+    rounds_once: bool = False,
+    keeps_scratch: bool = False,
+) -> _engine.Program:
     slice_bytes = min(tuning.slice_bytes, place.slice_bytes or tuning.slice_bytes)
     if width * slice_bytes > _engine.MAX_FRAME_BYTES:
         limit = _engine.MAX_FRAME_BYTES // slice_bytes
         raise UsageError(f"a step of {name!r} has {width} chunks, and the limit is {limit}")
-    logs.debug("rank %d builds %s %r: %s", place.rank, candidate.collective, name, tuning)
-    program = candidate.runnable(place.rank)
     return _engine.Program(
         name=name,
         digest=digest,
@@ -98,9 +128,9 @@ def _lower(candidate: Candidate, digest: int, place: Place, bulk: bool) -> _engi
         parts=program.chunks,
         scratch_chunks=program.lengths[Buffer.SCRATCH],
         slice_bytes=slice_bytes,
-        # A peer may read a buffer at any time until the call ends, so nothing may overwrite it.
-        lend_from_bytes=tuning.lend_from_bytes if facts.writes_once else ANY_SIZE,
+        lend_from_bytes=tuning.lend_from_bytes,
         cold_from_bytes=tuning.cold_from_bytes,
-        rounds_once=facts.rounds_once,
+        rounds_once=rounds_once,
         lends_to_idle=tuning.lends_to_idle,
+        keeps_scratch=keeps_scratch,
     )

@@ -1,5 +1,6 @@
 """The `plait` command. Each subcommand has a file, which parses, calls the library and prints."""
 
+import io
 import sys
 
 import typer
@@ -27,6 +28,8 @@ for _command in (bench, calibrate, explain, show, synth, verify, convert):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a locale may lack → or µ
     try:
         _app(prog_name="plait")
     except Error as error:

@@ -9,6 +9,7 @@ import numpy as np
 from plait.cost import rings
 from plait.cost.model import Profile
 from plait.schedule import Schedule
+from plait.schedule.collectives import COLLECTIVES
 from plait.topology import Topology
 from plait.topology.embedding import Embedder
 from plait.topology.widths import Pair, bandwidths
@@ -34,7 +35,7 @@ def mapped(schedule: Schedule, topology: Topology) -> Schedule:
 def placement(schedule: Schedule, topology: Topology) -> tuple[int, ...] | None:
     """A place for each rank that widens the narrowest of the schedule's links, if there is one."""
     wiring, size = schedule.wiring, schedule.size
-    has_order = schedule.collective in ("scan", "custom", "custom_reduce")
+    has_order = schedule.collective == "scan" or schedule.collective not in COLLECTIVES
     if not wiring or has_order or not 2 < size == topology.size <= _MAX_RANKS:
         return None
     speeds = bandwidths(topology)

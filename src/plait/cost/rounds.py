@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from plait.errors import ScheduleError
 from plait.schedule.spans import count_chunks
-from plait.schedule.steps import Buffer, Lane, Peer, Position, Program, Repeat, Step
+from plait.schedule.steps import Action, Buffer, Lane, Peer, Position, Program, Repeat, Step
 
 AHEAD = -1
 """The round of messages that nobody waits for. They only take up capacity."""
@@ -25,6 +25,8 @@ class Act(NamedTuple):
     stores: Buffer | None
     steps: int = 1
     """If above 1, this stands for that many steps, with one peer each."""
+    keeps: bool = False
+    """Whether it stores a message beside working on it, as Adasum does."""
 
 
 class Round:
@@ -92,6 +94,8 @@ def _entry(program: Program, step: Step, turn: int) -> _Entry:
     own = tuple(each[0].buffer for each in step.sources if not isinstance(each, Peer) and each)
     stores = step.into[0].buffer if step.into else None
     act = Act(program.rank, ranks(peers), ranks(step.to), count_chunks(step.like), own, stores)
+    if step.action == Action.MEASURE:
+        act = act._replace(keeps=True)
     return _Entry(act, [p.channel for p in peers], [p.channel for p in step.to], step.after, 1)
 
 

@@ -57,7 +57,7 @@ def of_receiving(act: Act, by_shm: int, in_place: bool) -> Work:
         tcp_messages=by_tcp,
         fetched=by_shm * chunks,
         streamed=by_tcp * chunks,
-        copied=0 if is_reduction else scattered,
+        copied=chunks * act.keeps if is_reduction else scattered,
     )
 
 

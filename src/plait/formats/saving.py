@@ -7,6 +7,7 @@ from plait.formats import files, registry
 from plait.formats.loading import load_schedule
 from plait.formats.msccl import runtimes
 from plait.schedule import Schedule
+from plait.schedule.adasum import Adasum
 
 TARGETS = (*registry.WRITERS, *registry.RUNTIMES)
 
@@ -32,6 +33,8 @@ def save_schedule(
     Raises `UsageError`, naming the limit, if the format or its runtime cannot hold the schedule.
     """
     check_target(to, instances, in_place)
+    if isinstance(schedule.definition, Adasum):
+        raise UsageError("no format has Adasum's steps")
     _ = schedule.proof
     if to in registry.WRITERS:
         files.write(path, registry.WRITERS[to](schedule))

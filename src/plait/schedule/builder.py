@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from plait.errors import ScheduleError, UsageError
 from plait.schedule.collectives import Collective, collective_named
 from plait.schedule.spans import Index, Span
-from plait.schedule.steps import Buffer, Chunks, Peer, Position, Program, Repeat, Run, Step
+from plait.schedule.steps import Action, Buffer, Chunks, Peer, Position, Program, Repeat, Run, Step
 
 Rank = int | Index | Peer
 """The other end of a message. A number is taken modulo the group's size, on channel 0."""
@@ -104,6 +104,7 @@ class Builder:
         into: Span | None = None,
         to: Ranks = (),
         like: Span | None = None,
+        action: Action = Action.REDUCE,
     ) -> None:
         """Reduce chunks and ranks' messages left to right; store the result, send it, or both.
 
@@ -118,17 +119,22 @@ class Builder:
                 f"a step's operands need the same number of chunks, one or more, not {counts}"
             )
         sources = tuple(o.runs if isinstance(o, Span) else self._peer(o) for o in operands)
-        self._add(Step(sources, () if into is None else into.runs, self._peers(to), spans[0].like))
+        stored = () if into is None else into.runs
+        self._add(Step(sources, stored, self._peers(to), spans[0].like, action=action))
 
-    def signal(self, to: Ranks) -> None:
+    def signal(self, to: Ranks, action: Action = Action.REDUCE) -> None:
         """Send a message without data."""
         if peers := self._peers(to):
-            self._add(Step(to=peers))
+            self._add(Step(to=peers, action=action))
 
-    def wait(self, sources: Ranks) -> None:
+    def wait(self, sources: Ranks, action: Action = Action.REDUCE) -> None:
         """Receive a signal from each of ``sources``."""
         if peers := self._peers(sources):
-            self._add(Step(sources=peers))
+            self._add(Step(sources=peers, action=action))
+
+    def settle(self, source: Ranks = ()) -> None:
+        """Turn Adasum's dot products, or those that `source` shares, into weights."""
+        self._add(Step(sources=self._peers(source), action=Action.SETTLE))
 
     def repeat(self, times: int) -> Iterator[Index]:
         """Loop like ``range(times)``, but run the body once, with an index for all turns."""
@@ -206,6 +212,7 @@ class Builder:
             step.to,
             self._wrapped(step.like),
             self._after,
+            step.action,
         )
         self._after = ()
         if self._repeated is not None:

@@ -38,6 +38,8 @@ class Collective:
         self.rooted = root_only is not None
         self.has_counts = bool(per_rank)
         self.has_in_place_form = len(per_rank) < 2
+        self.keeps_scratch = False
+        """Whether scratch holds whole chunks, from one phase to the next."""
 
     def __repr__(self) -> str:
         return self.name

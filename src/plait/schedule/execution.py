@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plait.errors import ScheduleError
-from plait.schedule.collectives import Collective
 from plait.schedule.ordering import Event
 from plait.schedule.schedule import Schedule
 from plait.schedule.steps import Buffer, Chunk, Peer
@@ -28,11 +27,9 @@ class _Cell:
 class Execution:
     """One run of a schedule, in place or not. Without races, one order stands for all."""
 
-    def __init__(
-        self, schedule: Schedule, collective: Collective, values: Values, *, in_place: bool
-    ) -> None:
+    def __init__(self, schedule: Schedule, values: Values, *, in_place: bool) -> None:
         self._schedule = schedule
-        self._collective = collective
+        self._collective = collective = schedule.definition
         self._values = values
         self._in_place = in_place
         self._chunks = schedule.programs[0].chunks
@@ -46,8 +43,9 @@ class Execution:
         """Each rank's output, checked against the collective's postcondition."""
         for events in phases:
             for event in events:
-                if event.step.like:
-                    self._run_step(event)
+                self._run_step(event)
+            if self._collective.keeps_scratch:
+                continue
             self._memory = [
                 {chunk: cell for chunk, cell in cells.items() if chunk.buffer != Buffer.SCRATCH}
                 for cells in self._memory
@@ -75,6 +73,8 @@ class Execution:
 
     def _run_step(self, event: Event) -> None:
         step = event.step
+        if not step.like:
+            return
         self._check_overlap(event)
         operands = [
             self._results[event.senders[source]]
@@ -82,14 +82,7 @@ class Execution:
             else [self._read(event, chunk) for chunk in source]
             for source in step.sources
         ]
-        results = operands[0]
-        if len(operands) > 1:
-            try:
-                results = [self._values.reduce(column) for column in zip(*operands, strict=True)]
-            except ScheduleError as error:
-                raise event.fault(str(error)) from None
-            self.reductions.update(results)
-        self._results[event] = results
+        results = self._results[event] = self._combine(event, operands)
         # Sources need no such check: input fits by definition, and output was checked on writing.
         for chunk, value in zip(step.like, results, strict=True):
             self._check_length(event, chunk, value)
@@ -101,6 +94,17 @@ class Execution:
                 event.rank, chunk
             ):
                 self._write(event, chunk, results[position])
+
+    def _combine(self, event: Event, operands: Sequence[list[Value]]) -> list[Value]:
+        if len(operands) == 1:
+            return operands[0]
+        try:
+            columns = zip(*operands, strict=True)
+            results = [self._values.reduce(column, event.step.action) for column in columns]
+        except ScheduleError as error:
+            raise event.fault(str(error)) from None
+        self.reductions.update(results)
+        return results
 
     def _check_overlap(self, event: Event) -> None:
         if len(event.step.into) < 2:

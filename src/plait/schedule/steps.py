@@ -18,6 +18,24 @@ class Buffer(enum.IntEnum):
     SCRATCH = 2
 
 
+class Action(enum.IntEnum):
+    """What a step does with its operands. All but the first are for Adasum.
+
+    A rank has three dot products and two weights for each tensor, which outlast slices and phases.
+    """
+
+    REDUCE = 0
+    AVERAGE = 1
+    MEASURE = 2
+    """Add two operands' dot products to the rank's, and store the one that is a message."""
+    BLEND = 3
+    """Add two operands, each times its weight."""
+    SHARE = 4
+    """Send the dot products, or add a peer's. This and the next run in the first slice only."""
+    SETTLE = 5
+    """Turn the dot products, or those of a peer, into weights, and clear them."""
+
+
 class Run(NamedTuple):
     """Consecutive chunks, wrapping round the end of their buffer."""
 
@@ -54,6 +72,7 @@ class Step(NamedTuple):
     like: Chunks = ()
     """The input or output chunks whose lengths the step's data has. Empty for a signal."""
     after: tuple[Position, ...] = ()
+    action: Action = Action.REDUCE
 
 
 class Repeat(NamedTuple):
@@ -78,10 +97,14 @@ class UnrolledStep(NamedTuple):
     to: tuple[Peer, ...]
     like: tuple[Chunk, ...]
     after: tuple[Position, ...]
+    action: Action = Action.REDUCE
 
 
 class Program(NamedTuple):
-    """One rank's share of a schedule. Scratch holds nothing from one phase to the next."""
+    """One rank's share of a schedule.
+
+    Scratch holds a slice, and nothing from one phase to the next, unless the collective keeps it.
+    """
 
     rank: int
     size: int
@@ -111,4 +134,5 @@ class Program(NamedTuple):
 
         sources = tuple(peer(s) if isinstance(s, Peer) else chunks(s) for s in step.sources)
         to = tuple(map(peer, step.to))
-        return UnrolledStep(sources, chunks(step.into), to, chunks(step.like), step.after)
+        into, like = chunks(step.into), chunks(step.like)
+        return UnrolledStep(sources, into, to, like, step.after, step.action)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from plait.errors import ScheduleError
 from plait.schedule.collectives import Collective
-from plait.schedule.steps import Buffer, Chunk
+from plait.schedule.steps import Action, Buffer, Chunk
 
 
 class Value:
     """An input chunk, or a reduction of values in order. Equal trees are one object."""
 
-    __slots__ = ("count", "index", "number", "operands", "ranks")
+    __slots__ = ("count", "how", "index", "number", "operands", "ranks")
 
     def __init__(
         self,
@@ -19,6 +19,7 @@ class Value:
         index: int,
         count: tuple[int, ...],
         operands: tuple[Value, ...] = (),
+        how: Action = Action.REDUCE,
     ) -> None:
         self.ranks = ranks
         """A bit for each rank that contributes."""
@@ -29,6 +30,7 @@ class Value:
         self.count = count
         """The count that fixes its block's length in an uneven call."""
         self.operands = operands
+        self.how = how
 
     def __str__(self) -> str:
         return f"input chunk {self.number} of {name_ranks(self.ranks)}"
@@ -45,7 +47,7 @@ class Values:
         self._collective = collective
         self._chunks = chunks
         self._inputs: dict[tuple[int, int], Value] = {}
-        self._reductions: dict[tuple[Value, ...], Value] = {}
+        self._reductions: dict[tuple[tuple[Value, ...], Action], Value] = {}
 
     def length_of(self, rank: int, chunk: Chunk) -> tuple[int, tuple[int, ...]]:
         """The `Value.index` and `Value.count` of what fits a chunk of input or output."""
@@ -60,9 +62,9 @@ class Values:
             self._inputs[rank, number] = Value(1 << rank, number, index, count)
         return self._inputs[rank, number]
 
-    def reduce(self, operands: tuple[Value, ...]) -> Value:
-        if operands in self._reductions:
-            return self._reductions[operands]
+    def reduce(self, operands: tuple[Value, ...], how: Action = Action.REDUCE) -> Value:
+        if (operands, how) in self._reductions:
+            return self._reductions[operands, how]
         first = operands[0]
         if not self._collective.reduces:
             raise ScheduleError(f"reduces {first}, but {self._collective.name} has no operator")
@@ -75,8 +77,8 @@ class Values:
                     f"counts input chunk {first.number} of {name_ranks(doubled)} twice"
                 )
             ranks |= operand.ranks
-        value = Value(ranks, first.number, first.index, first.count, operands)
-        self._reductions[operands] = value
+        value = Value(ranks, first.number, first.index, first.count, operands, how)
+        self._reductions[operands, how] = value
         return value
 
 

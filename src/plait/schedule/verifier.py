@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from plait.errors import ScheduleError
+from plait.schedule.adasum import Adasum
 from plait.schedule.execution import Execution
 from plait.schedule.ordering import order_phase, unheard
 from plait.schedule.schedule import Schedule
 from plait.schedule.structure import check_structure
 from plait.schedule.values import Values
+from plait.schedule.weighing import WeighingExecution
 
 
 class Proof(NamedTuple):
@@ -48,10 +50,14 @@ def verify(schedule: Schedule) -> Proof:
         raise ScheduleError(f"rank {gap[0]}: may leave the barrier before rank {gap[1]} enters")
 
     values = Values(collective, first.chunks)
-    apart = Execution(schedule, collective, values, in_place=False)
+    execution = WeighingExecution if isinstance(collective, Adasum) else Execution
+    for event in (event for events in phases for event in events if execution is Execution):
+        if event.step.action:
+            raise event.fault(f"{collective.name} has no step like Adasum's")
+    apart = execution(schedule, values, in_place=False)
     outputs = apart.run(phases)
 
-    aliased = Execution(schedule, collective, values, in_place=True)
+    aliased = execution(schedule, values, in_place=True)
     try:
         in_place = collective.has_in_place_form and aliased.run(phases) == outputs
     except ScheduleError:

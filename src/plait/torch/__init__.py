@@ -11,9 +11,11 @@ try:
 except ImportError as error:
     raise ImportError('plait.torch needs PyTorch: pip install ".[torch]"') from error
 
+from plait.torch.adaptive.calls import AdasumState, adasum, adasum_hook
+from plait.torch.adaptive.optimizer import AdasumOptimizer
 from plait.torch.process_group import ProcessGroup
 
-__all__ = ["group"]
+__all__ = ["AdasumOptimizer", "AdasumState", "adasum", "adasum_hook", "group"]
 
 _plait_torch.register()  # for where TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps torch from doing it
 

@@ -49,6 +49,10 @@ def allreduce(group: Group, tensors: Tensors, opts: Any, limit: Limit, detach: b
     return reductions.run(group.allreduce, tensor, None, opts.reduceOp, limit, detach)
 
 
+def adasum(group: Group, tensors: Any, op: str, opts: Any, limit: Limit, detach: bool) -> Any:
+    return group.allreduce(tensors, op=op, timeout=limit, async_op=detach)
+
+
 def allreduce_coalesced(
     group: Group, tensors: Tensors, opts: Any, limit: Limit, detach: bool
 ) -> Any:

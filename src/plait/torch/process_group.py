@@ -87,6 +87,7 @@ class ProcessGroup(dist.ProcessGroup):
     allreduce_coalesced = _collective(
         calls.allreduce_coalesced, "all_reduce", c10d.AllreduceCoalescedOptions, 1
     )
+    adasum = _collective(calls.adasum, "all_reduce", c10d.AllreduceOptions, 1)
     reduce = _collective(calls.reduce, "reduce", c10d.ReduceOptions, 1)
     broadcast = _collective(calls.broadcast, "broadcast", c10d.BroadcastOptions, 1)
     allgather = _collective(calls.allgather, "all_gather", c10d.AllgatherOptions, 2, 1)

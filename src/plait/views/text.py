@@ -60,6 +60,8 @@ def of_step(step: UnrolledStep) -> str:
     else:
         signals = [f"wait for {each}" for each in sources] + [f"signal {each}" for each in targets]
         words = ", ".join(signals)
+    if step.action:
+        words = f"{step.action.name.lower()}: {words}".removesuffix(": ")
     return words + "".join(f", after step {number} of lane {lane}" for lane, number in step.after)
 
 

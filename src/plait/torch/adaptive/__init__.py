@@ -1,0 +1,1 @@
+"""Adasum for PyTorch, on any process group."""

@@ -1,0 +1,150 @@
+"""Adasum of the steps that each rank's own optimizer takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from plait import logs
+from plait.errors import UsageError
+from plait.torch.adaptive.calls import FLOATS, AdasumState
+
+_KEY = "plait_adasum"
+_VERSION = 1
+
+
+class _Bucket:
+    """Parameters of one device and dtype, with room for their old values and their deltas."""
+
+    def __init__(self, parameters: list[Tensor], transfer_dtype: torch.dtype | None) -> None:
+        self.parameters = parameters
+        self.sizes = [parameter.numel() for parameter in parameters]
+        self.old = [torch.empty_like(parameter) for parameter in parameters]
+        self.flat = parameters[0].new_empty(sum(self.sizes), dtype=transfer_dtype)
+        parts = self.flat.split(self.sizes)
+        self.deltas = [part.view(p.shape) for part, p in zip(parts, parameters, strict=True)]
+
+
+class AdasumOptimizer(Optimizer):
+    """Each rank steps `optimizer` on its own gradients, and all then move by Adasum of the steps.
+
+    Do not wrap the model in DDP. Parameters start as rank 0's and stay equal on all ranks, but each
+    rank has its own optimizer state, and so saves its own `state_dict`.
+    """
+
+    # GradScaler then calls `step` even after an overflow, so that the ranks can skip together.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        op: str = "adasum",
+        transfer_dtype: torch.dtype | None = None,
+    ) -> None:
+        # The base's constructor would make a second set of groups and state.
+        self.optimizer = optimizer
+        self._adasum = AdasumState(process_group, op, transfer_dtype)
+        self._buckets: list[_Bucket] = []
+        self._layout: list[tuple[object, ...]] = []
+        self._equalize(self._parameters())
+
+    def __getattr__(self, name: str) -> Any:
+        """`param_groups`, `state`, `defaults` and the hooks are those of the inner optimizer."""
+        if name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise UsageError("an AdasumOptimizer cannot be pickled or copied; save its state_dict()")
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _equalize(self, parameters: Sequence[Tensor]) -> None:
+        group = self._adasum.group
+        for parameter in parameters:
+            if parameter.requires_grad and parameter.dtype not in FLOATS:
+                raise UsageError(f"Adasum is not defined for a parameter of {parameter.dtype}")
+        for parameter in parameters:
+            dist.broadcast(dense := parameter.detach().contiguous(), group=group, group_src=0)
+            parameter.data.copy_(dense)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """All ranks call it."""
+        self.optimizer.add_param_group(param_group)
+        self._equalize(self.param_groups[-1]["params"])
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """All ranks call it. If the exchange fails, the parameters are as they were."""
+        if self._overflowed_anywhere():
+            return None
+        buckets = self._current_buckets()
+        for bucket in buckets:
+            torch._foreach_copy_(bucket.old, bucket.parameters)
+        with torch.enable_grad():
+            loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        for bucket in buckets:
+            torch._foreach_sub_(bucket.parameters, bucket.old)
+            torch._foreach_copy_(bucket.deltas, bucket.parameters)
+            torch._foreach_copy_(bucket.parameters, bucket.old)
+        for bucket in buckets:
+            self._adasum.start(bucket.flat, bucket.sizes)
+        for bucket in buckets:
+            torch._foreach_add_(bucket.parameters, bucket.deltas)
+        return loss
+
+    def _overflowed_anywhere(self) -> bool:
+        """GradScaler leaves `found_inf` here, and `grad_scale` unless it has unscaled already."""
+        if (found := vars(self).get("found_inf")) is None:
+            return False
+        parameters = self._parameters()
+        found = torch.as_tensor(found, dtype=torch.float32).to(parameters[0].device, copy=True)
+        dist.all_reduce(found.view(1), dist.ReduceOp.MAX, self._adasum.group)
+        if found.item():
+            return True
+        if (scale := vars(self).get("grad_scale")) is not None:
+            inverse = scale.double().reciprocal().float().reshape(())
+            for gradient in (p.grad for p in parameters if p.grad is not None):
+                gradient.mul_(inverse.to(gradient.device))
+        return False
+
+    def _current_buckets(self) -> list[_Bucket]:
+        trained = [parameter for parameter in self._parameters() if parameter.requires_grad]
+        layout: list[tuple[object, ...]] = [(id(p), p.device, p.dtype, p.shape) for p in trained]
+        if layout != self._layout:
+            kinds: dict[object, list[Tensor]] = {}
+            for parameter in trained:
+                kinds.setdefault((parameter.device, parameter.dtype), []).append(parameter)
+            self._buckets = [_Bucket(each, self._adasum.transfer_dtype) for each in kinds.values()]
+            self._layout = layout
+        return self._buckets
+
+    def state_dict(self) -> dict[str, Any]:
+        group = self._adasum.group
+        own = {"version": _VERSION, "rank": group.rank(), "size": group.size()}
+        return self.optimizer.state_dict() | {_KEY: own}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The inner optimizer's own will do too."""
+        group, inner = self._adasum.group, dict(state_dict)
+        if saved := inner.pop(_KEY, None):
+            if saved.get("version") != _VERSION:
+                found = f"version {saved.get('version')}"
+                raise UsageError(f"the state has {found}, and this plait reads version {_VERSION}")
+            if (saved["rank"], saved["size"]) != (group.rank(), group.size()):
+                logs.warn(
+                    f"rank {group.rank()} of {group.size()} loads the optimizer state of rank "
+                    f"{saved['rank']} of {saved['size']}, so it will not resume exactly"
+                )
+        self.optimizer.load_state_dict(inner)
