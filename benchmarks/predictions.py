@@ -18,7 +18,7 @@ COLLECTIVES = ("allreduce", "allgather", "reduce_scatter", "broadcast", "alltoal
 
 
 def cell(collective: str, nbytes: int, topology: Topology) -> str:
-    name, price, _, _ = explain(collective, nbytes, topology).candidates[0]
+    name, price, *_ = explain(collective, nbytes, topology).candidates[0]
     share = price.bound.seconds / price.seconds
     return f"`{name}` {units.duration(price.seconds)}, {share:.0%}"
 

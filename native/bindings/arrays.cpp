@@ -1,6 +1,7 @@
 // NumPy's arrays and dtypes as the engine sees them.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include "bindings/python.hpp"
 
@@ -39,6 +40,17 @@ nb::object array_at(uintptr_t address, nb::handle dtype, const std::vector<npy_i
     throw nb::python_error();
   }
   return array;
+}
+
+// For a new contiguous array, whose first writes then take one fault for each 2 MiB.
+void advise_huge_pages(nb::handle item) {
+  if (!PyArray_Check(item.ptr())) throw nb::type_error("expected a NumPy array");
+  auto* array = reinterpret_cast<PyArrayObject*>(item.ptr());
+  constexpr size_t huge_page = size_t{2} << 20;
+  const auto bytes = static_cast<size_t>(PyArray_NBYTES(array));
+  if (bytes < 2 * huge_page) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(PyArray_DATA(array)) % huge_page;
+  madvise(PyArray_BYTES(array) + skipped, (bytes - skipped) / huge_page * huge_page, MADV_HUGEPAGE);
 }
 
 // Whether no two arrays reach into the same range of addresses.
@@ -90,6 +102,7 @@ void bind_arrays(nb::module_& module) {
            [](const DType& dtype, uint8_t op) { return dtype.reducers.at(op) != nullptr; });
   module.def("register_dtype", register_dtype, nb::rv_policy::reference);
   module.def("array_at", array_at);
+  module.def("advise_huge_pages", advise_huge_pages);
   module.def("lie_apart", lie_apart);
 }
 

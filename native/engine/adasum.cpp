@@ -63,7 +63,7 @@ void Executor::on_tensor(const Task& task, const Step& step, size_t index, size_
     if (frames_[i] != nullptr) return frames_[i]->data + in_message;
     const Chunk& chunk = step.sources[i].chunks[index];
     if (const std::byte* place = place_of(chunk)) return place;
-    task.buffers[static_cast<size_t>(chunk.buffer)].pack(offset, part.bytes, room(i));
+    task.view_of(chunk).pack(offset, part.bytes, room(i));
     return room(i);
   };
   const Pairing pair{operand(0), operand(1), part.bytes};

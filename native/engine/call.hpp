@@ -21,14 +21,16 @@ enum class Kind : uint8_t {
   scatter,
   alltoall,
   custom,
+  reshard,
   barrier,
   send,
   recv,
 };
 
-constexpr std::array<std::string_view, 14> kind_names{
-    "allreduce", "reduce",  "scan",     "reduce_scatter", "custom_reduce", "broadcast", "allgather",
-    "gather",    "scatter", "alltoall", "custom",         "barrier",       "send",      "recv"};
+constexpr std::array<std::string_view, 15> kind_names{
+    "allreduce", "reduce",    "scan",    "reduce_scatter", "custom_reduce",
+    "broadcast", "allgather", "gather",  "scatter",        "alltoall",
+    "custom",    "reshard",   "barrier", "send",           "recv"};
 constexpr std::array<std::string_view, 12> operator_names{
     "sum", "prod", "min",    "max",         "avg",        "band",
     "bor", "bxor", "adasum", "ring_adasum", "sum_adasum", "avg_adasum"};

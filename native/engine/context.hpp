@@ -79,6 +79,9 @@ struct Task : Operation {
   bool wanted_multicast = false;
   Task* next = nullptr;
 
+  [[nodiscard]] const View& view_of(const Chunk& chunk) const {
+    return buffers[static_cast<size_t>(chunk.buffer)];
+  }
   [[nodiscard]] size_t longest_buffer() const {
     return std::max(buffers[0].bytes(), buffers[1].bytes());
   }

@@ -50,6 +50,9 @@ class Executor {
   void consume_frames(const Task& task, const Step& step);
   bool forward(Task& task, const Step& step, size_t bytes, Cursor::LaneState& lane);
   void evaluate(const Task& task, const Step& step, bool landed, std::byte* message);
+  static size_t next_stretch(const Task& task, const Step& step, size_t index, Piece rest);
+  void evaluate_part(const Task& task, const Step& step, bool landed, size_t index, Piece part,
+                     size_t in_message, std::byte* message);
   void average_slice(const Task& task);
 
   void pass_products(const Task& task, const Step& step, std::byte* message);

@@ -13,16 +13,11 @@ bool is_multicast(const Task& task, Channel channel) {
   return channel.number == task.program->multicast_channel;
 }
 
-const View& view_of(const Task& task, const Chunk& chunk) {
-  return task.buffers[static_cast<size_t>(chunk.buffer)];
-}
-
 }  // namespace
 
 // Null if the piece is strided.
 std::byte* Executor::locate(const Task& task, const Chunk& chunk, Piece piece) {
-  if (chunk.buffer != Buffer::scratch)
-    return view_of(task, chunk).locate(piece.offset, piece.bytes);
+  if (chunk.buffer != Buffer::scratch) return task.view_of(chunk).locate(piece.offset, piece.bytes);
   const Cursor& cursor = task.context->cursor;
   const size_t earlier = task.program->keeps_scratch ? cursor.slice * task.program->slice_bytes : 0;
   return task.context->scratch.data() + chunk.block * cursor.scratch_stride + earlier;
@@ -204,77 +199,6 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
   }
   if (send_first && !step.into.empty()) evaluate(task, step, false, nullptr);
   return true;
-}
-
-// Writes the step's result to its place, if it has one, and to `message`, if that is not null.
-void Executor::evaluate(const Task& task, const Step& step, bool landed, std::byte* message) {
-  if (step.action >= Action::measure) [[unlikely]] {
-    step.action >= Action::share ? pass_products(task, step, message)
-                                 : measure_or_blend(task, step);
-    return;
-  }
-  const Cursor& cursor = task.context->cursor;
-  const size_t operands = landed ? 1 : step.sources.size();
-  const Copying for_reuse = cursor.copying == Copying::past_cache ? warm_copying() : cursor.copying;
-  size_t at = 0;
-  for (size_t index = 0; index < step.like.size(); ++index) {
-    const size_t bytes = piece(task, step.like[index]).bytes;
-    if (bytes == 0) continue;
-    const auto piece_of = [&](const Chunk& chunk) {
-      return chunk.buffer == Buffer::scratch ? Piece{0, bytes} : piece(task, chunk);
-    };
-    const auto packing_room = [&](size_t slot) {
-      return packed_.reserve((operands + 1) * round_up(bytes, 64)) + slot * round_up(bytes, 64);
-    };
-
-    const Chunk* into = landed || step.into.empty() ? nullptr : &step.into[index];
-    const Piece to = into != nullptr ? piece_of(*into) : Piece{};
-    std::byte* place = into != nullptr ? locate(task, *into, to) : nullptr;
-    const bool strided = into != nullptr && place == nullptr;
-    std::byte* sent = message != nullptr ? message + at : nullptr;
-    // A strided source that is only copied is packed where it has to go.
-    const auto straight_to = [&] {
-      if (sent != nullptr) return std::exchange(sent, nullptr);
-      return place != nullptr ? place : packing_room(0);
-    };
-
-    for (size_t i = 0; i < operands; ++i) {
-      if (!landed && frames_[i] != nullptr) {
-        operands_[i] = frames_[i]->data + at;
-        continue;
-      }
-      const Chunk& chunk = landed ? step.into[index] : step.sources[i].chunks[index];
-      const Piece from = piece_of(chunk);
-      operands_[i] = locate(task, chunk, from);
-      if (operands_[i] == nullptr) {
-        std::byte* packed = operands == 1 ? straight_to() : packing_room(i);
-        view_of(task, chunk).pack(from.offset, bytes, packed);
-        operands_[i] = packed;
-      }
-    }
-
-    const std::byte* result = operands_[0];
-    if (operands > 1) {
-      std::byte* first = place != nullptr ? place : std::exchange(sent, nullptr);
-      if (first == nullptr) first = packing_room(operands);
-      const bool averages = step.action == Action::average ||
-                            (task.call.op == Operator::avg && task.program->rounds_once);
-      // A Xeon's `rep movsb` takes a reader's lines over without fetching them; its stores do not.
-      const bool copies_after =
-          sent != nullptr && bytes >= 4096 && cold_copying() == Copying::interleaved;
-      cursor.reducer({operands_.data(), operands, first, copies_after ? nullptr : sent, bytes,
-                      averages ? static_cast<uint32_t>(operands) : 1});
-      if (copies_after) hub_.kernels->copy(sent, nullptr, first, bytes, Copying::plain);
-      result = first;
-    } else if (place != nullptr && place != result) {
-      hub_.kernels->copy(place, sent, result, bytes,
-                         into->buffer == Buffer::output ? cursor.copying : for_reuse);
-    } else if (sent != nullptr) {
-      hub_.kernels->copy(sent, nullptr, result, bytes, for_reuse);
-    }
-    if (strided) view_of(task, *into).unpack(to.offset, bytes, result);
-    at += bytes;
-  }
 }
 
 }  // namespace plait

@@ -82,6 +82,12 @@ std::byte* View::locate_in_boxes(size_t offset, size_t bytes) const {
   return address_of_run(box.data, box.axes, (offset - box.start) / box.run_bytes) + within;
 }
 
+size_t View::adjacent(size_t offset) const {
+  if (flat_ != nullptr) return bytes_ - offset;
+  const Box& box = box_at(offset);
+  return box.run_bytes - (offset - box.start) % box.run_bytes;
+}
+
 // Calls move(memory, position in the range, runs, bytes a run) for each stretch of equal runs.
 template <class Move>
 void View::for_each_row(size_t offset, size_t bytes, Move move) const {

@@ -31,6 +31,8 @@ class View {
   [[nodiscard]] std::byte* locate(size_t offset, size_t bytes) const {
     return flat_ != nullptr ? flat_ + offset : locate_in_boxes(offset, bytes);
   }
+  // How many bytes from `offset` on are adjacent in memory.
+  [[nodiscard]] size_t adjacent(size_t offset) const;
   void pack(size_t offset, size_t bytes, std::byte* into) const;
   void unpack(size_t offset, size_t bytes, const std::byte* from) const;
 

@@ -34,7 +34,7 @@ def check(g, dtype, op="adasum", hosts=None, long=1500, **options):
     assert (result.wait() if options.get("async_op") else result) is own
     every = [tensors(rank, dtype, long) for rank in range(g.size)]
     for actual, inputs in zip(own, zip(*every, strict=True), strict=True):
-        assert_close(actual, tree(inputs, op, hosts), dtype, 8 if dtype == "float64" else 4)
+        assert_close(actual, tree(inputs, op, hosts), dtype)
     bits = g.allgather(np.concatenate([each.ravel() for each in own]).view("u1"), stack=True)
     assert (bits == bits[0]).all()
 

@@ -7,7 +7,8 @@ import numpy as np
 
 
 def pair(a, b):
-    product, first, second = a.ravel() @ b.ravel(), a.ravel() @ a.ravel(), b.ravel() @ b.ravel()
+    # Pairwise sums: those of BLAS are less exact, and vary with its threads.
+    product, first, second = np.sum(a * b), np.sum(a * a), np.sum(b * b)
     weights = [1 if norm < 2.0**-511 else 1 - product / (2 * norm) for norm in (first, second)]
     return weights[0] * a + weights[1] * b
 
@@ -30,8 +31,9 @@ def tree(vectors, op="adasum", hosts=None):
     return level[0]
 
 
-def assert_close(actual, expected, dtype, units=4):
+def assert_close(actual, expected, dtype):
     """Within a few units of the dtype's precision, by the norm."""
+    units = 8 if dtype in ("float64", "f8") else 4  # its dot products have no wider type
     scale = np.abs(expected).max(initial=0) or 1
     error = np.linalg.norm((np.asarray(actual, "float64") - expected) / scale)
     assert error <= units * float(ml_dtypes.finfo(dtype).eps) * np.linalg.norm(expected / scale)

@@ -1,6 +1,7 @@
 """Other people's files, which are not in the repository. PLAIT_CORPUS says where they are."""
 
 import csv
+import json
 import os
 from pathlib import Path
 
@@ -25,3 +26,8 @@ def path(name):
     if not (found := FOLDER / "msccl" / name).exists():
         pytest.skip(ABSENT)
     return found
+
+
+def reshard_cases():
+    lines = path("../reshard_cases.jsonl").read_text(encoding="utf-8").splitlines()
+    return list(map(json.loads, lines))

@@ -39,7 +39,7 @@ class Dispatcher:
         self.schedules = schedules
         self._candidates: dict[tuple[str, str, int], Candidate] = {}
         self._context = context
-        self._place = place
+        self.place = place
         self._routes: dict[
             tuple[str, bool, int, str | None], list[tuple[int, int, programs.Runnable]]
         ] = {}
@@ -109,14 +109,14 @@ class Dispatcher:
         if algorithm is None and uneven and name == "alltoall":
             # No rank knows all the counts, so they cannot guide the choice.
             direct = self._named(name, "direct", root)
-            runnable = programs.runnable(direct, name, root, self._place, False)
+            runnable = programs.runnable(direct, name, root, self.place, False)
             self._context.route_uneven_alltoall(runnable.program)
             return runnable
         bulk = block_bytes >= BULK_FROM_BYTES
         if isinstance(algorithm, Schedule):
             algorithm = laid(algorithm, self.topology)
         if isinstance(algorithm, BuiltIn | Schedule):
-            runnable = programs.runnable(algorithm, name, root, self._place, bulk)
+            runnable = programs.runnable(algorithm, name, root, self.place, bulk)
         elif algorithm is None or isinstance(algorithm, str):
             runnable = self._routed(name, half, root, algorithm, block_bytes)
         else:
@@ -135,7 +135,7 @@ class Dispatcher:
         if (count := len(blocks.data.arrays)) > _MAX_TENSORS:
             raise UsageError(f"op {op!r} fuses at most {_MAX_TENSORS} arrays, not {count}")
         bulk = blocks.count * blocks.data.dtype.itemsize >= BULK_FROM_BYTES
-        return programs.adasum(op, self.topology.hosts, self._place, bulk)
+        return programs.adasum(op, self.topology.hosts, self.place, bulk)
 
     def _named(self, name: str, algorithm: str, root: int) -> Candidate:
         if (key := (name, algorithm, root)) not in self._candidates:
@@ -170,11 +170,11 @@ class Dispatcher:
         if algorithm is None and multicasts(candidate):
             other = self._choose(name, half, root, block_bytes, self.shape._replace(multicast=None))
             least, most = max(least, other.least), min(most, other.most)
-            fallback = programs.runnable(other.candidate, name, root, self._place, bulk)
+            fallback = programs.runnable(other.candidate, name, root, self.place, bulk)
         least, most = (
             (max(least, BULK_FROM_BYTES), most) if bulk else (least, min(most, BULK_FROM_BYTES - 1))
         )
-        runnable = programs.runnable(candidate, name, root, self._place, bulk, fallback)
+        runnable = programs.runnable(candidate, name, root, self.place, bulk, fallback)
         self._routes.setdefault((name, half, root, algorithm), []).append((least, most, runnable))
         # The engine would run it in place without asking whether it can.
         if runnable.in_place or COLLECTIVES[name].per_rank:

@@ -54,8 +54,11 @@ class Operand:
     def new_like(self, shape: tuple[int, ...]) -> Operand:
         """A result of the caller's own kind: a tensor for a tensor, else a NumPy array."""
         model = self.given[0] if isinstance(self.given, list | tuple) and self.given else self.given
-        made = model.new_empty(shape) if tensors.is_tensor(model) else np.empty(shape, self.dtype)
-        return Operand(made, "out", writable=True)
+        if not tensors.is_tensor(model):
+            return Operand(np.empty(shape, self.dtype), "out", writable=True)
+        made = Operand(model.new_empty(shape), "out", writable=True)
+        _engine.advise_huge_pages(made.arrays[0])  # as NumPy does for its own
+        return made
 
     def is_flat(self) -> bool:
         return len(self.arrays) == 1 and self.arrays[0].flags.c_contiguous

@@ -94,6 +94,12 @@ def adasum(op: str, hosts: tuple[int, ...], place: Place, bulk: bool) -> Runnabl
     return Runnable(lowered, "vhdd", True, False, True)
 
 
+def resharding(program: Program, method: str, place: Place) -> _engine.Program:
+    # Ranks have boxes of different sizes, so no size can guide the tuning.
+    tuning = tune("reshard", method, place.shape, 1, bulk=True)
+    return _to_engine(method, 0, program, 1, tuning, place, rounds_once=True)
+
+
 def _lower(candidate: Candidate, digest: int, place: Place, bulk: bool) -> _engine.Program:
     name, width = candidate.name, candidate.width
     facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof

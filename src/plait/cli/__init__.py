@@ -9,6 +9,7 @@ from plait.cli.bench import bench
 from plait.cli.calibrate import calibrate
 from plait.cli.convert import convert
 from plait.cli.explain import explain
+from plait.cli.reshard import reshard
 from plait.cli.run import run
 from plait.cli.show import show
 from plait.cli.synth import synth
@@ -23,7 +24,7 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _app.command(context_settings={"allow_interspersed_args": False})(run)
-for _command in (bench, calibrate, explain, show, synth, verify, convert):
+for _command in (bench, calibrate, explain, show, synth, verify, convert, reshard):
     _app.command()(_command)
 
 

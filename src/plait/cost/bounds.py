@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.cost.rates import blocks_held, seconds_a_byte
+from plait.cost.rates import seconds_a_byte
 from plait.schedule.collectives import collective_named
 from plait.topology import Topology
 
@@ -68,7 +68,7 @@ def _intake(collective: str, topology: Topology, nbytes: int, root: int) -> Boun
     if topology.shared_memory and topology.host_count < size:
         rates += processor.shm_rate, processor.peer_read_rate
     blocks = size if collective_named(collective).per_rank else 1
-    held = np.array([nbytes / blocks * blocks_held(collective, size)])
+    held = np.array([nbytes / blocks * collective_named(collective).blocks_held(size)])
     cost = min(float(seconds_a_byte(rate, held)[0]) for rate in rates)
     share = max(_must_enter(collective, size, {rank}, root) for rank in (root, (root + 1) % size))
     return Bound(share * nbytes * cost, "the rate at which a core takes data in")

@@ -11,6 +11,7 @@ from plait.algorithms.samples import Sample
 from plait.cost import work
 from plait.cost.rounds import AHEAD, Act, Round, rounds_of
 from plait.cost.work import NONE, Work
+from plait.schedule.collectives import Collective
 from plait.schedule.steps import Program
 from plait.topology import Topology
 
@@ -52,7 +53,7 @@ class Phase(NamedTuple):
 def phases_of(
     programs: Sequence[Program],
     topology: Topology,
-    in_place: bool,
+    collective: Collective,
     multicasts: bool,
     sample: Sample | None = None,
 ) -> list[Phase]:
@@ -60,10 +61,11 @@ def phases_of(
 
     With `multicasts`, data for other hosts leaves its sender once.
     """
+    in_place = collective.has_in_place_form and not collective.per_rank
     ledger = _Ledger(topology, in_place, multicasts, sample)
     ahead = sample is not None and sample.others_are_ahead
     return [
-        ledger.phase(rounds_of(programs, phase, others_are_ahead=ahead))
+        ledger.phase(rounds_of(programs, collective, phase, others_are_ahead=ahead))
         for phase in range(len(programs[0].phases))
     ]
 

@@ -16,7 +16,7 @@ import numpy as np
 from plait.cost import loads
 from plait.cost.candidates import BuiltIn, Candidate, multicasts
 from plait.cost.loads import Load, Phase, Stage, Wire
-from plait.cost.rates import Vector, blocks_held, seconds_a_byte
+from plait.cost.rates import Vector, seconds_a_byte
 from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Shape, tune
 from plait.cost.work import NONE, Work
 from plait.errors import UsageError
@@ -52,16 +52,17 @@ class Profile:
         self.blocks = size if collective.per_rank else 1
         """In the whole vector."""
         self._shape = shape or Shape.of(topology)
-        in_place = collective.has_in_place_form and not collective.per_rank
         is_small = size <= _ALL_RANKS_UP_TO[topology.is_regular]
         if all_ranks or is_small or not isinstance(candidate, BuiltIn):
             programs = [candidate.runnable(rank) for rank in range(size)]
-            self.phases = loads.phases_of(programs, topology, in_place, multicasts(candidate))
+            self.phases = loads.phases_of(programs, topology, collective, multicasts(candidate))
             if not isinstance(candidate, BuiltIn) and candidate.has_lanes:
                 from plait.cost.overlap import overlapped  # it needs the verifier's ordering
 
                 numbered = enumerate(self.phases)
-                self.phases = [overlapped(phase, n, programs, topology) for n, phase in numbered]
+                self.phases = [
+                    overlapped(phase, n, programs, topology, collective) for n, phase in numbered
+                ]
         else:
             even = (topology.restricted(candidate.order) if candidate.order else topology).evened()
             sample = candidate.algorithm.sampled(even.hosts)
@@ -70,7 +71,7 @@ class Profile:
                 candidate.algorithm.program(rank, size, hosts=even.hosts, bare=bare)
                 for rank in sample.ranks
             ]
-            self.phases = loads.phases_of(programs, even, in_place, multicasts(candidate), sample)
+            self.phases = loads.phases_of(programs, even, collective, multicasts(candidate), sample)
         self.chunks = programs[0].chunks
         """In a block."""
 
@@ -144,7 +145,7 @@ class _Rates:
         self._slice = np.minimum(self._chunk, most)
         self._slices = np.maximum(self._chunk / most, 1)
         self._zero = np.zeros(len(block_bytes))
-        held = block_bytes * blocks_held(profile.candidate.definition, profile.topology.size)
+        held = block_bytes * profile.candidate.definition.blocks_held(profile.topology.size)
 
         def cost(name: str) -> Vector:
             return seconds_a_byte(getattr(processor, name), held) * self._slice
@@ -154,7 +155,8 @@ class _Rates:
         self._fetched = np.where(lends, cost("peer_read_rate"), shm)
         self._streamed, self._copied = cost("tcp_rate"), cost("copy")
         self._reduced, self._bus = cost("reduce"), cost("memory_bus")
-        self._read = cost("strided_copy") if strided else self._zero
+        self._strided = cost("strided_copy")
+        self._read = self._strided if strided else self._zero
         self._written = self._read + (cost("fresh_memory") if fresh else 0)
 
     def phase(self, phase: Phase) -> Parts:
@@ -212,5 +214,7 @@ class _Rates:
             + own.switches * processor.context_switch
         )
         parts[2] = own.copied * self._copied + own.read * self._read + own.written * self._written
+        if own.strided:
+            parts[2] += own.strided * self._strided
         parts[3] = own.reduced * self._reduced
         return parts

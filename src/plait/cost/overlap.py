@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from plait.cost.loads import Load, Phase, Wire, passed_by
+from plait.schedule.collectives import Collective
 from plait.schedule.ordering import Event, order_phase
-from plait.schedule.steps import Program
+from plait.schedule.steps import Lane, Program, Repeat, Step
 from plait.topology import Topology
 
 
-def overlapped(phase: Phase, number: int, programs: Sequence[Program], topology: Topology) -> Phase:
+def overlapped(
+    phase: Phase,
+    number: int,
+    programs: Sequence[Program],
+    topology: Topology,
+    collective: Collective,
+) -> Phase:
     """With the rounds' wires scaled down so that they add up to the time that they really take."""
     by_rounds = sum(
         stage.times * max((load.chunks / w.bandwidth for w, load in stage.wires.items()), default=0)
@@ -20,7 +27,13 @@ def overlapped(phase: Phase, number: int, programs: Sequence[Program], topology:
     )
     if not by_rounds:
         return phase
-    share = min(_makespan(order_phase(programs, number), topology) / by_rounds, 1)
+    chunks = {
+        (program.rank, lane, at): collective.heft(program.rank, step).chunks
+        for program in programs
+        for lane, items in enumerate(program.phases[number])
+        for at, step in enumerate(_steps(items))
+    }
+    share = min(_makespan(order_phase(programs, number), chunks, topology) / by_rounds, 1)
     stages = [
         stage._replace(wires={w: Load(m, c * share) for w, (m, c) in stage.wires.items()})
         for stage in phase.stages
@@ -28,7 +41,14 @@ def overlapped(phase: Phase, number: int, programs: Sequence[Program], topology:
     return phase._replace(stages=stages)
 
 
-def _makespan(events: list[Event], topology: Topology) -> float:
+def _steps(lane: Lane) -> Iterator[Step]:
+    for item in lane:
+        yield from item.steps * item.times if isinstance(item, Repeat) else (item,)
+
+
+def _makespan(
+    events: list[Event], chunks: dict[tuple[int, int, int], float], topology: Topology
+) -> float:
     """Seconds for each byte of a chunk, if only wires took time, and served first come first."""
     waiters: dict[Event, list[tuple[Event, bool]]] = defaultdict(list)
     waits, ready = {}, dict.fromkeys(events, 0.0)
@@ -46,7 +66,10 @@ def _makespan(events: list[Event], topology: Topology) -> float:
         for waiter, is_message in waiters[event]:
             arrival = now
             for wire in passed_by(topology, event.rank, waiter.rank) if is_message else ():
-                free[wire] = max(free[wire], now) + len(event.step.like) / wire.bandwidth
+                free[wire] = (
+                    max(free[wire], now)
+                    + chunks[event.rank, event.lane, event.number] / wire.bandwidth
+                )
                 arrival = max(arrival, free[wire])
             ready[waiter] = max(ready[waiter], arrival)
             waits[waiter] -= 1

@@ -2,12 +2,13 @@
 the longest chain of messages that it has to wait for.
 """
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from plait.errors import ScheduleError
-from plait.schedule.spans import count_chunks
+from plait.schedule.collectives import Collective
 from plait.schedule.steps import Action, Buffer, Lane, Peer, Position, Program, Repeat, Step
 
 AHEAD = -1
@@ -20,13 +21,16 @@ class Act(NamedTuple):
     rank: int
     sources: Sequence[int]
     targets: Sequence[int]
-    chunks: int
+    chunks: float
     own_operands: tuple[Buffer, ...]
     stores: Buffer | None
     steps: int = 1
     """If above 1, this stands for that many steps, with one peer each."""
     keeps: bool = False
     """Whether it stores a message beside working on it, as Adasum does."""
+    strided: float = 0
+    is_scattered: bool = False
+    """These two are a `Heft`'s."""
 
 
 class Round:
@@ -48,7 +52,11 @@ class _Entry(NamedTuple):
 
 
 def rounds_of(
-    programs: Sequence[Program], phase: int, *, others_are_ahead: bool = False
+    programs: Sequence[Program],
+    collective: Collective,
+    phase: int,
+    *,
+    others_are_ahead: bool = False,
 ) -> dict[int, Round]:
     """Ranks whose programs are missing keep step with those that are given, or are ahead."""
     sorter = _Sorter({program.rank for program in programs}, others_are_ahead)
@@ -57,7 +65,9 @@ def rounds_of(
     for program in programs:
         clocks: list[list[int]] = [[] for _ in program.phases[phase]]
         for lane, own in zip(program.phases[phase], clocks, strict=True):
-            entries = _entries(program, lane, abridge=is_sample, alone=len(programs) == 1)
+            entries = _entries(
+                program, collective, lane, abridge=is_sample, alone=len(programs) == 1
+            )
             unfinished.append(sorter.follow(entries, own, clocks))
     while unfinished:
         taken = sorter.taken
@@ -67,35 +77,49 @@ def rounds_of(
     return dict(sorted(sorter.rounds.items()))
 
 
-def _entries(program: Program, lane: Lane, *, abridge: bool, alone: bool) -> Iterator[_Entry]:
+def _entries(
+    program: Program, collective: Collective, lane: Lane, *, abridge: bool, alone: bool
+) -> Iterator[_Entry]:
+    entry_of = functools.partial(_entry, program, collective)
     for item in lane:
         if not isinstance(item, Repeat):
-            yield _entry(program, item, 0)
+            yield entry_of(item, 0)
             continue
         peers = [p for s in item.steps for p in (*s.sources, *s.to) if isinstance(p, Peer)]
         moves = any(peer.move for peer in peers)
         if abridge and len(item.steps) == len(peers) and _is_one_way(item):
             for step, peer in zip(item.steps, peers, strict=True):
-                yield _fan(program, step, item.times, peer)
+                yield _fan(entry_of(step, 0), program.size, item.times, peer)
         elif abridge and len(item.steps) == 1 and not peers:
-            entry = _entry(program, item.steps[0], 0)
+            entry = entry_of(item.steps[0], 0)
             yield entry._replace(act=entry.act._replace(steps=item.times))
         elif abridge and alone and not moves:
-            yield from (_entry(program, step, 0)._replace(times=item.times) for step in item.steps)
+            yield from (entry_of(step, 0)._replace(times=item.times) for step in item.steps)
         else:
-            yield from (_entry(program, s, turn) for turn in range(item.times) for s in item.steps)
+            yield from (entry_of(s, turn) for turn in range(item.times) for s in item.steps)
 
 
-def _entry(program: Program, step: Step, turn: int) -> _Entry:
+def _entry(program: Program, collective: Collective, step: Step, turn: int) -> _Entry:
     def ranks(peers: Sequence[Peer]) -> list[int]:
         return [(peer.rank + turn * peer.move) % program.size for peer in peers]
 
     peers = [each for each in step.sources if isinstance(each, Peer)]
     own = tuple(each[0].buffer for each in step.sources if not isinstance(each, Peer) and each)
     stores = step.into[0].buffer if step.into else None
-    act = Act(program.rank, ranks(peers), ranks(step.to), count_chunks(step.like), own, stores)
-    if step.action == Action.MEASURE:
-        act = act._replace(keeps=True)
+    chunks, strided, is_scattered = collective.heft(program.rank, step)
+    keeps = step.action == Action.MEASURE
+    act = Act(
+        program.rank,
+        ranks(peers),
+        ranks(step.to),
+        chunks,
+        own,
+        stores,
+        1,
+        keeps,
+        strided,
+        is_scattered,
+    )
     return _Entry(act, [p.channel for p in peers], [p.channel for p in step.to], step.after, 1)
 
 
@@ -104,11 +128,10 @@ def _is_one_way(repeat: Repeat) -> bool:
     return len({bool(step.to) for step in repeat.steps}) == 1
 
 
-def _fan(program: Program, step: Step, times: int, peer: Peer) -> _Entry:
+def _fan(entry: _Entry, size: int, times: int, peer: Peer) -> _Entry:
     """A send or a receive that is repeated, with one peer or with one after another."""
-    ranks = [(peer.rank + turn * peer.move) % program.size for turn in range(times)]
+    ranks = [(peer.rank + turn * peer.move) % size for turn in range(times)]
     channels = [peer.channel] * times
-    entry = _entry(program, step, 0)
     act = entry.act._replace(steps=times)
     if act.targets:
         return entry._replace(act=act._replace(targets=ranks), target_channels=channels)

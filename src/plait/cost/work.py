@@ -24,6 +24,8 @@ class Work(NamedTuple):
     """Chunks taken from the caller's arrays, which must be packed first if those are strided."""
     written: float = 0
     """Chunks stored in them."""
+    strided: float = 0
+    """What the gaps of boxes cost, in chunks of an element-wise copy."""
 
     def plus(self, other: "Work") -> "Work":
         if self is NONE or other is NONE:
@@ -50,7 +52,7 @@ def of_receiving(act: Act, by_shm: int, in_place: bool) -> Work:
     """`by_shm` of the sources share memory with the rank."""
     by_tcp, chunks = len(act.sources) - by_shm, act.chunks
     # Only a single chunk goes from a socket straight to its place.
-    scattered = by_tcp * chunks if chunks > 1 and act.stores is not None else 0
+    scattered = by_tcp * chunks if act.is_scattered and act.stores is not None else 0
     is_reduction = len(act.sources) // act.steps + len(act.own_operands) > 1
     return _combining(act, in_place)._replace(
         shm_messages=by_shm,
@@ -66,7 +68,7 @@ def of_sending(act: Act, by_shm: int, in_place: bool) -> Work:
     work = NONE if act.sources else _combining(act, in_place)
     by_tcp, chunks = len(act.targets) - by_shm, act.chunks
     staged = chunks * (by_shm if act.steps > 1 else min(by_shm, 1))  # one write serves all readers
-    copied = work.copied + (chunks * act.steps if chunks > 1 and by_tcp and not by_shm else 0)
+    copied = work.copied + (chunks * act.steps if act.is_scattered and by_tcp and not by_shm else 0)
     if staged and len(act.targets) == 1 and act.targets[0] in act.sources:
         staged, copied = 0, copied + staged  # an answer goes over the lines that were just read
     return work._replace(
@@ -101,4 +103,5 @@ def _combining(act: Act, in_place: bool) -> Work:
         reduced=chunks * max(operands - 1, 0),
         read=chunks * (len(own) - own.count(Buffer.SCRATCH)),
         written=chunks if stores and act.stores == Buffer.OUTPUT else 0,
+        strided=act.strided * act.steps,
     )

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from plait.errors import UsageError
-from plait.schedule.steps import Buffer
+from plait.schedule.spans import count_chunks
+from plait.schedule.steps import Buffer, Step
 
 
 class Piece(NamedTuple):
@@ -14,6 +15,16 @@ class Piece(NamedTuple):
 
     before: frozenset[int]
     after: frozenset[int]
+
+
+class Heft(NamedTuple):
+    """How much a step moves, for the cost model."""
+
+    chunks: float
+    strided: float = 0
+    """The chunks that an element-wise copy would handle in the time that its gaps cost."""
+    is_scattered: bool = False
+    """Whether its data lies in several places, so that a socket cannot take it as it is."""
 
 
 class Collective:
@@ -58,6 +69,15 @@ class Collective:
     def held(self, buffer: Buffer, rank: int, size: int, root: int) -> int:
         """How many of the `blocks` a rank has."""
         return self.blocks(buffer, size) if buffer != self.root_only or rank == root else 0
+
+    def blocks_held(self, size: int) -> float:
+        """In a rank's input and output together. Those of one block each are one array."""
+        per_rank = len(self.per_rank)
+        return per_rank * size + 2 - per_rank if per_rank else 1
+
+    def heft(self, rank: int, step: Step) -> Heft:
+        chunks = count_chunks(step.like)
+        return Heft(chunks, 0, chunks > 1)
 
     def pieces(self, size: int, root: int) -> list[Piece]:
         """In msccl-tools' order."""

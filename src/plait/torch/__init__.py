@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
+from typing import TYPE_CHECKING
+
 import _plait_torch
 from plait.errors import UsageError
 from plait.group import Group
@@ -15,7 +18,35 @@ from plait.torch.adaptive.calls import AdasumState, adasum, adasum_hook
 from plait.torch.adaptive.optimizer import AdasumOptimizer
 from plait.torch.process_group import ProcessGroup
 
-__all__ = ["AdasumOptimizer", "AdasumState", "adasum", "adasum_hook", "group"]
+if TYPE_CHECKING:
+    from plait.torch.autosharding.plan import ShardingPlan, autoshard
+    from plait.torch.dtensor import redistribute
+
+__all__ = [
+    "AdasumOptimizer",
+    "AdasumState",
+    "ShardingPlan",
+    "adasum",
+    "adasum_hook",
+    "autoshard",
+    "group",
+    "redistribute",
+]
+
+# The backend imports this package, and must not pay for DTensor and the tracer.
+_LATER = {
+    "redistribute": "dtensor",
+    "autoshard": "autosharding.plan",
+    "ShardingPlan": "autosharding.plan",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATER:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LATER[name]}"), name)
+
 
 _plait_torch.register()  # for where TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps torch from doing it
 

@@ -1,0 +1,44 @@
+"""`plait reshard`"""
+
+import os
+from typing import Annotated
+
+import typer
+
+from plait import settings
+from plait.cli.options import Json, TopologyName, print_json
+from plait.errors import UsageError
+from plait.formats import load_topology
+from plait.sharding import Layout, plan
+from plait.sharding.report import report_on
+from plait.topology import Topology
+from plait.views import resharding
+
+
+def reshard(
+    shape: Annotated[str, typer.Option(help="Of the whole array, such as 4096,4096.")],
+    mesh: Annotated[str, typer.Option(help="Such as 2,2.")],
+    source: Annotated[str, typer.Option("--from", help="Placements, such as S0,S1.")],
+    target: Annotated[str, typer.Option("--to", help="R, S<dim>, P:<op> or SS<dim>/<factor>.")],
+    dtype: Annotated[str, typer.Option("--dtype", "-d")] = "float32",
+    topology: TopologyName = None,
+    as_json: Json = False,
+) -> None:
+    """Plan a resharding, and price it."""
+    sides = (Layout(_numbers(mesh, "--mesh"), placements) for placements in (source, target))
+    whole = plan(_numbers(shape, "--shape"), dtype, *sides)
+    if named := settings.resolve({"topology": topology}).topology:
+        place = load_topology(named)
+    else:
+        place = Topology([0] * whole.size, name="this machine", cores=len(os.sched_getaffinity(0)))
+    report = report_on(whole, place)
+    print_json(resharding.as_json(report)) if as_json else print(
+        "\n".join(resharding.lines(report))
+    )
+
+
+def _numbers(text: str, option: str) -> list[int]:
+    words = text.lower().strip("()[] ").replace("x", ",").replace(",", " ").split()
+    if not all(word.isdecimal() and len(word) < 19 for word in words):
+        raise UsageError(f"{option} takes whole numbers, as in 2,2, and not {text!r}")
+    return list(map(int, words))

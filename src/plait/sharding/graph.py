@@ -1,0 +1,52 @@
+"""A computation as the sharding solver sees it: operators, and the ways in which each can run."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from plait.sharding.layout import Layout, Shape
+from plait.sharding.placements import Partial, Replicate
+
+
+class Need(NamedTuple):
+    """The layout in which an option takes an input, and that in which it gives its gradient."""
+
+    layout: Layout
+    gradient: Layout | None = None
+    """By default `gradient_of(layout)`."""
+
+
+class Option(NamedTuple):
+    name: str
+    output: Layout
+    needs: tuple[Need, ...] = ()
+    flops: float = 0
+    traffic: float = 0
+    """Bytes read and written. This and `flops` are one rank's, backward included."""
+    memory: int = 0
+    """Bytes that a rank holds for good, such as a parameter's."""
+
+
+class Operator(NamedTuple):
+    name: str
+    shape: Shape
+    """Of its whole output."""
+    dtype: Any
+    options: tuple[Option, ...]
+    inputs: tuple[str, ...] = ()
+    """Earlier operators, one for each of an option's `needs`."""
+    has_gradient: bool = False
+
+
+class Rates(NamedTuple):
+    flops: float
+    traffic: float
+    """A rank's operations and bytes a second."""
+    move: float = 0
+    """The seconds that the caller spends on each resharding, beside the call itself."""
+
+
+def gradient_of(layout: Layout) -> Layout:
+    """Each term of a sum has the sum's gradient."""
+    placements = (Replicate() if isinstance(p, Partial) else p for p in layout.placements)
+    return Layout(layout.mesh, placements, layout.ranks)
