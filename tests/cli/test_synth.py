@@ -1,31 +1,12 @@
 """`plait synth`, `verify` and `convert`."""
 
-import json
 import re
-import shlex
-import sys
 from pathlib import Path
 
 import pytest
 
-from plait.cli import main
-
 ROOT = Path(__file__).parents[2]
 SAVED = ROOT / "tests" / "formats" / "saved"
-
-
-@pytest.fixture
-def plait(monkeypatch, capsys, tmp_path):
-    def run(command, status=0):
-        monkeypatch.setattr(sys, "argv", ["plait", *shlex.split(command)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed
-        return json.loads(printed.out) if "--json" in command else printed.out + printed.err
-
-    monkeypatch.chdir(tmp_path)
-    return run
 
 
 def test_from_a_topology_to_each_format(plait):

@@ -126,11 +126,11 @@ class Plan:
             and max(map(self._steps, methods)) * topology.size <= _CHOSEN_BY_PRICE_UP_TO
         ):
             return min(methods, key=lambda method: self.price(topology, method).seconds)
-        if "relayed" not in methods or self._steps("relayed") > _MAX_RELAYED_STEPS:
-            return "direct"
         is_long = math.prod(self.shape) * self.dtype.itemsize >= _RELAYED_FROM_BYTES
         has_few_givers = len(self.src.ranks) * 2 < len(self.dst.ranks)
-        return "relayed" if is_long and (reduces or has_few_givers) else "direct"
+        if "relayed" not in methods or not is_long or not (reduces or has_few_givers):
+            return "direct"
+        return next((m for m in methods[1:] if self._steps(m) <= _MAX_RELAYED_STEPS), "direct")
 
     def price(self, topology: Topology, method: str | None = None, *, fresh: bool = False) -> Price:
         """The cost model's, by default for the method that runs. `fresh` is for a new output."""

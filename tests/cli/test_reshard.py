@@ -1,0 +1,40 @@
+"""`plait reshard`, and the manual's page on it."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support.commands import run_python
+
+PAGE = (Path(__file__).parents[2] / "docs" / "resharding.md").read_text(encoding="utf-8")
+
+
+def test_the_manual_shows_what_is_printed(plait):
+    command, shown = re.search(r"```text\n\$ plait (.*?)\n(.*?)```", PAGE, re.DOTALL).groups()
+    assert plait(command) == shown
+
+
+@pytest.mark.processes
+def test_the_manuals_program(tmp_path):
+    (program := tmp_path / "p.py").write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
+    assert run_python("-m", "plait", "run", "-n", "3", program).returncode == 0
+
+
+def test_figures(plait):
+    report = plait("reshard --shape 2048,2048 --mesh 2x2 --from S0,S1 --to S1,S0 --json")
+    assert report["received_bytes"] == [0, 4 << 20, 4 << 20, 0]
+    assert (report["bound_bytes"], report["peak_bytes"]) == (8 << 20, 4 << 20)
+    assert report["gather_then_copy_us"] > 3 * report["predicted_us"]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--shape 4,x4. --mesh 2 --from R --to R", "--shape"),
+        ("--shape 4 --mesh 2,2 --from S0 --to R,R", "each dimension"),
+        ("--shape 4 --mesh 2 --from S0 --to R -d real", "unknown dtype"),
+        ("--shape 4 --mesh 9 --from S0 --to R --topology dgx1", "no rank 8"),
+    ],
+)
+def test_mistakes(plait, options, words):
+    assert words in plait(f"reshard {options}", 2)
