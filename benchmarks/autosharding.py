@@ -1,9 +1,9 @@
 """Time a training step under autoshard's plan, by turns with DDP, tensor parallelism and FSDP2.
 
-    plait run -n 2 --bind benchmarks/autosharding.py [mlp] [transformer] [distilbert] [--tokens 16 2048]
+    plait run -n 2 --bind benchmarks/autosharding.py [mlp] [transformer] [distilbert]
 
 All run on plait, on two ranks of one thread, with the same whole batch and plain SGD.
-`--solve` times `autoshard` itself on a transformer of 12 layers.
+`--solve` times `autoshard` itself on a transformer of 12 layers, tracing included.
 """
 
 import argparse
@@ -119,9 +119,7 @@ def work(options: argparse.Namespace) -> None:
         for limit in (None, None, int(0.7 * whole)):
             start = time.perf_counter()
             plait.torch.autoshard(module, x, mesh, memory_limit=limit)
-            say(
-                f"12 layers, memory limit {limit}: {time.perf_counter() - start:.1f} s, tracing included"
-            )
+            say(f"12 layers, memory limit {limit}: {time.perf_counter() - start:.1f} s")
     else:
         say("| Model | Tokens | Plan, ms | DDP | TP | FSDP2 | Plan over the best | Layers |")
         for name in options.models or ["mlp", "transformer", "distilbert"]:

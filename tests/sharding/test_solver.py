@@ -59,7 +59,7 @@ def test_it_matches_brute_force(seed):
 
 
 def test_copies_change_the_choice():
-    """Splitting the columns computes a little faster, but leaves rows too short to gather quickly."""
+    """Splitting the columns computes faster, but leaves rows too short to gather quickly."""
     options = Option("rows", S0, flops=1.1e7), Option("columns", S1, flops=1e7)
     operators = [
         Operator("make", (1 << 20, 4), "float32", options),
