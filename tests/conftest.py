@@ -7,8 +7,18 @@ from support.job import Job
 from support.network import Network, NotPermitted
 
 
+def _one_case_each(items):
+    """Sanitizers are slow. Successive tests take successive cases, so all transports get turns."""
+    cases = {}
+    for item in items:
+        cases.setdefault(item.function, []).append(item)
+    return [own[turn % len(own)] for turn, own in enumerate(cases.values())]
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m deselects
 def pytest_collection_modifyitems(items):
+    if os.environ.get("PLAIT_TEST_SANITIZER") and not os.environ.get("PLAIT_TEST_EVERY_CASE"):
+        items[:] = _one_case_each(items)
     for item in items:
         if {"launch", "ranks"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.processes)

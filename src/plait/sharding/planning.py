@@ -125,7 +125,11 @@ class Plan:
             len(methods) > 1
             and max(map(self._steps, methods)) * topology.size <= _CHOSEN_BY_PRICE_UP_TO
         ):
-            return min(methods, key=lambda method: self.price(topology, method).seconds)
+            # The margin makes processors whose last bits differ break a tie alike.
+            prices = {
+                m: self.price(topology, m).seconds * (1 + 1e-6 * i) for i, m in enumerate(methods)
+            }
+            return min(prices, key=prices.__getitem__)
         is_long = math.prod(self.shape) * self.dtype.itemsize >= _RELAYED_FROM_BYTES
         has_few_givers = len(self.src.ranks) * 2 < len(self.dst.ranks)
         if "relayed" not in methods or not is_long or not (reduces or has_few_givers):

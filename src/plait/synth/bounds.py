@@ -26,7 +26,8 @@ class Bounds(NamedTuple):
     rounds_cause: str
 
 
-def bounds_of(leg: Leg, group: list[Permutation]) -> Bounds:
+def bounds_of(leg: Leg, group: list[Permutation], seconds: float) -> Bounds:
+    """If the linear program takes over `seconds`, simpler counts stand in for it."""
     steps, source, target = max(
         (leg.hops[before][rank], min(before), rank)
         for before, after in leg.pieces.values()
@@ -36,11 +37,26 @@ def bounds_of(leg: Leg, group: list[Permutation]) -> Bounds:
     cause = f"rank {target} is {steps} hop{'s' * (steps != 1)} from rank {source}"
     total = sum(leg.widths.links.values())
     by_sends = Fraction(leg.least_sends, total), "all links together"
-    rounds, rounds_cause = max(_by_flows(leg, group), by_sends, key=lambda bound: bound[0])
+    by_intake = ((ratio, f"the links of rank {rank}") for rank, ratio in _pressures(leg).items())
+    every = _by_flows(leg, group, seconds), by_sends, *by_intake
+    rounds, rounds_cause = max(every, key=lambda bound: bound[0])
     return Bounds(steps, rounds, cause, rounds_cause)
 
 
-def _by_flows(leg: Leg, group: list[Permutation]) -> tuple[Fraction, str]:
+def _pressures(leg: Leg) -> dict[int, Fraction]:
+    """The rounds in which each rank could take in what it lacks."""
+    widths, intake = leg.widths, Counter[int]()
+    for (_, target), width in widths.links.items():
+        intake[target] += width
+    for each in widths.switches:
+        for rank in each.targets if len(each.targets) == 1 else ():
+            if all(s in each.sources or (s, rank) not in widths.links for s in range(widths.size)):
+                intake[rank] = min(intake[rank], each.width)
+    lacking = Counter(rank for piece in leg.pieces.values() for rank in piece.after)
+    return {rank: Fraction(count, intake[rank]) for rank, count in lacking.items()}
+
+
+def _by_flows(leg: Leg, group: list[Permutation], seconds: float) -> tuple[Fraction, str]:
     widths = leg.widths
     # By target, and by whether other ranks need the piece too: the pieces that each set holds.
     supplies: dict[tuple[int, bool], Counter[frozenset[int]]] = defaultdict(Counter)
@@ -48,14 +64,13 @@ def _by_flows(leg: Leg, group: list[Permutation]) -> tuple[Fraction, str]:
     for before, after in leg.pieces.values():
         for rank in after & stand_ins:
             supplies[rank, len(after) > 1][before] += 1
-    intake = Counter[int]()
-    for (_, target), width in widths.links.items():
-        intake[target] += width
+    pressures = _pressures(leg)
     # Leaving targets out keeps it a bound, so a large program has only the hardest pressed.
-    pressed = sorted(supplies, key=lambda key: -supplies[key].total() / intake[key[0]])
+    pressed = sorted(supplies, key=lambda key: -pressures[key[0]])
     kept = pressed[: max(_MAX_VARIABLES // len(widths.links), 1)]
 
     solver = pywraplp.Solver.CreateSolver("GLOP")
+    solver.SetTimeLimit(int(seconds * 1000))
     rounds = solver.NumVar(0, solver.infinity(), "")
     orbit = {(a, b): min((each[a], each[b]) for each in group) for a, b in widths.links}
     shared = {pair: solver.NumVar(0, solver.infinity(), "") for pair in set(orbit.values())}

@@ -27,6 +27,7 @@ _ATTEMPT_VARIABLES = 30_000
 _MAX_UNDECIDED = 3
 _MAX_LINKS_VISITED = 1 << 18
 _FRONTIER_SECONDS = 10.0
+_BOUND_SECONDS = 5.0
 
 
 class Found(NamedTuple):
@@ -71,7 +72,8 @@ class Search:
     @cached_property
     def bounds(self) -> list[Bounds]:
         """For each of the problem's legs."""
-        bounds = {leg.key: bounds_of(leg, self._groups[leg.key]) for leg in self._legs}
+        seconds = min(max((self._deadline - time.monotonic()) / 4, 1), _BOUND_SECONDS)
+        bounds = {leg.key: bounds_of(leg, self._groups[leg.key], seconds) for leg in self._legs}
         return [bounds[leg.key] for leg in self._problem.legs]
 
     @property

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
 
+from plait.errors import UsageError
 from plait.sharding import Layout
 from plait.sharding.graph import Need, Operator, Option
 from plait.torch.autosharding.rules import Labels, Signature, name_of, signature_of
@@ -94,6 +95,8 @@ class Graph:
 
     def _add_call(self, node: fx.Node) -> None:
         inputs = tensor_inputs(node)
+        if name_of(node).startswith("as_strided"):
+            raise UsageError(f"{node.name} depends on strides, which resharding does not keep")
         if name_of(node) != "detach" and self._has_gradient.intersection(node.all_input_nodes):
             self._has_gradient.add(node)
         signature = signature_of(node)
