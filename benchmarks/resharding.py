@@ -20,6 +20,7 @@ import numpy as np
 import plait
 from plait.calibration import calibrate
 from plait.sharding import Layout, plan, reshard
+from plait.topology import Topology
 
 SHAPE, TURNS = (2048, 2048), 11
 CASES = {
@@ -86,11 +87,28 @@ def work(g: plait.Group, mesh_shape: tuple[int, ...], cold: bool, store: str) ->
     return rows
 
 
+def time_planning() -> None:
+    topology = Topology.cluster(128, 8)
+    line = [((1024,), case) for case in CASES[1].split()]
+    for mesh, case in [*line, *(((32, 32), case) for case in CASES[2].split())]:
+        times = []
+        for rows in range(4096, 4096 + 7 * 1024, 1024):  # a new shape is not in the cache
+            start = time.perf_counter()
+            whole = plan((rows, 4096), "float32", *(Layout(mesh, side) for side in case.split(">")))
+            whole.share(5, whole.method(topology))
+            times.append(time.perf_counter() - start)
+        print(f"{mesh} {case}: {statistics.median(times) * 1e3:.1f} ms")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mesh", default="2x2")
     parser.add_argument("--cold", action="store_true")
+    parser.add_argument("--planning", action="store_true", help="time one rank's plan of 1,024")
     options = parser.parse_args()
+    if options.planning:
+        time_planning()
+        return
     mesh = tuple(map(int, options.mesh.split("x")))
     with tempfile.TemporaryDirectory() as folder:
         rows = plait.spawn(work, math.prod(mesh), mesh, options.cold, f"{folder}/store")[0]

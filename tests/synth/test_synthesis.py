@@ -12,7 +12,7 @@ from support.errors import raises
 import plait
 from plait.schedule import Custom, Schedule
 from plait.schedule.collectives import COLLECTIVES
-from plait.synth import exact, greedy, pareto, synthesize
+from plait.synth import bounds, exact, greedy, pareto, synthesize
 from plait.synth.problem import Problem
 from plait.synth.symmetry import group_of
 from plait.topology import Link, Shared, Topology
@@ -125,6 +125,12 @@ def test_bounds(topology, collective, steps, ratio):
 def test_symmetries_are_found_under_any_numbering(name, order):
     [leg] = Problem(COLLECTIVES["allgather"], Widths.of(shuffled(name)), 0).legs
     assert len(group_of(leg)) == order
+
+
+def test_a_card_bounds_it_without_the_linear_program(monkeypatch):
+    monkeypatch.setattr(bounds, "_by_flows", lambda *_: (Fraction(0), ""))
+    result = synthesize("allgather", "cluster:3x2", steps=1, rounds=1)
+    assert result.bounds.rounds_per_chunk == 4 and "downlink" in result.reason
 
 
 def test_the_frontier_ends_by_itself():

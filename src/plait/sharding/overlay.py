@@ -32,15 +32,12 @@ class Stretch(NamedTuple):
 class Box(NamedTuple):
     turn: int
     """Boxes move in this order on all ranks. It has each rank start with another peer."""
+    corner: tuple[int, ...]
     stretches: tuple[Stretch, ...]
     source: int
     target: int
     """The first position that holds it, in each layout."""
     elements: int
-
-    @property
-    def corner(self) -> tuple[int, ...]:
-        return tuple([each.start for each in self.stretches])
 
 
 class Overlay:
@@ -138,12 +135,13 @@ class Overlay:
     def _boxes(self, axes: list[list[Stretch]]) -> list[Box]:
         boxes = []
         for stretches in itertools.product(*axes):
-            source, target, elements = 0, 0, 1
-            for each in stretches:
-                source, target = source + each.source, target + each.target
-                elements *= each.length
-            boxes.append(Box((target - source) % self.size, stretches, source, target, elements))
-        return sorted(boxes, key=lambda box: (box.turn, box.corner))
+            source, target, elements, corner = 0, 0, 1, []
+            for start, length, _, _, giver, taker in stretches:
+                source, target, elements = source + giver, target + taker, elements * length
+                corner.append(start)
+            turn = (target - source) % self.size
+            boxes.append(Box(turn, tuple(corner), stretches, source, target, elements))
+        return sorted(boxes)
 
     def received(self, rank: int) -> int:
         """In the direct plan, in elements."""

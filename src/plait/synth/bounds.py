@@ -7,6 +7,7 @@ for several ranks is a flow to each of them, and these flows may share their sen
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -38,9 +39,18 @@ def bounds_of(leg: Leg, group: list[Permutation], seconds: float) -> Bounds:
     total = sum(leg.widths.links.values())
     by_sends = Fraction(leg.least_sends, total), "all links together"
     by_intake = ((ratio, f"the links of rank {rank}") for rank, ratio in _pressures(leg).items())
-    every = _by_flows(leg, group, seconds), by_sends, *by_intake
+    every = _by_flows(leg, group, seconds), by_sends, *by_intake, *_by_switches(leg)
     rounds, rounds_cause = max(every, key=lambda bound: bound[0])
     return Bounds(steps, rounds, cause, rounds_cause)
+
+
+def _by_switches(leg: Leg) -> Iterator[tuple[Fraction, str]]:
+    """For each that parts several ranks from all others, as a host's card does."""
+    for name, sources, targets, width in leg.widths.switches:
+        if min(len(sources), len(targets)) > 1 and len(sources ^ targets) == leg.widths.size:
+            pieces = leg.pieces.values()
+            crossing = sum(p.before <= sources and not p.after.isdisjoint(targets) for p in pieces)
+            yield Fraction(crossing, width), name
 
 
 def _pressures(leg: Leg) -> dict[int, Fraction]:
