@@ -136,6 +136,15 @@ def test_no_detour_is_cheaper(name, slack):
         assert seconds[a, b] <= (seconds[a, via] + seconds[via, b]) * slack, (a, via, b)
 
 
+def test_no_detour_is_cheaper_on_a_mesh_of_four_dimensions():
+    start, via, end = "R,S0,R,R", "S1,S0,S1,S1", "S1,R,S1,S1"
+    direct, first, second = (
+        moved((2, 2, 2, 2), *pair, (64, 64)).price(Topology.named("host:16")).seconds
+        for pair in ((start, end), (start, via), (via, end))
+    )
+    assert direct <= first + second
+
+
 def test_a_later_axis_costs_its_gaps_and_no_more():
     def ratio(shape, topology):
         first, second = (moved(2, source, "R", shape).price(topology) for source in ("S0", "S1"))
