@@ -19,7 +19,7 @@ from plait.errors import UsageError
 from plait.job import Job
 from plait.request import Receipt, Request
 from plait.schedule import Custom, Schedule
-from plait.schedule.steps import Buffer
+from plait.schedule.steps import CALLERS_BUFFERS
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -314,7 +314,7 @@ class Group:
         definition.check_group(self.size, 0)
         if op == "avg":
             raise UsageError("a custom collective has no op 'avg': its pieces may differ in terms")
-        given, taken = (definition.held(b, self.rank, self.size, 0) for b in list(Buffer)[:2])
+        given, taken = (definition.held(b, self.rank, self.size, 0) for b in CALLERS_BUFFERS)
         data = blocks.pieces(x, out, given, taken)
         op_if_any = op if definition.reduces else _NO_OP
         return self._run(definition.name, data, op_if_any, 0, schedule, timeout, async_op)

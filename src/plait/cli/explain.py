@@ -1,6 +1,5 @@
 """`plait explain`"""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -9,7 +8,7 @@ import typer
 from plait import cost, settings
 from plait.bench import plot, trials
 from plait.bench.plan import parse_bytes
-from plait.cli.options import Bytes, Json, Picture, Ranks, TopologyName, print_json
+from plait.cli.options import Bytes, Json, Picture, Ranks, TopologyName, print_json, this_machine
 from plait.cost.candidates import laid
 from plait.cost.model import PARTS
 from plait.cost.tuning import Shape
@@ -100,7 +99,7 @@ def explain(
 
     times: Times = {}
     if not measure:
-        here = Topology([0] * ranks, name="this machine", cores=len(os.sched_getaffinity(0)))
+        here = this_machine(ranks)
         shape = Shape.of(known or here, multicast=given.multicast != "off")
         explanation = question.answer(known or here, load_schedules(paths), shape)
     elif under_launcher():

@@ -1,10 +1,13 @@
 """Options that several commands have."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
+
+from plait.topology import Topology
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON only.")]
 Picture = Annotated[Path | None, typer.Option("--plot", help="Draw it in this file.")]
@@ -19,6 +22,11 @@ TopologyName = Annotated[
     str | None,
     typer.Option("--topology", metavar="NAME|FILE", help="Such as dgx1, ring:8 or cluster:16x8."),
 ]
+
+
+def this_machine(ranks: int) -> Topology:
+    """What a command prices for when it is given no topology."""
+    return Topology([0] * ranks, name="this machine", cores=len(os.sched_getaffinity(0)))
 
 
 def print_json(value: object) -> None:

@@ -1,17 +1,15 @@
 """`plait reshard`"""
 
-import os
 from typing import Annotated
 
 import typer
 
 from plait import settings
-from plait.cli.options import Json, TopologyName, print_json
+from plait.cli.options import Json, TopologyName, print_json, this_machine
 from plait.errors import UsageError
 from plait.formats import load_topology
 from plait.sharding import Layout, plan
 from plait.sharding.report import report_on
-from plait.topology import Topology
 from plait.views import resharding
 
 
@@ -30,7 +28,7 @@ def reshard(
     if named := settings.resolve({"topology": topology}).topology:
         place = load_topology(named)
     else:
-        place = Topology([0] * whole.size, name="this machine", cores=len(os.sched_getaffinity(0)))
+        place = this_machine(whole.size)
     report = report_on(whole, place)
     print_json(resharding.as_json(report)) if as_json else print(
         "\n".join(resharding.lines(report))

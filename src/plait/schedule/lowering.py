@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from plait.schedule.spans import runs_of
-from plait.schedule.steps import Buffer, Chunk, Chunks, Peer, Program, Step
+from plait.schedule.steps import CALLERS_BUFFERS, Buffer, Chunk, Chunks, Peer, Program, Step
 from plait.schedule.timetable import Effect, Timetable
 
 Messages = dict[Peer, list[int]]
@@ -39,7 +39,7 @@ class _Writer:
     ) -> None:
         collective = timetable.collective
         self._rank, self._size, self._chunks = rank, timetable.widths.size, timetable.chunks
-        self._lengths = [collective.blocks(b, self._size) * self._chunks for b in list(Buffer)[:2]]
+        self._lengths = [collective.blocks(b, self._size) * self._chunks for b in CALLERS_BUFFERS]
         self._measure = collective.per_rank[0] if collective.per_rank else Buffer.INPUT
         self._places = {address: Chunk(Buffer.INPUT, n) for n, address in enumerate(inputs)}
         self._outputs = {address: Chunk(Buffer.OUTPUT, n) for n, address in enumerate(outputs)}

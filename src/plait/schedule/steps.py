@@ -18,6 +18,9 @@ class Buffer(enum.IntEnum):
     SCRATCH = 2
 
 
+CALLERS_BUFFERS = Buffer.INPUT, Buffer.OUTPUT
+
+
 class Action(enum.IntEnum):
     """What a step does with its operands. All but the first are for Adasum.
 

@@ -38,8 +38,9 @@ def bounds_of(leg: Leg, group: list[Permutation], seconds: float) -> Bounds:
     cause = f"rank {target} is {steps} hop{'s' * (steps != 1)} from rank {source}"
     total = sum(leg.widths.links.values())
     by_sends = Fraction(leg.least_sends, total), "all links together"
-    by_intake = ((ratio, f"the links of rank {rank}") for rank, ratio in _pressures(leg).items())
-    every = _by_flows(leg, group, seconds), by_sends, *by_intake, *_by_switches(leg)
+    pressures = _pressures(leg)
+    by_intake = ((ratio, f"the links of rank {rank}") for rank, ratio in pressures.items())
+    every = _by_flows(leg, group, pressures, seconds), by_sends, *by_intake, *_by_switches(leg)
     rounds, rounds_cause = max(every, key=lambda bound: bound[0])
     return Bounds(steps, rounds, cause, rounds_cause)
 
@@ -66,7 +67,9 @@ def _pressures(leg: Leg) -> dict[int, Fraction]:
     return {rank: Fraction(count, intake[rank]) for rank, count in lacking.items()}
 
 
-def _by_flows(leg: Leg, group: list[Permutation], seconds: float) -> tuple[Fraction, str]:
+def _by_flows(
+    leg: Leg, group: list[Permutation], pressures: dict[int, Fraction], seconds: float
+) -> tuple[Fraction, str]:
     widths = leg.widths
     # By target, and by whether other ranks need the piece too: the pieces that each set holds.
     supplies: dict[tuple[int, bool], Counter[frozenset[int]]] = defaultdict(Counter)
@@ -74,7 +77,6 @@ def _by_flows(leg: Leg, group: list[Permutation], seconds: float) -> tuple[Fract
     for before, after in leg.pieces.values():
         for rank in after & stand_ins:
             supplies[rank, len(after) > 1][before] += 1
-    pressures = _pressures(leg)
     # Leaving targets out keeps it a bound, so a large program has only the hardest pressed.
     pressed = sorted(supplies, key=lambda key: -pressures[key[0]])
     kept = pressed[: max(_MAX_VARIABLES // len(widths.links), 1)]

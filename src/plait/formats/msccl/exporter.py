@@ -20,7 +20,7 @@ from plait.formats.msccl.threadblocks import (
 )
 from plait.schedule import Schedule
 from plait.schedule.dataflow import Dataflow, Node
-from plait.schedule.steps import Buffer, Chunk, Position
+from plait.schedule.steps import CALLERS_BUFFERS, Buffer, Chunk, Position
 
 
 def document_of(
@@ -45,7 +45,7 @@ def document_of(
 
 class _Rank:
     def __init__(self, schedule: Schedule, rank: int) -> None:
-        self._lengths = [len(schedule.held(buffer, rank)) for buffer in list(Buffer)[:2]]
+        self._lengths = [len(schedule.held(buffer, rank)) for buffer in CALLERS_BUFFERS]
         self._scratch = 0
         self._lanes: dict[tuple[int, int, int], int] = {}
         self._steps: list[list[tuple[Operation, list[Position]]]] = []

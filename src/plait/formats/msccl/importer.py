@@ -19,7 +19,17 @@ from plait.schedule import Schedule
 from plait.schedule.collectives import collective_named
 from plait.schedule.ordering import Event, order_phase
 from plait.schedule.spans import runs_of
-from plait.schedule.steps import Buffer, Chunk, Chunks, Peer, Position, Program, Run, Step
+from plait.schedule.steps import (
+    CALLERS_BUFFERS,
+    Buffer,
+    Chunk,
+    Chunks,
+    Peer,
+    Position,
+    Program,
+    Run,
+    Step,
+)
 
 _DEFAULT_MOST_BYTES = 1 << 27
 
@@ -98,11 +108,11 @@ class _Translation:
         *,
         copies: bool,
     ) -> None:
-        self._document, self._in_place, self._root, self._copies = document, in_place, root, copies
+        self._document, self._in_place, self._root = document, in_place, root
         self._definition = definition = collective_named(document.collective)
         self._size = size = len(document.gpus)
         self._chunks = document.length // (size if definition.per_rank else 1)
-        self._lengths = [definition.blocks(b, size) * self._chunks for b in list(Buffer)[:2]]
+        self._lengths = [definition.blocks(b, size) * self._chunks for b in CALLERS_BUFFERS]
         self._shadows: list[dict[Chunk, Chunk]] = [{} for _ in range(size)]
         self._memory = [self._inputs(rank) for rank in range(size)]
         self._first_copies = [self._copy_in(rank) if copies else () for rank in range(size)]
