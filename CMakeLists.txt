@@ -27,7 +27,11 @@ endif()
 find_package(Threads REQUIRED)
 set(warnings -Wall -Wextra -Wno-missing-field-initializers)
 
-# One copy of the kernels for each instruction set; dispatch.cpp chooses at run time.
+add_library(kernels STATIC native/kernels/dispatch.cpp native/kernels/view.cpp)
+target_include_directories(kernels PUBLIC native)
+target_compile_options(kernels PUBLIC ${warnings})
+
+# One copy of the loops for each instruction set; dispatch.cpp chooses at run time.
 function(add_kernels name)
   add_library(${name}_kernels OBJECT native/kernels/vector.cpp)
   target_include_directories(${name}_kernels PRIVATE native)
@@ -35,21 +39,21 @@ function(add_kernels name)
                                                      PLAIT_KERNELS_NAME="${name}")
   # Without contraction, every instruction set gives the same bits.
   target_compile_options(${name}_kernels PRIVATE ${warnings} -ffp-contract=off ${ARGN})
-  target_sources(engine PRIVATE $<TARGET_OBJECTS:${name}_kernels>)
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}_kernels>)
 endfunction()
-
-file(GLOB engine_sources CONFIGURE_DEPENDS native/engine/*.cpp native/transport/*.cpp)
-add_library(engine STATIC ${engine_sources} native/kernels/dispatch.cpp native/kernels/view.cpp)
-target_include_directories(engine PUBLIC native)
-target_compile_options(engine PUBLIC ${warnings})
-target_link_libraries(engine PUBLIC Threads::Threads)
 
 add_kernels(portable)
 if(PLAIT_WIDE_KERNELS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_source_files_properties(native/kernels/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS PLAIT_AVX)
+  target_compile_definitions(kernels PRIVATE PLAIT_AVX)
   add_kernels(avx2 -mavx2 -mf16c)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()
+
+# Objects, since a linker would drop from an archive a transport that only registers itself.
+file(GLOB engine_sources CONFIGURE_DEPENDS native/engine/*.cpp native/transport/*.cpp
+     native/system/*.cpp)
+add_library(engine OBJECT ${engine_sources})
+target_link_libraries(engine PUBLIC kernels Threads::Threads)
 
 if(PLAIT_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
@@ -62,11 +66,17 @@ if(PLAIT_PYTHON)
   set_source_files_properties(native/bindings/module.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(_engine PRIVATE engine Python::NumPy)
   if(link_time_optimization)
-    set_target_properties(engine _engine PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+    set_target_properties(kernels engine _engine PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
   endif()
   install(TARGETS _engine LIBRARY DESTINATION plait)
 endif()
 
 if(PLAIT_NATIVE_TESTS)
   add_subdirectory(tests/native)
+endif()
+
+if(PLAIT_NATIVE_TESTS AND NOT PLAIT_SANITIZE)
+  add_executable(kernels_benchmark benchmarks/kernels.cpp native/system/system.cpp
+                                   native/system/thread_pool.cpp)
+  target_link_libraries(kernels_benchmark PRIVATE kernels Threads::Threads)
 endif()

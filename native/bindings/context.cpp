@@ -196,7 +196,7 @@ std::vector<uint32_t> departed(const PythonContext& self) {
   return ranks;
 }
 
-nb::dict stats(const PythonContext& self) {
+nb::dict stats(const PythonContext& self, const nb::str& network) {
   Traffic traffic;
   uint64_t calls = 0;
   const Name* algorithm = nullptr;
@@ -208,10 +208,10 @@ nb::dict stats(const PythonContext& self) {
     algorithm = self.context.last_algorithm;
   });
   caller.finish();
-  const auto by_transport = [](const auto& bytes) {
+  const auto by_transport = [&](const auto& bytes) {
     nb::dict counts;
     counts["shm"] = bytes[static_cast<size_t>(Transport::shm)];
-    counts["tcp"] = bytes[static_cast<size_t>(Transport::tcp)];
+    counts[network] = bytes[static_cast<size_t>(Transport::network)];
     counts["multicast"] = bytes[static_cast<size_t>(Transport::multicast)];
     return counts;
   };

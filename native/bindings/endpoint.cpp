@@ -33,12 +33,15 @@ nb::bytes hmac_of(const nb::bytes& key, const nb::bytes& message) {
 }
 
 void join(Endpoint& endpoint, uint32_t rank, const nb::bytes& key, const std::vector<Card>& cards,
-          bool peer_memory, bool crowded, bool trace) {
+          bool peer_memory, bool crowded, bool trace, const std::string& transport,
+          size_t threads) {
   Membership membership{.rank = rank,
                         .key = digest_of(key),
                         .peer_memory = peer_memory,
                         .crowded = crowded,
-                        .trace = trace};
+                        .trace = trace,
+                        .transport = transport,
+                        .threads = threads};
   for (const auto& [label, socket_name, ip, port] : cards) {
     membership.cards.push_back({label, socket_name, ip, port});
   }
@@ -75,6 +78,9 @@ nb::tuple take_trace(Endpoint& endpoint) {
 
 void bind_endpoint(nb::module_& module) {
   using nb::arg;
+  nb::list names;
+  for (const auto& [name, maker] : transports()) names.append(std::string(name));
+  module.attr("TRANSPORTS") = nb::tuple(names);
   module.def("hmac", hmac_of);
   module.def("same_digest", [](const nb::bytes& a, const nb::bytes& b) {
     return same_digest(digest_of(a), digest_of(b));
@@ -84,7 +90,7 @@ void bind_endpoint(nb::module_& module) {
       .def_prop_ro("port", &Endpoint::port)
       .def_prop_ro("inherited_by_fork", &Endpoint::inherited_by_fork)
       .def("join", join, arg("rank"), arg("key"), arg("cards"), arg("peer_memory"), arg("crowded"),
-           arg("trace"))
+           arg("trace"), arg("transport"), arg("threads"))
       .def("close", close_endpoint)
       .def("take_trace", take_trace);
 }

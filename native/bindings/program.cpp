@@ -49,7 +49,7 @@ Step read_step(nb::handle step, uint32_t parts) {
 
 void construct(Program* program, const std::string& name, uint64_t digest, nb::handle phases,
                uint32_t parts, uint32_t scratch_chunks, size_t slice_bytes, size_t lend_from_bytes,
-               size_t cold_from_bytes, bool rounds_once, bool lends_to_idle, bool keeps_scratch) {
+               size_t cold_from_bytes, bool rounds_once, bool keeps_scratch) {
   const auto read_lane = [parts](nb::handle lane) {
     return read_all(lane, [parts](nb::handle step) { return read_step(step, parts); });
   };
@@ -62,7 +62,6 @@ void construct(Program* program, const std::string& name, uint64_t digest, nb::h
       .lend_from_bytes = lend_from_bytes,
       .cold_from_bytes = cold_from_bytes,
       .rounds_once = rounds_once,
-      .lends_to_idle = lends_to_idle,
       .keeps_scratch = keeps_scratch};
   program->simple = program->is_simple();
 }
@@ -83,7 +82,7 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__", construct, arg("name"), arg("digest"), arg("phases"), arg("parts"),
            arg("scratch_chunks"), arg("slice_bytes"), arg("lend_from_bytes"),
-           arg("cold_from_bytes"), arg("rounds_once"), arg("lends_to_idle"), arg("keeps_scratch"))
+           arg("cold_from_bytes"), arg("rounds_once"), arg("keeps_scratch"))
       .def("with_multicast", with_multicast, arg("channel"), arg("window"), arg("fallback"));
 }
 

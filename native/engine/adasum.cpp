@@ -23,8 +23,7 @@ void Executor::pass_products(const Task& task, const Step& step, std::byte* mess
   for (size_t i = 0; !step.sources.empty() && i < products.size(); ++i) {
     Products theirs;
     std::memcpy(&theirs, frames_[0]->data + i * sizeof theirs, sizeof theirs);
-    const Products own = step.action == Action::share ? products[i] : Products{};
-    products[i] = {own.both + theirs.both, own.first + theirs.first, own.second + theirs.second};
+    products[i] = (step.action == Action::share ? products[i] : Products{}) + theirs;
   }
   for (size_t i = 0; step.action == Action::settle && i < products.size(); ++i) {
     const auto [both, first, second] = std::exchange(products[i], {});
@@ -57,7 +56,7 @@ void Executor::on_tensor(const Task& task, const Step& step, size_t index, size_
     return chunk.buffer == Buffer::scratch ? place + part.offset : place;
   };
   const auto room = [&](size_t slot) {
-    return packed_.reserve(2 * part.bytes) + slot * part.bytes;
+    return desks_.front().packed.reserve(2 * part.bytes) + slot * part.bytes;
   };
   const auto operand = [&](size_t i) -> const std::byte* {
     if (frames_[i] != nullptr) return frames_[i]->data + in_message;
@@ -71,10 +70,10 @@ void Executor::on_tensor(const Task& task, const Step& step, size_t index, size_
   std::byte* into = place_of(step.into[index]);
   if (step.action == Action::measure) {
     const std::byte* message = frames_[0] != nullptr ? pair.first : pair.second;
-    kernels.measure(pair, cursor.products[tensor], message, into);
+    adasum_.measure(kernels, pair, cursor.products[tensor], message, into);
     return;
   }
-  kernels.blend(pair, cursor.weights[tensor], into != nullptr ? into : room(0));
+  adasum_.blend(kernels, pair, cursor.weights[tensor], into != nullptr ? into : room(0));
   if (into == nullptr) task.buffers[1].unpack(offset, part.bytes, room(0));
 }
 

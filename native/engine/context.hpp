@@ -9,8 +9,8 @@
 
 #include "engine/program.hpp"
 #include "kernels/view.hpp"
+#include "system/system.hpp"
 #include "transport/link.hpp"
-#include "transport/system.hpp"
 
 namespace plait {
 

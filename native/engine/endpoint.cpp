@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "transport/self.hpp"
-#include "transport/tcp.hpp"
 
 namespace plait {
 
@@ -48,7 +47,9 @@ void Endpoint::join(const Membership& membership) {
     }
   }
   hub_.peers.at(membership.rank).link = std::make_unique<SelfLink>();
+  make_link_ = transports().at(membership.transport);
   crowded_ = membership.crowded;
+  hub_.threads.resize(membership.threads);
   if (membership.trace) hub_.trace = std::make_unique<Trace>();
 
   Fd local_listener = std::move(local_listener_);
@@ -56,8 +57,8 @@ void Endpoint::join(const Membership& membership) {
   if (size == 1) return;
   if (setup.addresses[membership.rank].tcp) setup.tcp_listener = std::move(tcp_listener);
   if (neighbours_.size() > 1) {
-    shared_memory_ = std::make_unique<SharedMemory>(neighbours_.at(membership.rank),
-                                                    neighbours_.size(), membership.peer_memory);
+    shared_memory_ = std::make_unique<SharedMemory>(
+        neighbours_.at(membership.rank), neighbours_.size(), membership.peer_memory, hub_.threads);
     setup.local_listener = std::move(local_listener);
     setup.handles = {shared_memory_->fd(), doorbell_.fd()};
   }
@@ -104,6 +105,7 @@ void Endpoint::close(Duration limit, Caller& caller) {
     peer.gone = true;
   }
   shared_memory_.reset();
+  hub_.threads.resize(1);
   local_listener_ = {};
   tcp_listener_ = {};
   doorbell_ = Doorbell(Fd{});
@@ -182,7 +184,7 @@ void Endpoint::inspect(Caller& caller, const std::function<void(Hub&)>& read) {
 
 void Endpoint::on_socket(uint32_t peer, Fd socket) {
   const Lock lock = acquire(nullptr);
-  hub_.peers[peer].link = std::make_unique<TcpLink>(std::move(socket));
+  hub_.peers[peer].link = make_link_(std::move(socket));
   after_change();
 }
 

@@ -7,6 +7,7 @@
 #include <condition_variable>
 
 #include "engine/supervisor.hpp"
+#include "transport/registry.hpp"
 
 namespace plait {
 
@@ -36,6 +37,8 @@ struct Membership {
   bool peer_memory;
   bool crowded;  // ranks outnumber the cores that they may run on
   bool trace;
+  std::string transport = "tcp";  // of registry.hpp
+  size_t threads = 1;
 };
 
 class Endpoint final : private Switchboard::Client {
@@ -91,6 +94,7 @@ class Endpoint final : private Switchboard::Client {
   template <class Done>
   Outcome attend(Lock& lock, Caller& caller, Time deadline, const Done& done);
   Outcome drive_until(Lock& lock, Caller& caller, Time deadline, const std::function<bool()>& done);
+  [[nodiscard]] bool is_amid_slices() const;
   void let_others_in(Lock& lock);
   void yield(Lock& lock);
   bool sleep(Lock& lock, Time until);
@@ -105,6 +109,7 @@ class Endpoint final : private Switchboard::Client {
   Doorbell doorbell_;
   std::unique_ptr<SharedMemory> shared_memory_;
   std::map<uint32_t, uint32_t> neighbours_;  // each one's position on the host
+  LinkMaker make_link_ = nullptr;
   bool crowded_ = false;
   bool closed_ = false;
 

@@ -5,26 +5,47 @@
 
 namespace plait {
 
-// Writes the step's result to its place, if it has one, and to `message`, if that is not null.
-void Executor::evaluate(const Task& task, const Step& step, bool landed, std::byte* message) {
+namespace {
+
+bool has_gaps(const Task& task) {
+  return std::ranges::any_of(
+      task.buffers, [](const View& view) { return view.flat() == nullptr && view.bytes() > 0; });
+}
+
+}  // namespace
+
+// Writes the step's result to its place, if it has one, and to the outbox, if there is one.
+void Executor::evaluate(const Task& task, const Step& step, bool landed, Outbox outbox) {
   if (step.action >= Action::measure) [[unlikely]] {
-    step.action >= Action::share ? pass_products(task, step, message)
+    step.action >= Action::share ? pass_products(task, step, outbox.message)
                                  : measure_or_blend(task, step);
     return;
   }
-  const bool has_gaps = std::ranges::any_of(
-      task.buffers, [](const View& view) { return view.flat() == nullptr && view.bytes() > 0; });
+  const bool by_rows = has_gaps(task);
   size_t at = 0;
   for (size_t index = 0; index < step.like.size(); ++index) {
     const size_t bytes = piece(task, step.like[index]).bytes;
-    for (size_t done = 0; done < bytes;) {
-      const Piece rest{done, bytes - done};
-      const size_t length = has_gaps ? next_stretch(task, step, index, rest) : rest.bytes;
-      evaluate_part(task, step, landed, index, {done, length}, at + done, message);
-      done += length;
-    }
+    hub_.threads.share(bytes, [&](size_t done, size_t end, size_t desk) {
+      while (done < end) {
+        const Piece rest{done, end - done};
+        const size_t length = by_rows ? next_stretch(task, step, index, rest) : rest.bytes;
+        evaluate_part(task, step, landed, index, {done, length}, at + done, outbox, desks_[desk]);
+        done += length;
+      }
+    });
     at += bytes;
   }
+}
+
+void Executor::evaluate_into_recycled(const Task& task, const Step& step, bool landed,
+                                      std::span<std::byte> message) {
+  const Time began = Clock::now();
+  const bool past_cache = hub_.staging.bypasses_cache(began);
+  evaluate(task, step, landed, {message.data(), past_cache});
+  // Packing is slow for reasons of its own.
+  if (past_cache || cold_copying() != Copying::past_cache || has_gaps(task)) return;
+  const size_t other_streams = step.sources.size() + (step.into.empty() ? 0 : 1);
+  hub_.staging.record(began, Clock::now(), message.size(), other_streams);
 }
 
 // Long rows are worked on where they lie, one by one. Short ones are packed, many at a time.
@@ -50,7 +71,7 @@ size_t Executor::next_stretch(const Task& task, const Step& step, size_t index, 
 
 // `part` lies within the slice of the step's chunk `index`.
 void Executor::evaluate_part(const Task& task, const Step& step, bool landed, size_t index,
-                             Piece part, size_t in_message, std::byte* message) {
+                             Piece part, size_t in_message, Outbox outbox, Desk& desk) const {
   const Cursor& cursor = task.context->cursor;
   const size_t operands = landed ? 1 : step.sources.size();
   const size_t bytes = part.bytes;
@@ -62,28 +83,29 @@ void Executor::evaluate_part(const Task& task, const Step& step, bool landed, si
                                            : locate(task, chunk, {offset_of(chunk), bytes});
   };
   const auto packing_room = [&](size_t slot) {
-    return packed_.reserve((operands + 1) * round_up(bytes, 64)) + slot * round_up(bytes, 64);
+    return desk.packed.reserve((operands + 1) * round_up(bytes, 64)) + slot * round_up(bytes, 64);
   };
 
   const Chunk* into = landed || step.into.empty() ? nullptr : &step.into[index];
   std::byte* place = into != nullptr ? place_of(*into) : nullptr;
-  std::byte* sent = message != nullptr ? message + in_message : nullptr;
+  std::byte* sent = outbox.message != nullptr ? outbox.message + in_message : nullptr;
   // A strided source that is only copied is packed where it has to go.
   const auto straight_to = [&] {
     if (sent != nullptr) return std::exchange(sent, nullptr);
     return place != nullptr ? place : packing_room(0);
   };
+  if (desk.operands.size() < operands) desk.operands.resize(operands);
   for (size_t i = 0; i < operands; ++i) {
     if (!landed && frames_[i] != nullptr) {
-      operands_[i] = frames_[i]->data + in_message;
+      desk.operands[i] = frames_[i]->data + in_message;
       continue;
     }
     const Chunk& chunk = landed ? step.into[index] : step.sources[i].chunks[index];
-    operands_[i] = place_of(chunk);
-    if (operands_[i] == nullptr) {
+    desk.operands[i] = place_of(chunk);
+    if (desk.operands[i] == nullptr) {
       std::byte* packed = operands == 1 ? straight_to() : packing_room(i);
       task.view_of(chunk).pack(offset_of(chunk), bytes, packed);
-      operands_[i] = packed;
+      desk.operands[i] = packed;
     }
   }
 
@@ -91,24 +113,29 @@ void Executor::evaluate_part(const Task& task, const Step& step, bool landed, si
   const bool is_row = cursor.copying == Copying::interleaved && bytes < 32768;
   const Copying copying = is_row ? Copying::looped : cursor.copying;
   const Copying for_reuse = copying == Copying::past_cache ? warm_copying() : copying;
-  const std::byte* result = operands_[0];
+  const Copying to_peers = outbox.past_cache ? Copying::past_cache : for_reuse;
+  const std::byte* result = desk.operands[0];
   if (operands > 1) {
-    std::byte* first = place != nullptr ? place : std::exchange(sent, nullptr);
+    std::byte* first = place != nullptr || outbox.past_cache ? place : std::exchange(sent, nullptr);
     if (first == nullptr) first = packing_room(operands);
     const bool averages = step.action == Action::average ||
                           (task.call.op == Operator::avg && task.program->rounds_once);
     // A Xeon's `rep movsb` takes a reader's lines over without fetching them; its stores do not.
     const bool copies_after =
-        sent != nullptr && bytes >= 4096 && cold_copying() == Copying::interleaved;
-    cursor.reducer({operands_.data(), operands, first, copies_after ? nullptr : sent, bytes,
+        sent != nullptr &&
+        (outbox.past_cache || (bytes >= 4096 && cold_copying() == Copying::interleaved));
+    cursor.reducer({desk.operands.data(), operands, first, copies_after ? nullptr : sent, bytes,
                     averages ? static_cast<uint32_t>(operands) : 1});
-    if (copies_after) hub_.kernels->copy(sent, nullptr, first, bytes, Copying::plain);
+    if (copies_after) {
+      hub_.kernels->copy(sent, nullptr, first, bytes,
+                         outbox.past_cache ? to_peers : Copying::plain);
+    }
     result = first;
+  } else if (sent != nullptr && (outbox.past_cache || place == nullptr || place == result)) {
+    hub_.kernels->copy(sent, place != result ? place : nullptr, result, bytes, to_peers);
   } else if (place != nullptr && place != result) {
     hub_.kernels->copy(place, sent, result, bytes,
                        into->buffer == Buffer::output ? copying : for_reuse);
-  } else if (sent != nullptr) {
-    hub_.kernels->copy(sent, nullptr, result, bytes, for_reuse);
   }
   if (into != nullptr && place == nullptr)
     task.view_of(*into).unpack(offset_of(*into), bytes, result);

@@ -131,6 +131,7 @@ bool Executor::advance(Context& context) {
   Cursor& cursor = context.cursor;
   if (task.disputed) return false;
   if (!cursor.begun) begin(task);
+  if (desks_.empty()) desks_.resize(hub_.threads.size());
 
   const uint64_t moves_before = task.moves;
   if (task.program->multicasts()) context.multicast->progress();
@@ -190,13 +191,17 @@ void Executor::average_slice(const Task& task) {
   const View& output = task.buffers[1];
   const uint32_t terms = task.call.kind == Kind::scan ? context.rank + 1 : context.size();
   for (uint32_t part = 0; output.bytes() > 0 && part < task.program->parts; ++part) {
-    const auto [offset, bytes] = piece(task, {Buffer::output, 0, part});
-    if (bytes == 0) continue;
-    std::byte* in_place = output.locate(offset, bytes);
-    std::byte* values = in_place != nullptr ? in_place : packed_.reserve(bytes);
-    if (in_place == nullptr) output.pack(offset, bytes, values);
-    context.cursor.reducer({&values, 1, values, nullptr, bytes, terms});
-    if (in_place == nullptr) output.unpack(offset, bytes, values);
+    const Piece slice = piece(task, {Buffer::output, 0, part});
+    if (slice.bytes == 0) continue;
+    hub_.threads.share(slice.bytes, [&](size_t begin, size_t end, size_t desk) {
+      const size_t offset = slice.offset + begin;
+      const size_t bytes = end - begin;
+      std::byte* in_place = output.locate(offset, bytes);
+      std::byte* values = in_place != nullptr ? in_place : desks_[desk].packed.reserve(bytes);
+      if (in_place == nullptr) output.pack(offset, bytes, values);
+      context.cursor.reducer({&values, 1, values, nullptr, bytes, terms});
+      if (in_place == nullptr) output.unpack(offset, bytes, values);
+    });
   }
 }
 

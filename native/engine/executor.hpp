@@ -2,12 +2,13 @@
 #pragma once
 
 #include "engine/hub.hpp"
+#include "engine/shared_adasum.hpp"
 
 namespace plait {
 
 class Executor {
  public:
-  explicit Executor(Hub& hub) : hub_(hub) {}
+  explicit Executor(Hub& hub) : hub_(hub), adasum_(hub.threads) {}
 
   // Groups that have a task.
   [[nodiscard]] const std::vector<Context*>& busy() const { return busy_; }
@@ -27,6 +28,17 @@ class Executor {
   struct Piece {
     size_t offset;
     size_t bytes;
+  };
+
+  // Where a step's result is to be sent from.
+  struct Outbox {
+    std::byte* message = nullptr;
+    bool past_cache = false;
+  };
+  // What one thread needs to work on its part of a step.
+  struct alignas(128) Desk {
+    std::vector<const std::byte*> operands;
+    Workspace packed;
   };
 
   void begin(Task& task);
@@ -49,10 +61,12 @@ class Executor {
   bool load_frames(const Task& task, const Step& step, Cursor::LaneState& lane);
   void consume_frames(const Task& task, const Step& step);
   bool forward(Task& task, const Step& step, size_t bytes, Cursor::LaneState& lane);
-  void evaluate(const Task& task, const Step& step, bool landed, std::byte* message);
+  void evaluate(const Task& task, const Step& step, bool landed, Outbox outbox);
+  void evaluate_into_recycled(const Task& task, const Step& step, bool landed,
+                              std::span<std::byte> message);
   static size_t next_stretch(const Task& task, const Step& step, size_t index, Piece rest);
   void evaluate_part(const Task& task, const Step& step, bool landed, size_t index, Piece part,
-                     size_t in_message, std::byte* message);
+                     size_t in_message, Outbox outbox, Desk& desk) const;
   void average_slice(const Task& task);
 
   void pass_products(const Task& task, const Step& step, std::byte* message);
@@ -61,12 +75,12 @@ class Executor {
                  size_t in_message);
 
   Hub& hub_;
+  SharedAdasum adasum_;
   std::vector<Context*> busy_;
 
   // Good for one step only.
   std::vector<const Frame*> frames_;  // by source; null for a local one
-  std::vector<const std::byte*> operands_;
-  Workspace packed_;
+  std::vector<Desk> desks_;
   Workspace message_;
 };
 

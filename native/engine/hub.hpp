@@ -10,7 +10,9 @@
 #include <unordered_map>
 
 #include "engine/context.hpp"
+#include "engine/staging_gauge.hpp"
 #include "engine/trace.hpp"
+#include "system/thread_pool.hpp"
 #include "transport/switchboard.hpp"
 
 namespace plait {
@@ -56,6 +58,8 @@ class Hub {
   std::unique_ptr<Switchboard> switchboard;
   MessageHandler on_message;
   const Kernels* kernels = supported_kernels().front();
+  ThreadPool threads;
+  StagingGauge staging;
   std::unique_ptr<Trace> trace;
   std::vector<Link*> backlogged;
   uint64_t frames_set_aside = 0;

@@ -112,7 +112,9 @@ bool Messages::send_payload(Transfer& send, const FrameHeader& header) {
     std::byte* staged = link->stages(false) ? link->stage(header.bytes, Staging::one_reader)
                                             : packed_.reserve(header.bytes + size_t{1});
     if (staged == nullptr) return false;
-    if (header.bytes > 0) send.buffer.pack(send.moved_bytes, header.bytes, staged);
+    hub_.threads.share(header.bytes, [&](size_t begin, size_t end, size_t /*part*/) {
+      if (end > 0) send.buffer.pack(send.moved_bytes + begin, end - begin, staged + begin);
+    });
     payload = staged;
   }
   send.ticket = std::max(send.ticket, hub_.send(*link, header, payload));
@@ -242,7 +244,9 @@ bool Messages::on_part(Peer& peer, const Frame& frame) {
     if (!peer.link->fetch(place)) return false;
   } else {
     if (!peer.link->load()) return false;
-    receive->buffer.unpack(receive->moved_bytes, bytes, frame.data);
+    hub_.threads.share(bytes, [&](size_t begin, size_t end, size_t /*part*/) {
+      receive->buffer.unpack(receive->moved_bytes + begin, end - begin, frame.data + begin);
+    });
   }
   receive->context->traffic.received[static_cast<size_t>(peer.link->transport)] += bytes;
   receive->moved_bytes += bytes;

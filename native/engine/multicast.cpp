@@ -98,7 +98,7 @@ void Multicast::on_frame(Peer& peer, const Frame& frame) {
   if (header.kind == request_frame) {
     repair(peer, header.sequence, payload);
   } else if (header.kind == repair_frame) {
-    context_.traffic.received[static_cast<size_t>(Transport::tcp)] += payload.size();
+    context_.traffic.received[static_cast<size_t>(Transport::network)] += payload.size();
     for (size_t at = 0; at < payload.size(); at += format_.datagram_bytes) {
       accept(payload.subspan(at, std::min(format_.datagram_bytes, payload.size() - at)), true);
     }
@@ -123,14 +123,14 @@ void Multicast::repair(Peer& peer, uint32_t number, std::span<const std::byte> h
     const auto datagram = kept->datagrams.subspan(at, std::min(step, kept->datagrams.size() - at));
     repairs_.insert(repairs_.end(), datagram.begin(), datagram.end());
   }
-  context_.traffic.sent[static_cast<size_t>(Transport::tcp)] += repairs_.size();
+  context_.traffic.sent[static_cast<size_t>(Transport::network)] += repairs_.size();
   tell(peer, repair_frame, number, repairs_);
 }
 
 // The ranks are on different hosts, and a TCP link queues what it has no room for.
 void Multicast::tell(const Peer& peer, FrameKind kind, uint32_t number,
                      std::span<const std::byte> payload) {
-  if (peer.link->transport != Transport::tcp) return;
+  if (peer.link->transport != Transport::network) return;
   const auto bytes = static_cast<uint32_t>(payload.size());
   hub_.send(*peer.link, {context_.id, 0, 0, number, 0, bytes, kind, 0}, payload.data());
 }

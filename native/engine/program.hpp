@@ -55,7 +55,6 @@ struct Program {
   size_t lend_from_bytes;      // a message this long may be read from the caller's buffer
   size_t cold_from_bytes;      // a buffer this long is taken to be outside the cache
   bool rounds_once;            // each reducing step gives a final value, so it can also average
-  bool lends_to_idle = false;  // a message is lent only to a peer that keeps up
   bool keeps_scratch = false;  // it holds whole chunks, from one phase to the next
   bool simple = false;         // set from `is_simple`
 

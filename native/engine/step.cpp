@@ -41,17 +41,14 @@ bool Executor::run(Task& task, const Step& step, Cursor::LaneState& lane) {
   if (!step.to.empty()) {
     if (!forward(task, step, bytes, lane)) return false;
   } else if (!lane.landed) {
-    evaluate(task, step, false, nullptr);
+    evaluate(task, step, false, {});
   }
   if (!std::exchange(lane.landed, false)) consume_frames(task, step);
   return true;
 }
 
 bool Executor::gather_frames(Task& task, const Step& step, size_t bytes, Wait& wait) {
-  if (frames_.size() < step.sources.size()) {
-    frames_.resize(step.sources.size());
-    operands_.resize(step.sources.size());
-  }
+  if (frames_.size() < step.sources.size()) frames_.resize(step.sources.size());
   // Looking for one frame may move another that was found before.
   for (uint64_t set_aside = ~hub_.frames_set_aside;
        std::exchange(set_aside, hub_.frames_set_aside) != hub_.frames_set_aside;) {
@@ -156,7 +153,7 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
     Link* link = hub_.link_with_room(peer, header);
     if (link == nullptr) {
       if (lane.wait.peer == nullptr) lane.wait = {&peer, Wait::For::room};
-    } else if (link->stages(may_lend && (!task.program->lends_to_idle || link->keeps_up()))) {
+    } else if (link->stages(may_lend)) {
       stager = &peer;
     }
   }
@@ -182,7 +179,12 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
 
   // If the peers read the source, they can do so while this rank makes its own copy.
   const bool send_first = from_source && assembled == nullptr;
-  if (!send_first) evaluate(task, step, lane.landed, assembled);
+  if (stager != nullptr && bytes >= StagingGauge::least_bytes &&
+      stager->link->recycles(assembled)) {
+    evaluate_into_recycled(task, step, lane.landed, {assembled, bytes});
+  } else if (!send_first) {
+    evaluate(task, step, lane.landed, {assembled});
+  }
   if (multicasts) {
     header.channel = task.program->multicast_channel;
     context.multicast->send(header, message, step.to);
@@ -197,7 +199,7 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
       cursor.undelivered.emplace_back(&peer, ticket);
     }
   }
-  if (send_first && !step.into.empty()) evaluate(task, step, false, nullptr);
+  if (send_first && !step.into.empty()) evaluate(task, step, false, {});
   return true;
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "engine/call.hpp"
-#include "transport/system.hpp"
+#include "system/system.hpp"
 
 namespace plait {
 

@@ -22,6 +22,8 @@ constexpr Duration sleep_after = 2ms;
 // by then, and the two would take turns at it. So one that slept lately has more patience.
 constexpr Duration sleep_again_after = 6ms;
 constexpr Duration lately = 20ms;
+// A neighbour that stalls between two slices has only lost its core, and is soon back.
+constexpr Duration sleep_amid_slices_after = 20ms;
 // The progress thread shares its core with the application.
 constexpr Duration progress_thread_sleeps_after = 30us;
 constexpr Duration review_gap = 10ms;
@@ -103,6 +105,13 @@ void Endpoint::yield(Lock& lock) {
   if (shared_memory_) shared_memory_->set_awaited(nullptr);
 }
 
+bool Endpoint::is_amid_slices() const {
+  const bool is_one_host = neighbours_.size() == hub_.peers.size();
+  return is_one_host && !crowded_ && std::ranges::any_of(executor_.busy(), [](const Context* busy) {
+           return busy->cursor.slice > 0;
+         });
+}
+
 // Returns whether a signal ended it.
 bool Endpoint::sleep(Lock& lock, Time until) {
   if (polling_) {
@@ -173,7 +182,9 @@ Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, con
     if (std::exchange(moved_lately, false)) idle_since = now;
     if (now >= deadline) return Outcome::out_of_time;
     spun = now - idle_since >= yield_after;
-    const bool tired = now - idle_since >= patience;
+    const bool tired =
+        now - idle_since >= patience &&
+        (caller == nullptr || now - idle_since >= sleep_amid_slices_after || !is_amid_slices());
 
     Time wake_at =
         std::min(deadline, caller != nullptr ? checked + interrupt_check_gap : Time::max());

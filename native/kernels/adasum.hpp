@@ -1,14 +1,14 @@
-// Adasum's two passes over a pair of vectors, in float64. Compiled as lanes.hpp is.
+// Adasum's two passes over a pair of vectors, in float64. Compiled as elements.hpp is.
 #pragma once
 
+#include "kernels/elements.hpp"
 #include "kernels/kernels.hpp"
-#include "kernels/lanes.hpp"
 
 namespace plait {
 namespace {  // NOLINT(cert-dcl59-cpp,misc-anonymous-namespace-in-header)
 
 // As many elements as a vector has floats, which is what Float16 converts quickly.
-constexpr size_t adasum_lanes = vector_bytes / sizeof(float);
+constexpr size_t adasum_width = vector_bytes / sizeof(float);
 
 // N elements, in two vectors that each fit a register: compilers spill one that does not.
 template <size_t N>
@@ -82,7 +82,7 @@ size_t measure_from(const Pairing pair, size_t at, Products& products, const std
 
 template <class Type>
 void measure(const Pairing& pair, Products& products, const std::byte* kept, std::byte* into) {
-  const size_t rest = measure_from<Type, adasum_lanes>(pair, 0, products, kept, into);
+  const size_t rest = measure_from<Type, adasum_width>(pair, 0, products, kept, into);
   measure_from<Type, 1>(pair, rest, products, kept, into);
 }
 
@@ -103,7 +103,7 @@ size_t blend_from(const Pairing pair, size_t at, const Weights weights, std::byt
 
 template <class Type>
 void blend(const Pairing& pair, Weights weights, std::byte* into) {
-  blend_from<Type, 1>(pair, blend_from<Type, adasum_lanes>(pair, 0, weights, into), weights, into);
+  blend_from<Type, 1>(pair, blend_from<Type, adasum_width>(pair, 0, weights, into), weights, into);
 }
 
 inline Adasum adasum(Scalar scalar) {

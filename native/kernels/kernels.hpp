@@ -59,12 +59,20 @@ struct Pairing {
   const std::byte* first;
   const std::byte* second;
   size_t bytes;
+
+  [[nodiscard]] Pairing part(size_t begin, size_t end) const {
+    return {first + begin, second + begin, end - begin};
+  }
 };
 
 struct Products {
   double both = 0;
   double first = 0;
   double second = 0;
+
+  Products operator+(const Products& other) const {
+    return {both + other.both, first + other.first, second + other.second};
+  }
 };
 
 struct Weights {

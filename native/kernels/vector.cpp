@@ -2,8 +2,8 @@
 #include <type_traits>
 
 #include "kernels/adasum.hpp"
+#include "kernels/elements.hpp"
 #include "kernels/kernels.hpp"
-#include "kernels/lanes.hpp"
 
 namespace plait {
 namespace {
@@ -61,11 +61,11 @@ size_t reduce_from(const Reduction job, size_t at) {
 
 template <class Type, Operator op>
 void reduce(const Reduction& job) {
-  constexpr size_t lanes = vector_bytes / sizeof(typename Type::Wide);
+  constexpr size_t width = vector_bytes / sizeof(typename Type::Wide);
   size_t at = 0;
   if (job.bytes >= vector_bytes) {
-    at = reduce_from<Type, op, lanes, unroll>(job, at);
-    at = reduce_from<Type, op, lanes, 1>(job, at);
+    at = reduce_from<Type, op, width, unroll>(job, at);
+    at = reduce_from<Type, op, width, 1>(job, at);
   }
   reduce_from<Type, op, 1, 1>(job, at);
 }

@@ -6,7 +6,7 @@
 #include <list>
 #include <vector>
 
-#include "transport/system.hpp"
+#include "system/system.hpp"
 
 namespace plait {
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <utility>
 
-#include "transport/system.hpp"
+#include "system/system.hpp"
 
 namespace plait {
 namespace {

@@ -34,7 +34,7 @@ struct Frame {
   const std::byte* data;  // null while the payload is still in a socket or in the peer's memory
 };
 
-enum class Transport : uint8_t { self, shm, tcp, multicast };
+enum class Transport : uint8_t { self, shm, network, multicast };
 
 // Zero, or a mark in the stream that `Link::delivered` can be asked about.
 using Ticket = uint64_t;
@@ -65,10 +65,10 @@ class Link {
   virtual bool has_room(const FrameHeader& header) = 0;
   // Whether a payload must be written to `stage`, unless it may be lent.
   [[nodiscard]] virtual bool stages(bool /*may_lend*/) const { return false; }
-  // Whether the peer reads frames as fast as they are sent.
-  virtual bool keeps_up() { return true; }
   // Memory for one payload, which any link of this transport can send; null if none is free.
   virtual std::byte* stage(size_t /*bytes*/, Staging /*staging*/) { return nullptr; }
+  // Whether peers have read the memory that was last staged since it was last written.
+  [[nodiscard]] virtual bool recycles(const std::byte* /*staged*/) const { return false; }
   // Needs `has_room`. A lent payload must stay as it is until the ticket is delivered or recalled.
   virtual Ticket send(const FrameHeader& header, const std::byte* payload) = 0;
   virtual bool delivered(Ticket /*ticket*/) { return true; }

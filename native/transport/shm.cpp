@@ -28,10 +28,12 @@ Fd create_segment(size_t bytes) {
 
 }  // namespace
 
-SharedMemory::SharedMemory(uint32_t position, uint32_t neighbours, bool peer_memory)
+SharedMemory::SharedMemory(uint32_t position, uint32_t neighbours, bool peer_memory,
+                           ThreadPool& threads)
     : position_(position),
       neighbours_(neighbours),
       peer_memory_(peer_memory),
+      threads_(threads),
       fd_(create_segment(shm::Segment::bytes_for(neighbours))),
       mapping_(fd_.get(), shm::Segment::bytes_for(neighbours)),
       segment_(*reinterpret_cast<shm::Segment*>(mapping_.data())) {
@@ -68,6 +70,8 @@ std::byte* SharedMemory::allocate(size_t bytes) {
   }
   parcel(next_parcel_++) = {offset, 0};
   pool_end_ = offset + bytes;
+  recycled_ = pool_end_ <= pool_ever_used_;
+  pool_ever_used_ = std::max(pool_ever_used_, pool_end_);
   return segment_.pool + offset;
 }
 

@@ -7,9 +7,9 @@
 #include <memory>
 #include <vector>
 
+#include "system/thread_pool.hpp"
 #include "transport/link.hpp"
 #include "transport/shm_layout.hpp"
-#include "transport/system.hpp"
 
 namespace plait {
 
@@ -26,7 +26,7 @@ struct ShmHandles {
 class SharedMemory {
  public:
   // `position` is this rank's among the `neighbours` ranks of the host, which include it.
-  SharedMemory(uint32_t position, uint32_t neighbours, bool peer_memory);
+  SharedMemory(uint32_t position, uint32_t neighbours, bool peer_memory, ThreadPool& threads);
 
   [[nodiscard]] int fd() const { return fd_.get(); }
   // Throws if the handles are not those of a segment.
@@ -64,6 +64,7 @@ class SharedMemory {
   uint32_t position_;
   uint32_t neighbours_;
   bool peer_memory_;
+  ThreadPool& threads_;
   Fd fd_;
   Mapping mapping_;
   shm::Segment& segment_;
@@ -76,6 +77,8 @@ class SharedMemory {
   uint64_t oldest_parcel_ = 1;
   uint64_t next_parcel_ = 1;
   size_t pool_end_ = 0;
+  size_t pool_ever_used_ = 0;
+  bool recycled_ = false;  // the last parcel lies where others have
 };
 
 }  // namespace plait

@@ -63,7 +63,10 @@ class ShmLink final : public Link {
   bool fetch(std::byte* into) override {
     const auto still_lent = [this] { return head().carriage.load() == Carriage::lent; };
     if (!still_lent()) return false;
-    const int error = read_peer(into, place_, frame_.header.bytes);
+    std::atomic<int> error = 0;
+    home_.threads_.share(frame_.header.bytes, [&](size_t begin, size_t end, size_t /*part*/) {
+      if (const int failed = read_peer(into + begin, place_ + begin, end - begin)) error = failed;
+    });
     // The lender recalls before it lets go of its buffer, so this order detects a torn copy.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (!still_lent()) return false;
@@ -92,11 +95,6 @@ class ShmLink final : public Link {
     return !may_lend || !out_.reads_peer_memory.load(std::memory_order_relaxed);
   }
 
-  bool keeps_up() override {
-    reclaim();
-    return sent_ - reclaimed_ <= 1;
-  }
-
   std::byte* stage(size_t bytes, Staging staging) override {
     if (bytes <= shm::cell_payload_bytes) {
       return staging == Staging::many_readers ? home_.small_payload_.data() : tail().payload(bytes);
@@ -109,6 +107,10 @@ class ShmLink final : public Link {
       if (held_count_ > 0) return shuttles_[staged_shuttle_ = held_[--held_count_]];
     }
     return home_.allocate(bytes);
+  }
+
+  [[nodiscard]] bool recycles(const std::byte* staged) const override {
+    return home_.in_pool(staged) && home_.recycled_;
   }
 
   Ticket send(const FrameHeader& header, const std::byte* payload) override {

@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "transport/system.hpp"
+#include "system/system.hpp"
 
 namespace plait {
 

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "kernels/kernels.hpp"
+#include "transport/registry.hpp"
 
 namespace plait {
 namespace {
@@ -166,5 +167,7 @@ std::optional<pollfd> TcpLink::take_interest() {
   if (events == 0) return std::nullopt;
   return pollfd{socket_.get(), events, 0};
 }
+
+const Registration<TcpLink> tcp_registration("tcp");
 
 }  // namespace plait

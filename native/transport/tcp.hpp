@@ -6,8 +6,8 @@
 #include <deque>
 #include <vector>
 
+#include "system/system.hpp"
 #include "transport/link.hpp"
-#include "transport/system.hpp"
 
 namespace plait {
 
@@ -26,7 +26,7 @@ struct WireHeader {
 
 class TcpLink final : public Link {
  public:
-  explicit TcpLink(Fd socket) : Link(Transport::tcp), socket_(std::move(socket)) {}
+  explicit TcpLink(Fd socket) : Link(Transport::network), socket_(std::move(socket)) {}
 
   const Frame* peek() override;
   bool load() override;

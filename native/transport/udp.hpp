@@ -1,7 +1,7 @@
 // Datagrams to and from a multicast address, many in each system call.
 #pragma once
 
-#include "transport/system.hpp"
+#include "system/system.hpp"
 
 namespace plait {
 

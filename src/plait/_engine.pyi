@@ -11,6 +11,7 @@ _Span = tuple[str, int, float, float, int, int, int]
 
 KINDS: tuple[str, ...]
 OPERATORS: tuple[str, ...]
+TRANSPORTS: tuple[str, ...]
 MAX_FRAME_BYTES: int
 DATAGRAM_HEADER_BYTES: int
 IS_INTEL: bool
@@ -32,7 +33,6 @@ class Program:
         lend_from_bytes: int,
         cold_from_bytes: int,
         rounds_once: bool,
-        lends_to_idle: bool,
         keeps_scratch: bool,
     ) -> None: ...
     def with_multicast(self, channel: int, window: int, fallback: Program) -> Program: ...
@@ -51,6 +51,8 @@ class Endpoint:
         peer_memory: bool,
         crowded: bool,
         trace: bool,
+        transport: str,
+        threads: int,
     ) -> None: ...
     def close(self, limit: float, /) -> None: ...
     def take_trace(self) -> tuple[list[_Span], int]: ...
@@ -113,7 +115,7 @@ class Context:
     def abort(self, ranks: Sequence[int], what: str, /) -> None: ...
     def close(self, finish: bool, /) -> None: ...
     def departed(self) -> list[int]: ...
-    def stats(self) -> dict[str, Any]: ...
+    def stats(self, network: str, /) -> dict[str, Any]: ...
 
 def start_multicast(
     context: Context,

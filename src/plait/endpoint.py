@@ -19,7 +19,7 @@ class Endpoint:
         if settings.log:
             logs.print_from(settings.log)
         self._settings = settings
-        socket_name = f"plait-{os.urandom(16).hex()}" if settings.transport == "auto" else ""
+        socket_name = f"plait-{os.urandom(16).hex()}" if settings.shares_memory else ""
         self._engine = _engine.Endpoint(socket_name, address)
         self.card = hosts.Card.of_this_process(socket_name, address, self._engine.port).encode()
 
@@ -31,6 +31,8 @@ class Endpoint:
         own = everyone[rank]
         needs_tcp = not own.socket_name or not hosts.on_one_host(everyone)
         crowded = hosts.is_crowded(own, everyone)
+        # Threads that wait for each other's core would only slow a call.
+        threads = min(self._settings.threads, own.cores.bit_count())
         self._engine.join(
             rank=rank,
             key=key,
@@ -46,11 +48,13 @@ class Endpoint:
             peer_memory=self._settings.peer_memory == "auto",
             crowded=crowded,
             trace=bool(self._settings.trace),
+            transport=self._settings.network,
+            threads=threads,
         )
         logs.info(
-            "rank %d of %d joined; hosts: %d; TCP: %s; more ranks than cores: %s",
+            "rank %d of %d joined; hosts: %d; TCP: %s; more ranks than cores: %s; threads: %d",
             *(rank, size, len({card.host for card in everyone})),
-            *(f"{own.ip} port {own.port}" if needs_tcp else "unused", crowded),
+            *(f"{own.ip} port {own.port}" if needs_tcp else "unused", crowded, threads),
         )
         job = Job(self._engine, self._settings, knowledge, rank, everyone)
         if self._settings.multicast != "off":

@@ -75,17 +75,16 @@ def assumed_topology(cards: Sequence[Card], settings: Settings, intel: bool) -> 
     places = [card.host if alone else (*card.host, card.ip) for card in cards]
     numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
     machines = {machine: number for number, machine in enumerate(cores)}
-    shares_memory = settings.transport == "auto"
     return Topology(
         map(numbers.__getitem__, places),
         name="assumed",
         machines=[machines[card.machine] for card in cards],
         cores=[mask.bit_count() for mask in cores.values()],
-        local=SHARED_MEMORY if shares_memory else LOOPBACK,
+        local=SHARED_MEMORY if settings.shares_memory else LOOPBACK,
         card=10 * GIGABIT,
         card_contention=USUAL_CONTENTION,
         processor=INTEL if intel and alone else Processor(),
-        shared_memory=shares_memory,
+        shared_memory=settings.shares_memory,
     )
 
 

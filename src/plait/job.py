@@ -26,7 +26,7 @@ def shape_of(cards: Sequence[hosts.Card], settings: Settings, topology: Topology
     one_host = hosts.on_one_host(cards)
     return Shape(
         size=len(cards),
-        shares_memory=settings.transport == "auto" and one_host,
+        shares_memory=settings.shares_memory and one_host,
         one_machine=one_host,
         peer_memory=settings.peer_memory == "auto",
         intel=_engine.IS_INTEL and one_host,
@@ -74,7 +74,8 @@ class Job:
             reason = f"rank {deaf_rank} lost most of the datagrams"
         else:
             reason = self.multicast.obstacle([self._cards[member] for member in members])
-        return context.stats() | {"multicast": {"active": not reason, "reason": reason, **counters}}
+        multicast = {"active": not reason, "reason": reason, **counters}
+        return context.stats(self.settings.network) | {"multicast": multicast}
 
     def assumed_topology(self, members: Sequence[int]) -> Topology:
         cards = [self._cards[member] for member in members]

@@ -5,7 +5,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from plait import _engine
 from plait.errors import UsageError
+
+_MAX_THREADS = 256
 
 
 def seconds(value: Any) -> float:
@@ -34,6 +37,12 @@ def _slice_bytes(value: Any) -> int:
     return int(value)
 
 
+def _threads(value: Any) -> int:
+    if not (str(value).isdecimal() and 1 <= int(value) <= _MAX_THREADS):
+        raise ValueError(f"a whole number from 1 to {_MAX_THREADS}")
+    return int(value)
+
+
 def _paths(value: Any) -> tuple[str, ...]:
     paths = value if isinstance(value, list | tuple) else os.fspath(value).split(":")
     return tuple(filter(None, map(os.fspath, paths)))
@@ -51,6 +60,16 @@ class Settings(NamedTuple):
     secret: str = ""
     log: str = ""
     trace: str = ""
+    threads: int = 1
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.transport == "auto"
+
+    @property
+    def network(self) -> str:
+        """The transport between ranks that share no memory."""
+        return "tcp" if self.shares_memory else self.transport
 
     def __repr__(self) -> str:
         shown = self._asdict() | {"secret": "..." if self.secret else ""}
@@ -69,7 +88,12 @@ class Setting(NamedTuple):
 
 
 TABLE = (
-    Setting("transport", _one_of("auto", "tcp"), "`tcp` uses no shared memory.", must_agree=True),
+    Setting(
+        "transport",
+        _one_of("auto", *_engine.TRANSPORTS),
+        "`tcp` uses no shared memory.",
+        must_agree=True,
+    ),
     Setting(
         "peer_memory",
         _one_of("auto", "off"),
@@ -82,6 +106,7 @@ TABLE = (
         "`auto` multicasts where the network allows it; `require` raises where it does not.",
         must_agree=True,
     ),
+    Setting("threads", _threads, "How many threads of a rank share long copies and reductions."),
     Setting(
         "slice_bytes",
         _slice_bytes,

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -33,6 +34,12 @@ sys.stderr.write("no newline")
     assert done.returncode == 0, done.stderr
     assert sorted(done.stdout.splitlines()) == [f"[{r}] 6 1 ['-n', '--help']" for r in range(3)]
     assert sorted(done.stderr.splitlines()) == [f"[{r}] no newline" for r in range(3)]
+
+
+def test_a_bound_rank_has_a_core_for_each_thread(script, monkeypatch):
+    monkeypatch.setenv("PLAIT_THREADS", "2")
+    done = run("-n", "1", "--bind", script("print(sorted(os.sched_getaffinity(0)))"))
+    assert done.stdout == f"[0] {sorted(os.sched_getaffinity(0))[:2]}\n"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import plait
 from plait import interfaces
 from plait.launch import addresses
-from plait.launch.job import Job
+from plait.launch.processes import Processes
 
 VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "PMI_SIZE")
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -30,10 +30,10 @@ def no_launcher(monkeypatch):
 
 
 def answers(code, size, environments):
-    with Job(size) as job:
+    with Processes(size) as job:
         for variables in environments:
             job.start([sys.executable, "-c", PRELUDE + code], variables, stdout=subprocess.PIPE)
-        outputs = [process.communicate(timeout=60)[0] for process in job.processes]
+        outputs = [process.communicate(timeout=60)[0] for process in job.started]
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 

@@ -124,7 +124,7 @@ inline void on_every_transport(const std::function<void(Endpoint&, uint32_t)>& w
     Digest key;
     fill_random(key);
     in_parallel(job_size, [&](uint32_t rank) {
-      Membership membership{rank, key, cards, true, rank == 0, false};
+      Membership membership{rank, key, cards, true, rank == 0, false, "tcp", 1 + rank};
       for (PeerCard& card : membership.cards) {
         if (rank >= neighbours) card.socket_name.clear();
       }

@@ -31,7 +31,7 @@ def join(plan: Plan) -> tuple[list[Row], bool]:
 
 
 def compare(plan: Plan, ranks: int, peers: list[str], progress: Callable[[str], None]) -> list[Row]:
-    tcp = resolve({}).transport == "tcp"
+    tcp = not resolve({}).shares_memory
     launches = {"plait": Launch([], {})} | {p: launch_of(p, ranks, tcp=tcp) for p in peers}
     rounds = _ROUNDS if peers else 1
     turns: dict[tuple[str, int], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))

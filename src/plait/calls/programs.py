@@ -137,6 +137,5 @@ def _to_engine(
         lend_from_bytes=tuning.lend_from_bytes,
         cold_from_bytes=tuning.cold_from_bytes,
         rounds_once=rounds_once,
-        lends_to_idle=tuning.lends_to_idle,
         keeps_scratch=keeps_scratch,
     )

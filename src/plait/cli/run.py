@@ -16,7 +16,9 @@ def run(
     program: Annotated[str, typer.Argument(help="A Python script, or any executable.")],
     args: Annotated[list[str] | None, typer.Argument(help="Passed on as they are.")] = None,
     ranks: Annotated[int, typer.Option("--ranks", "-n", min=1, help="How many to start.")] = 2,
-    bind: Annotated[bool, typer.Option("--bind", help="Bind each rank to a core.")] = False,
+    bind: Annotated[
+        bool, typer.Option("--bind", help="Bind each rank to a core, or to PLAIT_THREADS of them.")
+    ] = False,
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="Let the others go on when a rank fails.")
     ] = False,

@@ -101,9 +101,7 @@ class Profile:
         for bulk in (True, False):
             tuning = tune(each.collective, each.name, self._shape, each.width, bulk=bulk)
             slices.append(tuning.slice_bytes)
-            lends.append(
-                lendable and tuning.lend_from_bytes < ANY_SIZE and not tuning.lends_to_idle
-            )
+            lends.append(lendable and tuning.lend_from_bytes < ANY_SIZE)
         bulky = block_bytes >= BULK_FROM_BYTES
         return np.where(bulky, *slices), np.where(bulky, *lends)
 

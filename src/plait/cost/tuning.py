@@ -21,7 +21,6 @@ _POOL_BYTES = 2 * MiB  # as in native/transport/shm_layout.hpp
 _MAX_WRITE_BYTES = 64_000
 _QUEUE_BYTES = 448 * KiB  # what a switch's queue for one port is assumed to hold
 _MANY_STREAMS = ("direct", "direct2", "apart", "two_level")
-_ONE_WAY = ("broadcast", "gather", "scatter")
 
 
 class Multicast(NamedTuple):
@@ -65,7 +64,6 @@ class Tuning(NamedTuple):
     slice_bytes: int
     lend_from_bytes: int
     cold_from_bytes: int
-    lends_to_idle: bool
 
 
 def tune(collective: str, algorithm: str, shape: Shape, width: int, *, bulk: bool) -> Tuning:
@@ -77,8 +75,8 @@ def tune(collective: str, algorithm: str, shape: Shape, width: int, *, bulk: boo
         # Its input is short, and leaves the cache room for more output.
         cold_from_bytes = 32 * MiB
     if algorithm == "multicast":
-        return Tuning(tune_multicast(collective, shape)[0], ANY_SIZE, cold_from_bytes, False)
-    lend_from_bytes, lends_to_idle = ANY_SIZE, False
+        return Tuning(tune_multicast(collective, shape)[0], ANY_SIZE, cold_from_bytes)
+    lend_from_bytes = ANY_SIZE
     message_bytes = 256 * KiB
     reads_in_place = algorithm == "apart" or (collective == "alltoall" and bulk)
     if shape.shares_memory and shape.peer_memory and reads_in_place:
@@ -89,10 +87,6 @@ def tune(collective: str, algorithm: str, shape: Shape, width: int, *, bulk: boo
         message_bytes = 128 * KiB if shape.intel and not bulk else message_bytes
         # A message to each rank must fit the staging pool at once.
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // shape.size), 4 * KiB)
-        if collective in _ONE_WAY and bulk:
-            # Between dies, writing lines that a peer has only read is slow. A reader that would
-            # wait for the staging then does better to fetch the next slice itself.
-            lend_from_bytes, lends_to_idle = 16 * KiB, True
     elif shape.size == 2:  # no pipeline has to fill, and each frame costs system calls
         message_bytes = MiB
     elif algorithm in _MANY_STREAMS and not shape.one_machine:
@@ -102,7 +96,7 @@ def tune(collective: str, algorithm: str, shape: Shape, width: int, *, bulk: boo
         message_bytes = min(message_bytes, max(_QUEUE_BYTES // streams, 64 * KiB))
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // shape.per_host), 4 * KiB)
     slice_bytes = max(message_bytes // width // 64 * 64, 16)
-    return Tuning(slice_bytes, lend_from_bytes, cold_from_bytes, lends_to_idle)
+    return Tuning(slice_bytes, lend_from_bytes, cold_from_bytes)
 
 
 def tune_multicast(collective: str, shape: Shape) -> tuple[int, int]:

@@ -11,7 +11,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from plait.launch.job import POLL_SECONDS, STOP_SECONDS, Job, describe_exit
+from plait.launch.processes import POLL_SECONDS, STOP_SECONDS, Processes, describe_exit
 
 Output = Callable[[int, bool, bytes], None]  # a rank, whether on standard error, and one line
 
@@ -24,12 +24,12 @@ _DRAIN_SECONDS = 1.0  # a rank's child may keep its pipes open for ever
 class _Relay:
     """Reads the ranks' pipes and hands on whole lines, so that ranks never share one."""
 
-    def __init__(self, job: Job, output: Output) -> None:
+    def __init__(self, processes: Processes, output: Output) -> None:
         self._output = output
         self._selector = selectors.DefaultSelector()
         self._unfinished: dict[tuple[int, bool], bytes] = {}
         self._pipes = contextlib.ExitStack()
-        for rank, process in enumerate(job.processes):
+        for rank, process in enumerate(processes.started):
             for is_error, pipe in ((False, process.stdout), (True, process.stderr)):
                 if pipe is not None:
                     self._pipes.enter_context(pipe)
@@ -87,27 +87,33 @@ def run_ranks(
 ) -> int:
     """Return the first failing rank's status as a shell would, or 0. Call from the main thread."""
     variables = {"PYTHONUNBUFFERED": "1", **(variables or {})}
-    with _catching_signals() as caught, Job(size, bind=bind) as job:
+    with _catching_signals() as caught, Processes(size, bind=bind) as processes:
         for rank in range(size):
             stdin = subprocess.DEVNULL if rank else None
-            job.start(
+            processes.start(
                 command, variables, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE
             )
-        with contextlib.closing(_Relay(job, output)) as relay:
-            status = _watch(job, relay, caught, keep_going, notice)
+        with contextlib.closing(_Relay(processes, output)) as relay:
+            status = _watch(processes, relay, caught, keep_going, notice)
             # Keep reading while they stop: a rank's last words may fill its pipe.
             signals_seen, deadline = len(caught), time.monotonic() + STOP_SECONDS
-            job.signal(caught[0] if caught else signal.SIGTERM)
-            while job.running() and len(caught) == signals_seen and time.monotonic() < deadline:
+            processes.signal(caught[0] if caught else signal.SIGTERM)
+            while (
+                processes.running() and len(caught) == signals_seen and time.monotonic() < deadline
+            ):
                 relay.pump(POLL_SECONDS)
-            job.signal(signal.SIGKILL)
+            processes.signal(signal.SIGKILL)
     return 128 + caught[0] if caught else status
 
 
 def _watch(
-    job: Job, relay: _Relay, caught: list[int], keep_going: bool, notice: Callable[[str], None]
+    processes: Processes,
+    relay: _Relay,
+    caught: list[int],
+    keep_going: bool,
+    notice: Callable[[str], None],
 ) -> int:
-    running, settled = dict(enumerate(job.processes)), float("inf")
+    running, settled = dict(enumerate(processes.started)), float("inf")
     first_failures: list[int] = []
     while running and not caught and (keep_going or time.monotonic() < settled):
         relay.pump(POLL_SECONDS)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from plait.errors import Error, MismatchError, PeerError, UsageError
 from plait.launch import shipping
 from plait.launch.environment import MAX_SIZE, whole_number
-from plait.launch.job import POLL_SECONDS, Job, describe_exit
+from plait.launch.processes import POLL_SECONDS, Processes, describe_exit
 from plait.launch.joining import init
 from plait.settings import resolve
 
@@ -49,31 +49,33 @@ def run_workers(
         task = shipping.dumps((work, args, dict(settings), sys.argv))
     except Exception as error:
         raise UsageError(f"spawn: cannot pickle the function or its arguments: {error}") from error
-    with contextlib.ExitStack() as pipes, Job(n) as job:
-        connections = [pipes.enter_context(_start(job)) for _ in range(n)]
+    with contextlib.ExitStack() as pipes, Processes(n) as processes:
+        connections = [pipes.enter_context(_start(processes)) for _ in range(n)]
         for connection in connections:
             with contextlib.suppress(OSError):  # its death is reported below
                 connection.send_bytes(task)
-        outcomes = _gather(job, connections, keep_going)
+        outcomes = _gather(processes, connections, keep_going)
         failures = [outcome for outcome in outcomes.values() if outcome.error is not None]
         failures.sort(key=lambda outcome: outcome.is_symptom)
         if failures and failures[0].error is not None and not keep_going:
             raise failures[0].error
-        job.wait(_EXIT_SECONDS)
+        processes.wait(_EXIT_SECONDS)
     return [o.value if o.error is None else o.error for _, o in sorted(outcomes.items())]
 
 
-def _start(job: Job) -> Connection:
+def _start(processes: Processes) -> Connection:
     ours, theirs = Pipe()
     with theirs:
         command = [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)]
         # Unbuffered, so that what a rank printed is not lost when it is stopped.
         variables = {"PYTHONUNBUFFERED": "1"}
-        job.start(command, variables, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        processes.start(command, variables, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
     return ours
 
 
-def _gather(job: Job, connections: list[Connection], keep_going: bool) -> dict[int, _Outcome]:
+def _gather(
+    processes: Processes, connections: list[Connection], keep_going: bool
+) -> dict[int, _Outcome]:
     """Return outcomes in their order of arrival: all, or enough to know why the job failed."""
     outcomes: dict[int, _Outcome] = {}
     pending, deadline = dict(enumerate(connections)), float("inf")
@@ -81,9 +83,9 @@ def _gather(job: Job, connections: list[Connection], keep_going: bool) -> dict[i
         wait(list(pending.values()), POLL_SECONDS)
         for rank, connection in list(pending.items()):
             # Watch the process too: a child that it forked keeps the pipe open.
-            if job.processes[rank].poll() is None and not connection.poll():
+            if processes.started[rank].poll() is None and not connection.poll():
                 continue
-            outcome = outcomes[rank] = _receive(rank, connection, job.processes[rank])
+            outcome = outcomes[rank] = _receive(rank, connection, processes.started[rank])
             del pending[rank]
             if outcome.error is not None and not keep_going:
                 patience = _ROOT_CAUSE_SECONDS if outcome.is_symptom else 0

@@ -28,7 +28,7 @@ class Service:
 
     def hosts(self, cards: Sequence[Card]) -> tuple[int, ...]:
         """A number for each rank. Without shared memory, each rank listens for itself."""
-        if self._settings.transport == "tcp":
+        if not self._settings.shares_memory:
             return tuple(range(len(cards)))
         numbers: dict[object, int] = {}
         return tuple(numbers.setdefault(card.host, len(numbers)) for card in cards)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from plait.launch.addresses import LOOPBACK
+from plait.settings import resolve
 
 POLL_SECONDS = 0.02
 STOP_SECONDS = 3.0  # between asking a rank to stop and killing it
@@ -28,12 +29,13 @@ def describe_exit(returncode: int) -> str:
     return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
 
 
-class Job:
+class Processes:
     """A context that no rank outlives. Ranks also die with the thread that started them."""
 
     def __init__(self, size: int, *, bind: bool = False) -> None:
-        self.processes: list[subprocess.Popen[bytes]] = []
+        self.started: list[subprocess.Popen[bytes]] = []
         self._cores = sorted(os.sched_getaffinity(0)) if bind else []
+        self._cores_each = resolve({}).threads if bind else 0
         # Bound but not listening: the kernel gives the port to no other job, yet rank 0 can listen
         # on it, with plait's rendezvous or with torch's store.
         self._reservation = socket.socket()
@@ -52,22 +54,23 @@ class Job:
         self, command: Sequence[str], variables: Mapping[str, str], **options: Any
     ) -> subprocess.Popen[bytes]:
         """Start the next rank. `options` go to `Popen`."""
-        rank = len(self.processes)
-        core = str(self._cores[rank % len(self._cores)]) if self._cores else "-"
+        rank = len(self.started)
+        places = range(rank * self._cores_each, (rank + 1) * self._cores_each)
+        cores = ",".join(str(self._cores[place % len(self._cores)]) for place in places) or "-"
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", _TETHER, str(os.getpid()), core, *command],
+            [sys.executable, "-I", "-S", _TETHER, str(os.getpid()), cores, *command],
             env={**self._environment, "RANK": str(rank), "LOCAL_RANK": str(rank), **variables},
             start_new_session=True,  # so that a signal reaches a rank once, and its children too
             **options,
         )
-        self.processes.append(process)
+        self.started.append(process)
         return process
 
     def running(self) -> bool:
-        return None in [process.poll() for process in self.processes]
+        return None in [process.poll() for process in self.started]
 
     def signal(self, number: int) -> None:
-        for process in self.processes:
+        for process in self.started:
             if process.returncode is None:  # not yet reaped, so the id is still its own
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, number)
@@ -87,6 +90,6 @@ class Job:
             self.wait(STOP_SECONDS)
         finally:
             self.signal(signal.SIGKILL)
-            for process in self.processes:
+            for process in self.started:
                 process.wait()
             self._reservation.close()

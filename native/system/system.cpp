@@ -1,4 +1,4 @@
-#include "transport/system.hpp"
+#include "system/system.hpp"
 
 #include <pthread.h>
 #include <sys/eventfd.h>
