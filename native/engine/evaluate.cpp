@@ -113,32 +113,40 @@ void Executor::evaluate_part(const Task& task, const Step& step, bool landed, si
   const bool is_row = cursor.copying == Copying::interleaved && bytes < 32768;
   const Copying copying = is_row ? Copying::looped : cursor.copying;
   const Copying for_reuse = copying == Copying::past_cache ? warm_copying() : copying;
-  const Copying to_peers = outbox.past_cache ? Copying::past_cache : for_reuse;
-  const std::byte* result = desk.operands[0];
-  if (operands > 1) {
-    std::byte* first = place != nullptr || outbox.past_cache ? place : std::exchange(sent, nullptr);
-    if (first == nullptr) first = packing_room(operands);
-    const bool averages = step.action == Action::average ||
-                          (task.call.op == Operator::avg && task.program->rounds_once);
-    // A Xeon's `rep movsb` takes a reader's lines over without fetching them; its stores do not.
-    const bool copies_after =
-        sent != nullptr &&
-        (outbox.past_cache || (bytes >= 4096 && cold_copying() == Copying::interleaved));
-    cursor.reducer({desk.operands.data(), operands, first, copies_after ? nullptr : sent, bytes,
-                    averages ? static_cast<uint32_t>(operands) : 1});
-    if (copies_after) {
-      hub_.kernels->copy(sent, nullptr, first, bytes,
-                         outbox.past_cache ? to_peers : Copying::plain);
-    }
-    result = first;
-  } else if (sent != nullptr && (outbox.past_cache || place == nullptr || place == result)) {
-    hub_.kernels->copy(sent, place != result ? place : nullptr, result, bytes, to_peers);
-  } else if (place != nullptr && place != result) {
-    hub_.kernels->copy(place, sent, result, bytes,
-                       into->buffer == Buffer::output ? copying : for_reuse);
+  const auto sources = std::span(desk.operands).first(operands);
+
+  // The way of storing applies to the first destination.
+  Destinations to{place != sources[0] || operands > 1 ? place : nullptr, sent, for_reuse};
+  if (sent != nullptr && (outbox.past_cache || to.first == nullptr)) {
+    to = {sent, to.first, outbox.past_cache ? Copying::past_cache : for_reuse};
+  } else if (place != nullptr && into->buffer == Buffer::output &&
+             std::ranges::count(sources, place) == 0) {
+    to.copying = copying;
   }
-  if (into != nullptr && place == nullptr)
+  const std::byte* result = sources[0];
+  if (operands > 1) {
+    if (to.first == nullptr) to.first = packing_room(operands);
+    reduce(task, step, sources, bytes, to);
+    result = to.first;
+  } else if (to.first != nullptr) {
+    hub_.kernels->copy(to.first, to.second, result, bytes, to.copying);
+  }
+  if (into != nullptr && place == nullptr) {
     task.view_of(*into).unpack(offset_of(*into), bytes, result);
+  }
+}
+
+void Executor::reduce(const Task& task, const Step& step, std::span<const std::byte*> sources,
+                      size_t bytes, Destinations to) const {
+  const bool averages = step.action == Action::average ||
+                        (task.call.op == Operator::avg && task.program->rounds_once);
+  // A Xeon's `rep movsb` takes a reader's lines over without fetching them; its stores do not.
+  const bool copies_after =
+      to.second != nullptr && bytes >= 4096 && cold_copying() == Copying::interleaved;
+  task.context->cursor.reducer(
+      {sources.data(), sources.size(), to.first, copies_after ? nullptr : to.second, bytes,
+       averages ? static_cast<uint32_t>(sources.size()) : 1, to.copying == Copying::past_cache});
+  if (copies_after) hub_.kernels->copy(to.second, nullptr, to.first, bytes, Copying::plain);
 }
 
 }  // namespace plait

@@ -35,6 +35,11 @@ class Executor {
     std::byte* message = nullptr;
     bool past_cache = false;
   };
+  struct Destinations {
+    std::byte* first;
+    std::byte* second;
+    Copying copying;
+  };
   // What one thread needs to work on its part of a step.
   struct alignas(128) Desk {
     std::vector<const std::byte*> operands;
@@ -67,6 +72,8 @@ class Executor {
   static size_t next_stretch(const Task& task, const Step& step, size_t index, Piece rest);
   void evaluate_part(const Task& task, const Step& step, bool landed, size_t index, Piece part,
                      size_t in_message, Outbox outbox, Desk& desk) const;
+  void reduce(const Task& task, const Step& step, std::span<const std::byte*> sources, size_t bytes,
+              Destinations to) const;
   void average_slice(const Task& task);
 
   void pass_products(const Task& task, const Step& step, std::byte* message);

@@ -42,6 +42,31 @@ void write(std::byte* into, V value) {
   std::memcpy(into, &value, sizeof value);
 }
 
+// `into` is a multiple of `Piece`, which is 16 or the width of a vector. Call `fence` afterwards.
+template <size_t Piece, class V>
+void write_past_cache(std::byte* into, V value) {
+#ifdef __x86_64__
+  if constexpr (sizeof value % Piece == 0) {
+    using Part = Vector<long long, Piece / sizeof(long long)>;
+#pragma GCC unroll 4
+    for (size_t at = 0; at < sizeof value; at += Piece) {
+      const auto part = read<Part>(reinterpret_cast<const std::byte*>(&value) + at);
+      if constexpr (Piece == 16) _mm_stream_si128(reinterpret_cast<__m128i*>(into + at), part);
+      if constexpr (Piece == 32) _mm256_stream_si256(reinterpret_cast<__m256i*>(into + at), part);
+      if constexpr (Piece == 64) _mm512_stream_si512(reinterpret_cast<__m512i*>(into + at), part);
+    }
+    return;
+  }
+#endif
+  write(into, value);
+}
+
+inline void fence() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
 template <class T>
 struct Plain {
   using Stored = T;

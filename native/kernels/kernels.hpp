@@ -50,6 +50,7 @@ struct Reduction {
   std::byte* also;  // a second destination, or null
   size_t bytes;
   uint32_t divisor;
+  bool past_cache = false;  // `into` is not to be read soon, and is none of the sources
 };
 
 using Reducer = void (*)(const Reduction&);

@@ -28,6 +28,8 @@ size_t reduce_from(const Reduction job, size_t at) {
   using Stored = Vector<typename Type::Stored, N>;
   using Wide = typename Type::Wide;
   constexpr size_t stride = sizeof(Stored);
+  const bool past_cache =
+      Count > 1 && job.past_cache && reinterpret_cast<uintptr_t>(job.into) % 16 == 0;
   for (; at + Count * stride <= job.bytes; at += Count * stride) {
     Vector<Wide, N> totals[Count];
     const std::byte* from = job.sources[0] + at;
@@ -52,10 +54,12 @@ size_t reduce_from(const Reduction job, size_t at) {
 #pragma GCC unroll 4
     for (size_t i = 0; i < Count; ++i) {
       const Stored result = Type::template narrow<N>(totals[i]);
-      write(job.into + at + i * stride, result);
+      std::byte* into = job.into + at + i * stride;
+      past_cache ? write_past_cache<16>(into, result) : write(into, result);
       if (job.also != nullptr) write(job.also + at + i * stride, result);
     }
   }
+  if (past_cache) fence();
   return at;
 }
 
@@ -177,41 +181,26 @@ Reducer reducer(Scalar scalar, Operator op) {
 constexpr size_t line = 64;
 using Part = Vector<long long, vector_bytes / sizeof(long long)>;
 
-void write_past_cache(std::byte* into, Part value) {
-#ifdef __AVX512F__
-  _mm512_stream_si512(reinterpret_cast<__m512i*>(into), value);
-#elif defined(__AVX2__)
-  _mm256_stream_si256(reinterpret_cast<__m256i*>(into), value);
-#elif defined(__x86_64__)
-  _mm_stream_si128(reinterpret_cast<__m128i*>(into), value);
-#else
-  write(into, value);
-#endif
-}
-
 // Copies two lines from each of `Streams` stretches by turns, and returns where it stopped.
 template <size_t Streams, bool PastCache>
 size_t sweep(std::byte* into, std::byte* also, const std::byte* from, size_t at, size_t bytes) {
   constexpr size_t turn = 2 * line;
   const size_t stretch = (bytes - at) / Streams / turn * turn;
   for (size_t start = at; start < at + stretch; start += turn) {
-    // The source is to stay out of the cache too, where a peer that reads it would have to look.
-    for (size_t ahead = 8 * line; PastCache && ahead < 8 * line + turn; ahead += line) {
-      __builtin_prefetch(from + start + ahead, 0, 0);
+    for (size_t ahead = 24 * line; PastCache && ahead < 24 * line + turn; ahead += line) {
+      __builtin_prefetch(from + start + ahead);
     }
     for (size_t stream = 0; stream < Streams; ++stream) {
 #pragma GCC unroll 8
       for (size_t part = 0; part < turn; part += sizeof(Part)) {
         const size_t i = start + stream * stretch + part;
         const auto value = read<Part>(from + i);
-        PastCache ? write_past_cache(into + i, value) : write(into + i, value);
+        PastCache ? write_past_cache<vector_bytes>(into + i, value) : write(into + i, value);
         if (also != nullptr) write(also + i, value);
       }
     }
   }
-#ifdef __x86_64__
-  if (PastCache) _mm_sfence();
-#endif
+  if (PastCache) fence();
   return at + Streams * stretch;
 }
 

@@ -166,6 +166,11 @@ void compare(Scalar scalar, Operator op, const std::vector<Bytes>& inputs, size_
     if (also != nullptr) {
       CHECK(std::memcmp(also, &in_place[skew], bytes) == 0 && second[skew - 1] == guard);
     }
+    Bytes streamed(in_place.size(), guard);
+    sources.back() = inputs.back().data() + skew;
+    kernels->reducer(scalar, op)(
+        {sources.data(), sources.size(), &streamed[skew], nullptr, bytes, divisor, true});
+    CHECK(std::memcmp(&streamed[skew], &in_place[skew], bytes + 1) == 0);
   }
 }
 

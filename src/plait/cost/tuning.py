@@ -68,12 +68,12 @@ class Tuning(NamedTuple):
 
 def tune(collective: str, algorithm: str, shape: Shape, width: int, *, bulk: bool) -> Tuning:
     """For a program with at most `width` chunks in one message."""
-    cold_from_bytes = 4 * MiB
+    cold_from_bytes = 4 * MiB if shape.intel else 8 * MiB
     if collective == "allreduce":  # it writes what it has just read, which is in the cache
         cold_from_bytes = ANY_SIZE
     elif (collective, algorithm) == ("allgather", "direct") and not shape.intel:
         # Its input is short, and leaves the cache room for more output.
-        cold_from_bytes = 32 * MiB
+        cold_from_bytes = 16 * MiB
     if algorithm == "multicast":
         return Tuning(tune_multicast(collective, shape)[0], ANY_SIZE, cold_from_bytes)
     lend_from_bytes = ANY_SIZE

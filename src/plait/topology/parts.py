@@ -44,7 +44,7 @@ class Processor(NamedTuple):
     """Bytes of each operand after the first."""
     fresh_memory: Rate = 3e9
     """What the first write to new pages costs, on top of the write."""
-    shm_rate: Rate = ((_MiB, 20e9), (24 * _MiB, 14e9), (80 * _MiB, 7.5e9))
+    shm_rate: Rate = ((_MiB, 20e9), (24 * _MiB, 14e9), (80 * _MiB, 12.5e9))
     peer_read_rate: Rate = 6e9
     """Of reading a peer's buffer in place, which costs that peer nothing."""
     tcp_rate: Rate = ((_MiB, 6e9), (32 * _MiB, 4e9))
