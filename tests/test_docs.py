@@ -1,12 +1,14 @@
 """What the README and the manual show is what the code does."""
 
 import ast
+import json
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.commands import run_python
+from support.commands import run_isolated, run_python
 
 import plait
 from plait import _engine, settings
@@ -15,9 +17,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
-def block(page, language):
+def block(page, language, number=0):
     text = (ROOT / page).read_text(encoding="utf-8")
-    return re.search(rf"```{language}\n(.*?)\n```", text, re.DOTALL)[1]
+    return re.findall(rf"```{language}\n(.*?)\n```", text, re.DOTALL)[number]
 
 
 @pytest.mark.processes
@@ -25,6 +27,56 @@ def test_the_readmes_program(tmp_path):
     (program := tmp_path / "hello.py").write_text(block("README.md", "python"))
     finished = run_python("-m", "plait", "run", "-n", "4", program)
     assert sorted(finished.stdout.splitlines()) == [f"[{rank}] [6. 6. 6.]" for rank in range(4)]
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("number", [0, 1])
+def test_getting_started(tmp_path, monkeypatch, number):
+    command, *shown = block("docs/index.md", "text", number).splitlines()
+    monkeypatch.chdir(tmp_path)
+    Path(command.split()[-1]).write_text(block("docs/index.md", "python", number))
+    assert sorted(run_python("-m", *command.split()[1:]).stdout.splitlines()) == shown
+
+
+BESIDE_MPI = """
+import numpy as np, plait, json, sys
+from mpi4py import MPI
+comm, g = MPI.COMM_WORLD, plait.init()
+sent, got = [[1, 3], [2, 2]][g.rank], [[1, 2], [3, 2]][g.rank]
+for pair in json.load(open(sys.argv[1])):
+    ends = []
+    for call in pair:
+        x = np.arange(3.0 + g.rank if "=counts" in pair[1] else 4.0) + 10 * g.rank
+        length = 7 if "=counts" in pair[1] else sum(got) if "=got" in pair[1] else 4
+        length = 2 if "scatter" in pair[1] else 8 if "gather(x, o" in pair[1] else length
+        y, counts = np.zeros(8 if "g.gather" in pair[1] else length), [3, 4]
+        exec(call)
+        ends.append([x.tolist(), y.tolist()])
+    assert ends[0] == ends[1], (pair, ends)
+    print("agreed")
+"""
+
+
+@pytest.mark.processes
+def test_the_calls_that_replace_mpi4pys_give_its_results(tmp_path):
+    page = (ROOT / "docs" / "moving.md").read_text(encoding="utf-8")
+    pairs = re.findall(
+        r"^\| `(comm\..*\(.*[xy].*)` \| `(g\.(?!send|recv|split).*)` \|$", page, re.M
+    )
+    (tmp_path / "pairs.json").write_text(json.dumps(pairs))
+    (tmp_path / "both.py").write_text(BESIDE_MPI)
+    mpiexec = Path(sys.executable).with_name("mpiexec")
+    command = f"{mpiexec} -launcher fork -n 2 {sys.executable} both.py pairs.json"
+    assert run_isolated(f"cd {tmp_path}; {command}").count("agreed") == 2 * len(pairs) == 26
+
+
+def test_the_errors_page_quotes_real_messages():
+    files = [*ROOT.glob("src/plait/**/*.py"), *ROOT.glob("native/*/*.[ch]pp")]
+    source = "".join(file.read_text(encoding="utf-8") for file in files)
+    page = (ROOT / "docs" / "errors.md").read_text(encoding="utf-8")
+    cells = re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE)
+    quoted = re.findall("`(.*?)`", "".join(cells))
+    assert len(quoted) > 20 and [words for words in quoted if words not in source] == []
 
 
 def test_the_mismatch_reads_as_shown(launch):
@@ -50,7 +102,9 @@ def test_links_lead_somewhere(page):
     for path, anchor in links:
         text = (page.parent / path).read_text(encoding="utf-8", errors="ignore")
         headings = re.findall(r"^#+ (.*)$", text, re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [
+            re.sub("[`.,]", "", each.lower()).replace(" ", "-") for each in headings
+        ]
 
 
 def test_the_engines_stub_has_the_engines_names():

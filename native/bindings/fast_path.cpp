@@ -2,6 +2,7 @@
 // that has been routed. Any other call, and every mistake, goes to the Python function that it
 // wraps, which defines the behaviour.
 #include "bindings/exchange.hpp"
+#include "bindings/options.hpp"
 #include "bindings/plain.hpp"
 
 // After Python.h.
@@ -22,75 +23,6 @@ struct FastPath {
   PyTypeObject* owner;
   Py_ssize_t context_offset;  // of the owner's `_context` slot
 };
-
-// Interned, as are the keywords and string constants of any call written out in source.
-struct Words {
-  PyObject* op;
-  PyObject* out;
-  PyObject* root;
-  PyObject* tag;
-  PyObject* timeout;
-  PyObject* algorithm;
-  PyObject* async_op;
-  PyObject* send_counts;
-  PyObject* recv_counts;
-  std::array<PyObject*, static_cast<size_t>(Operator::adasum)> operators;  // Adasum has no route
-} words;
-
-struct Options {
-  Operator op = Operator::sum;
-  PyObject* out = nullptr;
-  PyObject* send_counts = nullptr;
-  PyObject* recv_counts = nullptr;
-  std::string_view algorithm;
-  uint32_t root = 0;
-  uint32_t tag = 0;
-  bool detached = false;
-  Duration timeout;
-};
-
-bool read_option(Kind kind, const Context& context, PyObject* name, PyObject* value,
-                 Options& options) {
-  if (name == words.out && kind < Kind::barrier) {
-    options.out = value != Py_None ? value : nullptr;
-    return true;
-  }
-  if (name == words.op && reduces(kind)) {
-    const auto* found = std::ranges::find(words.operators, value);
-    if (found == words.operators.end() && PyUnicode_CheckExact(value)) {  // as read from a file
-      found = std::ranges::find_if(
-          words.operators, [&](PyObject* word) { return PyUnicode_Compare(word, value) == 0; });
-    }
-    options.op = static_cast<Operator>(found - words.operators.begin());
-    return found != words.operators.end();
-  }
-  if (name == words.root) return is_rooted(kind) && read_below(value, context.size(), options.root);
-  if (name == words.tag) return kind >= Kind::send && read_below(value, 1ULL << 32, options.tag);
-  if (name == words.timeout && value != Py_None) {
-    uint32_t whole = 0;
-    const double seconds = PyFloat_CheckExact(value)              ? PyFloat_AS_DOUBLE(value)
-                           : read_below(value, UINT32_MAX, whole) ? whole
-                                                                  : 0;
-    if (seconds > 0) options.timeout = to_duration(seconds);
-    return seconds > 0;
-  }
-  if (name == words.async_op) {
-    options.detached = value == Py_True;
-    return PyBool_Check(value);
-  }
-  if (name == words.send_counts || name == words.recv_counts) {
-    (name == words.send_counts ? options.send_counts : options.recv_counts) = value;
-    return kind == Kind::alltoall;
-  }
-  if (name == words.algorithm && kind < Kind::send) {
-    if (PyUnicode_CheckExact(value) && PyUnicode_IS_COMPACT_ASCII(value)) {
-      options.algorithm = {static_cast<const char*>(PyUnicode_DATA(value)),
-                           static_cast<size_t>(PyUnicode_GET_LENGTH(value))};
-    }
-    return value == Py_None || !options.algorithm.empty();
-  }
-  return name == words.timeout;
-}
 
 // On some processors a 64-bit division takes a twentieth of a small call's time.
 size_t divide(size_t count, uint32_t parts) {
@@ -352,17 +284,7 @@ PyTypeObject* make_type() {
 }  // namespace
 
 void bind_fast_path(nb::module_& module) {
-  const auto word = [](std::string_view text) {
-    return PyUnicode_InternFromString(std::string(text).c_str());
-  };
-  words = {word("op"),          word("out"),
-           word("root"),        word("tag"),
-           word("timeout"),     word("algorithm"),
-           word("async_op"),    word("send_counts"),
-           word("recv_counts"), {}};
-  std::ranges::transform(std::span(operator_names).first(words.operators.size()),
-                         words.operators.begin(), word);
-
+  intern_words();
   module.def("fast_path", [type = make_type()](uint8_t kind, nb::handle general) {
     nb::object made = nb::steal(PyType_GenericAlloc(type, 0));
     if (!made.is_valid()) throw nb::python_error();

@@ -24,6 +24,7 @@ __all__ = [
     "MismatchError",
     "PeerError",
     "Request",
+    "Schedule",
     "ScheduleError",
     "Timeout",
     "UsageError",

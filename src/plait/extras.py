@@ -5,6 +5,10 @@ import importlib.util
 from plait.errors import UsageError
 
 
+def how_to_install(module: str, extra: str) -> str:
+    return f'pip install {module}, or in a clone of plait pip install ".[{extra}]"'
+
+
 def require_extra(feature: str, module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise UsageError(f'{feature} needs {module}: pip install ".[{extra}]"')
+        raise UsageError(f"{feature} needs {module}: {how_to_install(module, extra)}")

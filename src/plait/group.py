@@ -14,7 +14,7 @@ from plait.calls import blocks, options
 from plait.calls.blocks import Blocks
 from plait.calls.dispatch import KIND
 from plait.calls.operands import Operand
-from plait.cost.candidates import Candidate
+from plait.cost.candidate import Candidate
 from plait.errors import UsageError
 from plait.job import Job
 from plait.request import Receipt, Request

@@ -15,7 +15,7 @@ from plait.topology.parts import (
     USUAL_CONTENTION,
     Processor,
 )
-from plait.topology.topology import Topology
+from plait.topology.topology import Topology, renumbered
 
 
 def this_host() -> tuple[str, int]:
@@ -73,12 +73,10 @@ def assumed_topology(cards: Sequence[Card], settings: Settings, intel: bool) -> 
         cores[card.machine] = cores.get(card.machine, 0) | card.cores
     alone = on_one_host(cards)
     places = [card.host if alone else (*card.host, card.ip) for card in cards]
-    numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
-    machines = {machine: number for number, machine in enumerate(cores)}
     return Topology(
-        map(numbers.__getitem__, places),
+        renumbered(places),
         name="assumed",
-        machines=[machines[card.machine] for card in cards],
+        machines=renumbered(card.machine for card in cards),
         cores=[mask.bit_count() for mask in cores.values()],
         local=SHARED_MEMORY if settings.shares_memory else LOOPBACK,
         card=10 * GIGABIT,

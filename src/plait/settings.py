@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from plait import _engine
+from plait import _engine, logs
 from plait.errors import UsageError
 
 _MAX_THREADS = 256
@@ -135,6 +135,17 @@ TABLE = (
     ),
     Setting("trace", os.fspath, "A folder in which each rank leaves a trace for Perfetto."),
 )
+
+
+def warn_of_misspellings() -> None:
+    """Other programs may have variables that start alike, so only near misses count."""
+    known = [setting.name.upper() for setting in TABLE]
+    for variable in os.environ:
+        if variable.startswith("PLAIT_") and (name := variable.removeprefix("PLAIT_")) not in known:
+            import difflib
+
+            for meant in difflib.get_close_matches(name.upper(), known, 1, cutoff=0.8):
+                logs.warn(f"{variable} is no setting, and is ignored. Did you mean PLAIT_{meant}?")
 
 
 def resolve(arguments: Mapping[str, Any]) -> Settings:

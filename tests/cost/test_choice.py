@@ -6,7 +6,8 @@ import pytest
 import plait
 from plait import algorithms
 from plait.cost import explain
-from plait.cost.candidates import BuiltIn, candidates, objection
+from plait.cost.candidate import BuiltIn
+from plait.cost.candidates import candidates, objection
 from plait.cost.choice import choose
 from plait.cost.model import Profile
 from plait.cost.rings import fast_order

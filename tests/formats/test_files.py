@@ -9,6 +9,7 @@ import pytest
 import plait
 from plait import algorithms
 from plait.formats import (
+    files,
     load_collective,
     load_schedules,
     load_topology,
@@ -26,6 +27,14 @@ TOPOLOGY, SCHEDULE, COLLECTIVE = re.findall(r"```json\n(.*?)\n```", PAGE, re.DOT
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "mine.json"
+
+
+def test_every_version_of_every_format_has_a_saved_file():
+    listed = re.findall(r"^\| .* \| `plait.(\w+)` \| (\d+) \|", PAGE, re.MULTILINE)
+    assert len(listed) == 5 and {int(version) for _, version in listed} == {files.VERSION}
+    for name, latest in listed:
+        for version in range(1, int(latest) + 1):
+            assert list(SAVED.glob(f"{name}*-{version}.*")), f"no {name} of version {version}"
 
 
 def test_files_of_version_1_open():

@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from plait.algorithms import samples
 from plait.schedule import Builder, Schedule
 from plait.schedule.agreement import with_agreement
 from plait.schedule.collectives import collective_named
 from plait.schedule.steps import Program
+
+
+class Traits(NamedTuple):
+    """What the tuning and the choice must know of an algorithm's traffic."""
+
+    streams: Literal["few", "from a host", "from all"] = "few"
+    """Those that may meet at one card."""
+    follows_a_ring: bool = False
+    """Ranks talk to their neighbours only, so it can be laid along fast links."""
+    reads_in_place: bool = False
+    """Peers are meant to read the input where it lies."""
+    multicasts: bool = False
+
+
+PLAIN = Traits()
+TO_ALL = Traits(streams="from all")
+ALONG_A_RING = Traits(follows_a_ring=True)
 
 
 class Algorithm:
@@ -32,6 +50,7 @@ class Algorithm:
         relays_counts: bool = False,
         sample: samples.Sampler = samples.shifted,
         by_host: bool = False,
+        traits: Traits = PLAIN,
     ) -> None:
         definition = collective_named(collective)
         self.collective = collective
@@ -40,6 +59,7 @@ class Algorithm:
         self.rounds_once = rounds_once or not definition.reduces
         self.writes_once = not definition.reduces
         self.by_host = by_host
+        self.traits = traits
         self._sample = sample
         self._definition = definition
         self._write = write

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from plait.algorithms.algorithm import Algorithm
 from plait.schedule import Builder
 from plait.schedule.agreement import distances
 
@@ -38,3 +39,9 @@ def alltoall(p: Builder) -> None:
 
 def alltoall_width(size: int) -> int:
     return size // 2
+
+
+ALGORITHMS = (
+    Algorithm("allgather", "bruck", allgather, allgather_width),
+    Algorithm("alltoall", "bruck", alltoall, alltoall_width, relays_counts=True),
+)

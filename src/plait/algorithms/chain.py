@@ -5,6 +5,8 @@ The engine pipelines slices, so a long vector keeps every link busy and crosses 
 
 from __future__ import annotations
 
+from plait.algorithms import samples
+from plait.algorithms.algorithm import ALONG_A_RING, Algorithm
 from plait.schedule import Builder
 
 
@@ -36,3 +38,10 @@ def _previous_since(p: Builder, head: int) -> list[int]:
 def _next_before(p: Builder, head: int) -> list[int]:
     """The next rank of a chain that starts at ``head``, if there is one."""
     return [] if (p.rank + 1) % p.size == head else [p.rank + 1]
+
+
+ALGORITHMS = (
+    Algorithm("reduce", "chain", reduce, sample=samples.line, traits=ALONG_A_RING),
+    Algorithm("scan", "chain", scan, sample=samples.line),
+    Algorithm("broadcast", "chain", broadcast, sample=samples.line, traits=ALONG_A_RING),
+)

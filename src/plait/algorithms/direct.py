@@ -7,6 +7,8 @@ The forms in two rounds give each rank one chunk to look after, and so move far 
 
 from __future__ import annotations
 
+from plait.algorithms import samples
+from plait.algorithms.algorithm import TO_ALL, Algorithm
 from plait.schedule import Builder
 from plait.schedule.spans import Span
 
@@ -132,3 +134,30 @@ def _collect(p: Builder, channel: int = 0) -> None:
 
 def _in_rank_order(p: Builder, own: Span, count: int) -> list[Span | int]:
     return [own if rank == p.rank else rank for rank in range(count)]
+
+
+_READ_IN_PLACE = TO_ALL._replace(reads_in_place=True)
+ALGORITHMS = (
+    Algorithm("allreduce", "direct", allreduce, rounds_once=True, traits=TO_ALL),
+    Algorithm("allreduce", "direct2", allreduce_in_two, rounds_once=True, traits=TO_ALL),
+    Algorithm("reduce", "direct", reduce, rounds_once=True, sample=samples.star, traits=TO_ALL),
+    Algorithm(
+        "reduce",
+        "direct2",
+        reduce_in_two,
+        rounds_once=True,
+        all_to_all=True,
+        sample=samples.pair,
+        traits=TO_ALL,
+    ),
+    Algorithm("scan", "direct", scan, rounds_once=True, sample=samples.ends, traits=TO_ALL),
+    Algorithm("broadcast", "direct", broadcast, sample=samples.star, traits=TO_ALL),
+    Algorithm("broadcast", "direct2", broadcast_in_two, sample=samples.pair, traits=TO_ALL),
+    Algorithm("allgather", "direct", allgather, traits=TO_ALL),
+    Algorithm("allgather", "apart", allgather_apart, traits=_READ_IN_PLACE),
+    Algorithm("gather", "direct", gather, sample=samples.star, traits=TO_ALL),
+    Algorithm("reduce_scatter", "direct", reduce_scatter, rounds_once=True, traits=TO_ALL),
+    Algorithm("scatter", "direct", scatter, sample=samples.star, traits=TO_ALL),
+    Algorithm("alltoall", "direct", alltoall, traits=TO_ALL),
+    Algorithm("barrier", "direct", barrier, traits=TO_ALL),
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from plait.algorithms.algorithm import Algorithm
 from plait.schedule import Builder
 from plait.schedule.agreement import distances
 
@@ -10,3 +11,6 @@ def barrier(p: Builder) -> None:
     for distance in distances(p.size):
         p.signal(p.rank + distance)
         p.wait(p.rank - distance)
+
+
+ALGORITHMS = (Algorithm("barrier", "dissemination", barrier),)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from plait.algorithms.hypercube import cube_size, guests_of, subcube_blocks
+from plait.algorithms import samples
+from plait.algorithms.algorithm import Algorithm
+from plait.algorithms.hypercube import be_guest, cube_size, guests_of, subcube_blocks
 from plait.schedule import Builder
 from plait.schedule.agreement import distances
 
@@ -13,8 +15,7 @@ def allreduce(p: Builder) -> None:
         p.copy(p.input, p.output)
         return
     if p.rank >= cube:
-        p.send(p.input, p.rank - cube)
-        p.recv(p.rank - cube, p.output)
+        be_guest(p)
         return
     guests = guests_of(p.rank, p.size)
     partners = [p.rank ^ distance for distance in distances(cube)]
@@ -59,3 +60,10 @@ def scan(p: Builder) -> None:
             partial = p.output
     if p.rank == 0:
         p.copy(p.input, p.output)
+
+
+ALGORITHMS = (
+    Algorithm("allreduce", "doubling", allreduce, sample=samples.cube),
+    Algorithm("scan", "doubling", scan, sample=samples.ends),
+    Algorithm("allgather", "doubling", allgather, allgather_width, sample=samples.cube),
+)

@@ -5,7 +5,9 @@ Followed by doubling, it is Rabenseifner's allreduce: a ring's data in 2 log2(si
 
 from __future__ import annotations
 
-from plait.algorithms.hypercube import cube_size, guests_of, subcube, subcube_blocks
+from plait.algorithms import samples
+from plait.algorithms.algorithm import Algorithm
+from plait.algorithms.hypercube import be_guest, cube_size, guests_of, subcube, subcube_blocks
 from plait.schedule import Builder
 from plait.schedule.agreement import distances
 
@@ -14,8 +16,7 @@ def allreduce(p: Builder) -> None:
     cube = cube_size(p.size)
     p.cut(cube)
     if p.rank >= cube:
-        p.send(p.input, p.rank - cube)
-        p.recv(p.rank - cube, p.output)
+        be_guest(p)
         return
     guests = guests_of(p.rank, p.size)
     partial = p.input
@@ -44,8 +45,7 @@ def reduce_scatter(p: Builder) -> None:
         p.copy(p.input, p.output)
         return
     if p.rank >= cube:
-        p.send(p.input, p.rank - cube)
-        p.recv(p.rank - cube, p.output)
+        be_guest(p)
         return
     guests = guests_of(p.rank, p.size)
     partial, scratch = p.input, p.scratch(p.input)
@@ -67,3 +67,11 @@ def reduce_scatter(p: Builder) -> None:
 
 def reduce_scatter_width(size: int) -> int:
     return size // 2 if size == cube_size(size) else size
+
+
+ALGORITHMS = (
+    Algorithm("allreduce", "halving", allreduce, allreduce_width, sample=samples.cube),
+    Algorithm(
+        "reduce_scatter", "halving", reduce_scatter, reduce_scatter_width, sample=samples.cube
+    ),
+)

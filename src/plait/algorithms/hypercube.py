@@ -6,6 +6,7 @@ rank that many below, which takes its data first and hands it the result last.
 
 from __future__ import annotations
 
+from plait.schedule import Builder
 from plait.schedule.spans import Span
 
 
@@ -30,3 +31,9 @@ def subcube_blocks(blocks: Span, rank: int, count: int) -> Span:
     size, hosts = len(blocks), subcube(rank, count)
     cube = cube_size(size)
     return blocks[hosts] + blocks[min(hosts.start + cube, size) : min(hosts.stop + cube, size)]
+
+
+def be_guest(p: Builder) -> None:
+    """A rank outside the cube hands its input in, and is handed its output."""
+    p.send(p.input, p.rank - cube_size(p.size))
+    p.recv(p.rank - cube_size(p.size), p.output)

@@ -6,6 +6,7 @@ among the roots, so a large group's take turns, a phase each, when the receivers
 
 from __future__ import annotations
 
+from plait.algorithms.algorithm import TO_ALL, Algorithm
 from plait.algorithms.placement import members_of
 from plait.algorithms.samples import Sample
 from plait.schedule import Builder
@@ -59,3 +60,10 @@ def _spread(p: Builder, root: int, into: Span, home_channel: int) -> None:
 
 def _listeners(p: Builder, root: int) -> list[int]:
     return [members[0] for host, members in enumerate(members_of(p.hosts)) if host != p.hosts[root]]
+
+
+_TRAITS = TO_ALL._replace(multicasts=True)
+ALGORITHMS = (
+    Algorithm("broadcast", "multicast", broadcast, sample=sample, by_host=True, traits=_TRAITS),
+    Algorithm("allgather", "multicast", allgather, sample=sample, by_host=True, traits=_TRAITS),
+)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from plait.algorithms.algorithm import ALONG_A_RING, Algorithm
 from plait.schedule import Builder
 from plait.schedule.spans import Index
 from plait.schedule.steps import Peer
@@ -71,3 +72,10 @@ def _left(p: Builder, step: int) -> Peer:
 
 def _right(p: Builder, step: int) -> Peer:
     return p.peer(p.rank + 1, step % 2)
+
+
+ALGORITHMS = (
+    Algorithm("allreduce", "ring", allreduce, traits=ALONG_A_RING),
+    Algorithm("allgather", "ring", allgather, traits=ALONG_A_RING),
+    Algorithm("reduce_scatter", "ring", reduce_scatter, traits=ALONG_A_RING),
+)

@@ -6,6 +6,8 @@ is consecutive ranks, and its blocks travel as one run.
 
 from __future__ import annotations
 
+from plait.algorithms import samples
+from plait.algorithms.algorithm import Algorithm
 from plait.schedule import Builder
 from plait.schedule.agreement import distances
 
@@ -76,3 +78,12 @@ def _parent(p: Builder) -> int:
 
 def _children(p: Builder) -> list[int]:
     return [p.rank + distance for distance in distances(_subtree(p, p.rank))]
+
+
+ALGORITHMS = (
+    Algorithm("allreduce", "tree", allreduce, sample=samples.branch),
+    Algorithm("reduce", "tree", reduce, sample=samples.branch),
+    Algorithm("broadcast", "tree", broadcast, sample=samples.branch),
+    Algorithm("gather", "tree", gather, largest_subtree, sample=samples.branch),
+    Algorithm("scatter", "tree", scatter, largest_subtree, sample=samples.branch),
+)

@@ -10,7 +10,8 @@ from plait import _engine
 from plait.calls import options, programs
 from plait.calls.blocks import Blocks
 from plait.calls.operands import Operand, engine_dtype
-from plait.cost.candidates import BuiltIn, Candidate, laid, multicasts, named
+from plait.cost.candidate import BuiltIn, Candidate, multicasts
+from plait.cost.candidates import laid, named
 from plait.cost.choice import Choice, choose
 from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Shape
 from plait.errors import UsageError

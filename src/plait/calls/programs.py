@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 
 from plait import _engine, logs
 from plait.algorithms import multicast
-from plait.cost.candidates import BuiltIn, Candidate, multicasts
+from plait.algorithms.algorithm import PLAIN, TO_ALL
+from plait.cost.candidate import BuiltIn, Candidate, multicasts, traits_of
 from plait.cost.tuning import ANY_SIZE, Shape, Tuning, tune, tune_multicast
 from plait.errors import UsageError
 from plait.schedule import Schedule
@@ -87,7 +88,7 @@ def adasum(op: str, hosts: tuple[int, ...], place: Place, bulk: bool) -> Runnabl
 
     operator = adasum.definition(op, hosts)
     width = adasum.count_chunks(operator)
-    tuning = tune(op, op, place.shape, width, bulk=bulk)
+    tuning = tune(op, PLAIN, place.shape, width, bulk=bulk)
     tuning = tuning._replace(lend_from_bytes=ANY_SIZE)
     program = adasum.program(operator, place.rank)
     lowered = _to_engine("vhdd", 0, program, width, tuning, place, keeps_scratch=True)
@@ -96,14 +97,14 @@ def adasum(op: str, hosts: tuple[int, ...], place: Place, bulk: bool) -> Runnabl
 
 def resharding(program: Program, method: str, place: Place) -> _engine.Program:
     # Ranks have boxes of different sizes, so no size can guide the tuning.
-    tuning = tune("reshard", method, place.shape, 1, bulk=True)
+    tuning = tune("reshard", TO_ALL if method == "direct" else PLAIN, place.shape, 1, bulk=True)
     return _to_engine(method, 0, program, 1, tuning, place, rounds_once=True)
 
 
 def _lower(candidate: Candidate, digest: int, place: Place, bulk: bool) -> _engine.Program:
     name, width = candidate.name, candidate.width
     facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
-    tuning = tune(candidate.collective, name, place.shape, width, bulk=bulk)
+    tuning = tune(candidate.collective, traits_of(candidate), place.shape, width, bulk=bulk)
     if not facts.writes_once:
         # A peer may read a buffer at any time until the call ends, so nothing may overwrite it.
         tuning = tuning._replace(lend_from_bytes=ANY_SIZE)

@@ -15,35 +15,54 @@ from plait.launch.environment import under_launcher
 def bench(
     ops: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[OP]...", help="Collectives, or 'all'. The default is allreduce."),
+        typer.Argument(metavar="OP", help="Such as allgather, or all. The default is allreduce."),
     ] = None,
     ranks: Annotated[
-        int, typer.Option("--ranks", "-n", min=1, help="Local ranks, unless under a launcher.")
+        int,
+        typer.Option(
+            "--ranks", "-n", min=1, metavar="N", help="Local ranks, unless under a launcher."
+        ),
     ] = 2,
     smallest: Annotated[
         str | None,
-        typer.Option("--minbytes", "-b", help="The first size, such as 4K. The default is 8."),
+        typer.Option(
+            "--minbytes", "-b", metavar="SIZE", help="The first size, such as 4K. The default is 8."
+        ),
     ] = None,
     largest: Annotated[
-        str | None, typer.Option("--maxbytes", "-e", help="The last size. The default is 64M.")
+        str | None,
+        typer.Option("--maxbytes", "-e", metavar="SIZE", help="The last size. The default is 64M."),
     ] = None,
     factor: Annotated[
-        int, typer.Option("--stepfactor", "-f", min=2, help="Multiply the size by this.")
+        int,
+        typer.Option("--stepfactor", "-f", min=2, metavar="N", help="Multiply the size by this."),
     ] = 2,
     step: Annotated[
-        str | None, typer.Option("--stepbytes", "-i", help="Add this to the size instead.")
+        str | None,
+        typer.Option("--stepbytes", "-i", metavar="SIZE", help="Add this to the size instead."),
     ] = None,
-    dtype: Annotated[str, typer.Option("--datatype", "--dtype", "-d")] = "float32",
-    operator: Annotated[str, typer.Option("--op", help="The operator of reductions.")] = "sum",
+    dtype: Annotated[
+        str,
+        typer.Option(
+            "--datatype", "--dtype", "-d", metavar="TYPE", help="Such as int64 or bfloat16."
+        ),
+    ] = "float32",
+    operator: Annotated[
+        str, typer.Option("--op", metavar="NAME", help="The operator of reductions.")
+    ] = "sum",
     iters: Annotated[
-        int | None, typer.Option(min=1, help="Timed calls a size. By default, a time budget.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Timed calls a size. By default, a time budget."),
     ] = None,
     algorithm: Annotated[
-        str | None, typer.Option(help="Run this one: a name, or a schedule's file.")
+        str | None,
+        typer.Option(metavar="NAME|FILE", help="Run this one: a name, or a schedule's file."),
     ] = None,
-    against: Annotated[str, typer.Option(help="Also time these, by turns: gloo,mpi.")] = "",
+    against: Annotated[
+        str, typer.Option(metavar="PEERS", help="Also time these, by turns: gloo,mpi.")
+    ] = "",
     picture: Annotated[
-        Path | None, typer.Option("--plot", help="Draw the results in this file.")
+        Path | None, typer.Option("--plot", metavar="FILE", help="Draw the results in this file.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:

@@ -17,11 +17,13 @@ from plait.views import text
 
 
 def calibrate(
-    output: Annotated[Path, typer.Option("--output", "-o", help="The topology's file.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The topology's file.")
+    ],
     ranks: Ranks = None,
     as_json: Json = False,
 ) -> None:
-    """Measure the cores and links of this machine, or of the launcher's job."""
+    """Measure the cores and links of this machine, or of a job."""
     # An earlier calibration must not stand in the way, though it be missing or of another size.
     if under_launcher():
         with init(topology="") as group:

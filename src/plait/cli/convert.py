@@ -12,8 +12,10 @@ from plait.cli.options import Json, Target, print_json
 def convert(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A schedule in any format.")],
     to: Target,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The new file.")],
-    instances: Annotated[int, typer.Option(help="XML: copies that run side by side.")] = 1,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The new file.")],
+    instances: Annotated[
+        int, typer.Option(metavar="N", help="XML: copies that run side by side.")
+    ] = 1,
     in_place: Annotated[
         bool | None,
         typer.Option("--in-place/--out-of-place", help="XML: the calls that it serves."),

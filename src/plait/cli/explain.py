@@ -8,7 +8,16 @@ import typer
 from plait import cost, settings
 from plait.bench import plot, trials
 from plait.bench.plan import parse_bytes
-from plait.cli.options import Bytes, Json, Picture, Ranks, TopologyName, print_json, this_machine
+from plait.cli.options import (
+    Bytes,
+    Json,
+    Picture,
+    Ranks,
+    Root,
+    TopologyName,
+    print_json,
+    this_machine,
+)
 from plait.cost.candidates import laid
 from plait.cost.model import PARTS
 from plait.cost.tuning import Shape
@@ -70,9 +79,11 @@ def explain(
     files: Annotated[
         list[str] | None, typer.Option("--schedule", metavar="FILE", help="A further candidate.")
     ] = None,
-    more_files: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    more_files: Annotated[
+        list[str] | None, typer.Argument(metavar="FILE", help="More files for --schedule.")
+    ] = None,
     ranks: Ranks = None,
-    root: Annotated[int, typer.Option(min=0)] = 0,
+    root: Root = None,
     measure: Annotated[bool, typer.Option("--measure", help="Also run each candidate.")] = False,
     unmapped: Annotated[
         bool,
@@ -86,7 +97,7 @@ def explain(
         raise UsageError(f"unexpected argument {more_files[0]!r}; a file follows --schedule")
     if picture is not None:
         plot.check_target(picture)
-    nbytes, root = parse_bytes(size), root * collective_named(op).rooted
+    nbytes, root = parse_bytes(size), (root or 0) * collective_named(op).rooted
     sweep = [8 << shift for shift in range(0, max(nbytes >> 3, 1).bit_length(), 2)]
     sizes = sorted({nbytes, *sweep * bool(picture)})
     question = _Question(op, nbytes, root, [*(files or ()), *(more_files or ())], sizes, unmapped)

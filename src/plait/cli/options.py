@@ -7,16 +7,30 @@ from typing import Annotated
 import msgspec
 import typer
 
+from plait.formats.saving import TARGETS
 from plait.topology import Topology
 
+Root = Annotated[int | None, typer.Option(min=0, metavar="RANK", help="Of a rooted collective.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON only.")]
-Picture = Annotated[Path | None, typer.Option("--plot", help="Draw it in this file.")]
-Bytes = Annotated[str, typer.Option("--bytes", help="The whole vector, such as 8M.")]
+Picture = Annotated[
+    Path | None, typer.Option("--plot", metavar="FILE", help="Draw it in this file.")
+]
+Bytes = Annotated[
+    str, typer.Option("--bytes", metavar="SIZE", help="The whole vector, such as 8M.")
+]
 Ranks = Annotated[
-    int | None, typer.Option("--ranks", "-n", min=1, max=4096, help="Ranks on this machine.")
+    int | None,
+    typer.Option(
+        "--ranks",
+        "-n",
+        min=1,
+        max=4096,
+        metavar="N",
+        help="Ranks on this machine, where nothing else says how many.",
+    ),
 ]
 Target = Annotated[
-    str, typer.Option("--to", metavar="FORMAT", help="plait, msccl-json, msccl-xml or rccl-xml.")
+    str, typer.Option("--to", metavar="FORMAT", help=f"One of {', '.join(TARGETS)}.")
 ]
 TopologyName = Annotated[
     str | None,

@@ -14,11 +14,32 @@ from plait.views import resharding
 
 
 def reshard(
-    shape: Annotated[str, typer.Option(help="Of the whole array, such as 4096,4096.")],
-    mesh: Annotated[str, typer.Option(help="Such as 2,2.")],
-    source: Annotated[str, typer.Option("--from", help="Placements, such as S0,S1.")],
-    target: Annotated[str, typer.Option("--to", help="R, S<dim>, P:<op> or SS<dim>/<factor>.")],
-    dtype: Annotated[str, typer.Option("--dtype", "-d")] = "float32",
+    shape: Annotated[
+        str, typer.Option(metavar="SIZES", help="Of the whole array, such as 4096,4096.")
+    ],
+    mesh: Annotated[
+        str,
+        typer.Option(metavar="SIZES", help="How many ranks lie along each dimension, such as 2,2."),
+    ],
+    source: Annotated[
+        str,
+        typer.Option(
+            "--from",
+            metavar="PLACEMENTS",
+            help="A placement for each dimension of the mesh, such as S0,R.",
+        ),
+    ],
+    target: Annotated[
+        str,
+        typer.Option(
+            "--to",
+            metavar="PLACEMENTS",
+            help="Likewise. R is a copy, S0 a shard of axis 0, and P a term of a sum.",
+        ),
+    ],
+    dtype: Annotated[
+        str, typer.Option("--dtype", "-d", metavar="TYPE", help="Of an element.")
+    ] = "float32",
     topology: TopologyName = None,
     as_json: Json = False,
 ) -> None:

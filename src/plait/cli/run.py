@@ -15,7 +15,9 @@ from plait.settings import resolve
 def run(
     program: Annotated[str, typer.Argument(help="A Python script, or any executable.")],
     args: Annotated[list[str] | None, typer.Argument(help="Passed on as they are.")] = None,
-    ranks: Annotated[int, typer.Option("--ranks", "-n", min=1, help="How many to start.")] = 2,
+    ranks: Annotated[
+        int, typer.Option("--ranks", "-n", min=1, metavar="N", help="How many to start.")
+    ] = 2,
     bind: Annotated[
         bool, typer.Option("--bind", help="Bind each rank to a core, or to PLAIT_THREADS of them.")
     ] = False,

@@ -8,7 +8,8 @@ import typer
 from plait.bench import plot
 from plait.bench.plan import names_a_file, parse_bytes
 from plait.cli.options import Bytes, Json, Picture, Ranks, TopologyName, print_json
-from plait.cost.candidates import BuiltIn, named
+from plait.cost.candidate import BuiltIn
+from plait.cost.candidates import named
 from plait.cost.mapping import mapped
 from plait.cost.model import Profile
 from plait.errors import UsageError
@@ -29,7 +30,9 @@ def show(
             metavar="FILE|NAME", help="A schedule or a topology: ring, dgx1, or a file."
         ),
     ],
-    op: Annotated[str, typer.Option(help="The collective of a built-in algorithm.")] = "allreduce",
+    op: Annotated[
+        str, typer.Option(metavar="OP", help="The collective of a built-in algorithm.")
+    ] = "allreduce",
     ranks: Ranks = None,
     topology: TopologyName = None,
     size: Bytes = "1M",

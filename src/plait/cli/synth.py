@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from plait.bench.plan import names_a_file, parse_bytes
-from plait.cli.options import Json, Target, print_json
+from plait.cli.options import Json, Root, Target, print_json
 from plait.errors import UsageError
 from plait.formats import files, load_collective, load_topology, save_schedule, saving
 
@@ -29,17 +29,32 @@ def synth(
     ],
     topology: Annotated[str, typer.Option(metavar="NAME|FILE", help="Such as dgx1 or torus:4x4.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The schedule's file.")
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The schedule's file.")
     ] = None,
-    chunks: Annotated[Count, typer.Option(help="The paper's C. With --pareto, the most.")] = None,
-    steps: Annotated[Count, typer.Option(help="The paper's S.")] = None,
-    rounds: Annotated[Count, typer.Option(help="The paper's R.")] = None,
+    chunks: Annotated[
+        Count,
+        typer.Option(
+            metavar="C", help="Cut a rank's data into this many. With --pareto, the most."
+        ),
+    ] = None,
+    steps: Annotated[
+        Count, typer.Option(metavar="S", help="A chunk moves one hop in a step.")
+    ] = None,
+    rounds: Annotated[
+        Count,
+        typer.Option(
+            metavar="R", help="Over all steps. In a round, a link carries its width in chunks."
+        ),
+    ] = None,
     frontier: Annotated[
-        bool, typer.Option("--pareto", help="All from least latency to most bandwidth.")
+        bool, typer.Option("--pareto", help="Find the best for each number of steps.")
     ] = False,
-    root: Annotated[int | None, typer.Option(min=0)] = None,
+    root: Root = None,
     size: Annotated[
-        str, typer.Option("--bytes", help="The size to be quick at, without S and R.")
+        str,
+        typer.Option(
+            "--bytes", metavar="SIZE", help="The size to be quick at, without --steps and --rounds."
+        ),
     ] = "64M",
     time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For the search.")] = 60.0,
     to: Target = "plait",

@@ -1,7 +1,8 @@
 """What a schedule costs on a topology, which one to run, and why."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from plait import lazy
 
 if TYPE_CHECKING:
     from plait.cost.explanation import Explanation, explain
@@ -10,9 +11,13 @@ if TYPE_CHECKING:
 __all__ = ["Explanation", "Price", "explain", "price"]
 
 
-def __getattr__(name: str) -> Any:
-    """`import plait` needs only the choice, and must be quick."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "pricing" if name.lower() == "price" else "explanation"
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+if not TYPE_CHECKING:  # `import plait` needs only the choice, and must be quick
+    __getattr__ = lazy.loader(
+        __name__,
+        {
+            "Explanation": "explanation",
+            "explain": "explanation",
+            "Price": "pricing",
+            "price": "pricing",
+        },
+    )

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.cost.candidates import Candidate, candidates, objection
+from plait.cost.candidate import Candidate
+from plait.cost.candidates import candidates, objection
 from plait.cost.model import Profile
 from plait.cost.tuning import ANY_SIZE, Shape
 from plait.schedule import Schedule

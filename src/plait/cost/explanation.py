@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from plait.cost import units
 from plait.cost.bounds import Bound, lower_bound
-from plait.cost.candidates import Candidate, candidates, objection
+from plait.cost.candidate import Candidate
+from plait.cost.candidates import candidates, objection
 from plait.cost.choice import choose
 from plait.cost.model import PARTS, Profile
 from plait.cost.notes import notes_on

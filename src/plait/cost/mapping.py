@@ -6,10 +6,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from plait.cost import rings
 from plait.cost.model import Profile
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES
+from plait.schedule.relabelling import relabelled
 from plait.topology import Topology
 from plait.topology.embedding import Embedder
 from plait.topology.widths import Pair, bandwidths
@@ -25,7 +25,7 @@ def mapped(schedule: Schedule, topology: Topology) -> Schedule:
     places = placement(schedule, topology)
     if places is None:
         return schedule
-    programs = sorted(rings.relabelled(program, places) for program in schedule.programs)
+    programs = sorted(relabelled(program, places) for program in schedule.programs)
     moved = Schedule(schedule.name, schedule.definition, programs, schedule.root)
     moved.places, moved.byte_range = places, schedule.byte_range
     before, after = (Profile(each, topology).parts(_JUDGED_AT).sum() for each in (schedule, moved))

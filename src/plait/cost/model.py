@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from plait.cost import loads
-from plait.cost.candidates import BuiltIn, Candidate, multicasts
+from plait.cost.candidate import BuiltIn, Candidate, multicasts, traits_of
 from plait.cost.loads import Load, Phase, Stage, Wire
 from plait.cost.rates import Vector, seconds_a_byte
 from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Shape, tune
@@ -99,7 +99,7 @@ class Profile:
         lendable = lendable and self._shape.peer_memory
         slices, lends = [], []
         for bulk in (True, False):
-            tuning = tune(each.collective, each.name, self._shape, each.width, bulk=bulk)
+            tuning = tune(each.collective, traits_of(each), self._shape, each.width, bulk=bulk)
             slices.append(tuning.slice_bytes)
             lends.append(lendable and tuning.lend_from_bytes < ANY_SIZE)
         bulky = block_bytes >= BULK_FROM_BYTES

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from plait.cost import units
-from plait.cost.candidates import BuiltIn
+from plait.cost.candidate import BuiltIn
 from plait.cost.model import Profile
 from plait.cost.pricing import MAX_BYTES
 from plait.schedule import Schedule

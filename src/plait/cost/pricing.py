@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.cost.bounds import Bound, lower_bound
-from plait.cost.candidates import Candidate, laid, named
+from plait.cost.candidate import Candidate
+from plait.cost.candidates import laid, named
 from plait.cost.model import Profile
 from plait.errors import UsageError
 from plait.schedule import Schedule

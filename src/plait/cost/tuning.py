@@ -6,6 +6,7 @@ Slices must be equal on all ranks, so they follow from the group and the call al
 import sys
 from typing import NamedTuple
 
+from plait.algorithms.algorithm import Traits
 from plait.algorithms.multicast import ROOTS_AT_ONCE
 from plait.algorithms.placement import members_of
 from plait.topology import Topology
@@ -20,7 +21,6 @@ BULK_FROM_BYTES = 4 * MiB
 _POOL_BYTES = 2 * MiB  # as in native/transport/shm_layout.hpp
 _MAX_WRITE_BYTES = 64_000
 _QUEUE_BYTES = 448 * KiB  # what a switch's queue for one port is assumed to hold
-_MANY_STREAMS = ("direct", "direct2", "apart", "two_level")
 
 
 class Multicast(NamedTuple):
@@ -66,19 +66,19 @@ class Tuning(NamedTuple):
     cold_from_bytes: int
 
 
-def tune(collective: str, algorithm: str, shape: Shape, width: int, *, bulk: bool) -> Tuning:
+def tune(collective: str, traits: Traits, shape: Shape, width: int, *, bulk: bool) -> Tuning:
     """For a program with at most `width` chunks in one message."""
     cold_from_bytes = 4 * MiB if shape.intel else 8 * MiB
     if collective == "allreduce":  # it writes what it has just read, which is in the cache
         cold_from_bytes = ANY_SIZE
-    elif (collective, algorithm) == ("allgather", "direct") and not shape.intel:
+    elif collective == "allgather" and not traits.reads_in_place and not shape.intel:
         # Its input is short, and leaves the cache room for more output.
         cold_from_bytes = 16 * MiB
-    if algorithm == "multicast":
+    if traits.multicasts:
         return Tuning(tune_multicast(collective, shape)[0], ANY_SIZE, cold_from_bytes)
     lend_from_bytes = ANY_SIZE
     message_bytes = 256 * KiB
-    reads_in_place = algorithm == "apart" or (collective == "alltoall" and bulk)
+    reads_in_place = traits.reads_in_place or (collective == "alltoall" and bulk)
     if shape.shares_memory and shape.peer_memory and reads_in_place:
         # Where lending turns out to be forbidden, the messages must still fit the pool.
         message_bytes = max(min(MiB, _POOL_BYTES // shape.size), 4 * KiB)
@@ -89,10 +89,10 @@ def tune(collective: str, algorithm: str, shape: Shape, width: int, *, bulk: boo
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // shape.size), 4 * KiB)
     elif shape.size == 2:  # no pipeline has to fill, and each frame costs system calls
         message_bytes = MiB
-    elif algorithm in _MANY_STREAMS and not shape.one_machine:
+    elif traits.streams != "few" and not shape.one_machine:
         # Streams that meet at one card should fit its queue. Rails take half of that, so that the
         # wire is not idle for long while a host works on a slice.
-        streams = 2 * shape.per_host if algorithm == "two_level" else shape.size - 1
+        streams = 2 * shape.per_host if traits.streams == "from a host" else shape.size - 1
         message_bytes = min(message_bytes, max(_QUEUE_BYTES // streams, 64 * KiB))
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // shape.per_host), 4 * KiB)
     slice_bytes = max(message_bytes // width // 64 * 64, 16)

@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from plait.formats import files
+from plait.formats.format import Format
 from plait.schedule import Custom
 from plait.schedule.collectives import Collective
 from plait.topology.widths import MAX_RANKS
@@ -40,3 +41,6 @@ class _File(Definition):
 
 def read_collective(text: str, stem: str) -> tuple[Collective, int]:
     return files.decode(text, FORMAT, _File).custom(), 0
+
+
+FORMATS = (Format("a collective of plait's", FORMAT, collective=read_collective),)

@@ -61,10 +61,10 @@ def load_topology(source: files.FilePath) -> Topology:
         if not path.exists():
             raise UsageError(f"no such file, nor a name like {', '.join(named.NAMES)}")
         kind = registry.format_of(text := files.read(path))
-        if kind is registry.NVIDIA_SMI:
+        if kind is nvidia_smi.TABLE:
             return nvidia_smi.read_topology(text, path.stem, wiring)
         if kind.topology is None or wiring:
-            expected = registry.NVIDIA_SMI.what if wiring else "a topology"
+            expected = nvidia_smi.TABLE.what if wiring else "a topology"
             raise UsageError(f"expected {expected}, but the file is {kind.what}")
         topology = kind.topology(text, path.stem)
         topology.check_connected()

@@ -7,6 +7,7 @@ import re
 
 from plait import logs
 from plait.errors import UsageError
+from plait.formats.format import Format
 from plait.topology import Topology
 from plait.topology.widths import FAR, MAX_RANKS, Pair, Switch, Widths
 
@@ -83,3 +84,7 @@ def _nvlinks(cells: list[list[str]]) -> dict[Pair, int]:
                 raise UsageError(f"GPU{high} has {below[:20]} to GPU{low}; expected NV1 to NV99")
             links[low, high] = links[high, low] = int(below[2:])
     return links
+
+
+TABLE = Format("nvidia-smi's table", matches=is_table, topology=read_topology)
+FORMATS = (TABLE,)

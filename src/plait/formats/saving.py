@@ -9,14 +9,14 @@ from plait.formats.msccl import runtimes
 from plait.schedule import Schedule
 from plait.schedule.adasum import Adasum
 
-TARGETS = (*registry.WRITERS, *registry.RUNTIMES)
+TARGETS = (*registry.WRITERS, *runtimes.RUNTIMES)
 
 
 def check_target(to: str, instances: int = 1, in_place: bool | None = None) -> None:
     if to not in TARGETS:
         raise UsageError(f"unknown format {to!r}; choose from {', '.join(TARGETS)}")
     if to in registry.WRITERS and (instances, in_place) != (1, None):
-        raise UsageError(f"instances and placement apply to {' and '.join(registry.RUNTIMES)} only")
+        raise UsageError(f"instances and placement apply to {' and '.join(runtimes.RUNTIMES)} only")
 
 
 def save_schedule(
@@ -39,7 +39,7 @@ def save_schedule(
     if to in registry.WRITERS:
         files.write(path, registry.WRITERS[to](schedule))
     else:
-        files.write(path, runtimes.write(schedule, registry.RUNTIMES[to], instances, in_place))
+        files.write(path, runtimes.write(schedule, runtimes.RUNTIMES[to], instances, in_place))
 
 
 def convert(
@@ -53,9 +53,9 @@ def convert(
     """As `save_schedule`, but XML keeps its own threadblocks where nothing asks for new ones."""
     check_target(to, instances, in_place)
     schedule, text = load_schedule(source), files.read(source)
-    is_xml = registry.format_of(text) is registry.XML
-    if is_xml and to in registry.RUNTIMES and (instances, in_place) == (1, None):
-        files.write(path, runtimes.respell(text, registry.RUNTIMES[to], schedule))
+    is_xml = registry.format_of(text) is runtimes.XML
+    if is_xml and to in runtimes.RUNTIMES and (instances, in_place) == (1, None):
+        files.write(path, runtimes.respell(text, runtimes.RUNTIMES[to], schedule))
     else:
         save_schedule(schedule, path, to=to, instances=instances, in_place=in_place)
     return schedule

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from plait.errors import UsageError
 from plait.formats import files, limits
 from plait.formats.collective_file import Definition
+from plait.formats.format import Format
 from plait.formats.limits import MAX_CHUNKS, MAX_RANKS
 from plait.formats.timetable_file import SavedTimetable
 from plait.schedule import Custom, Schedule
@@ -181,3 +182,8 @@ def _saved_step(step: Step) -> _Step:
         runs(step.like),
         list(step.after),
     )
+
+
+FORMATS = (
+    Format("a schedule of plait's", FORMAT, schedule=read_schedule, writer=("plait", write)),
+)

@@ -10,6 +10,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from plait.errors import UsageError
 from plait.formats import files
+from plait.formats.format import Format
 from plait.topology import Link, Processor, Shared, Topology
 from plait.topology.parts import ETHERNET, SHARED_MEMORY
 from plait.topology.topology import MAX_RANKS
@@ -182,3 +183,6 @@ def _file(topology: Topology) -> _File:
             for s in topology.shared
         ],
     )
+
+
+FORMATS = (Format("a topology of plait's", FORMAT, topology=decode),)

@@ -15,7 +15,7 @@ from plait.knowledge import Knowledge
 from plait.launch import addresses, environment, rendezvous, wire
 from plait.launch import store as stores
 from plait.launch.roster import Hello, Table, name_ranks
-from plait.settings import TABLE, Settings, resolve
+from plait.settings import TABLE, Settings, resolve, warn_of_misspellings
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -56,6 +56,8 @@ def init(
     if store is not None:
         stores.require_store(store)
     rank, size, launcher = environment.place(rank, size, has_store=store is not None)
+    if rank == 0:
+        warn_of_misspellings()
     applicant = _Applicant(settings, rank, size)
     try:
         meet = _choose_meeting(applicant, store, launcher)

@@ -8,6 +8,7 @@ from typing import Any
 
 from plait import hosts, interfaces
 from plait.errors import Timeout, UsageError
+from plait.extras import how_to_install
 from plait.launch import addresses, rendezvous, wire
 from plait.launch.roster import Applicant, Table
 
@@ -38,7 +39,8 @@ def _world(rank: int, size: int) -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UsageError(
-            f'under mpiexec, plait.init needs mpi4py ({error}): pip install ".[mpi]", {_WAY_OUT}'
+            f"under mpiexec, plait.init needs mpi4py ({error}): "
+            f"{how_to_install('mpi4py', 'mpi')}, {_WAY_OUT}"
         ) from None
     if not MPI.Is_initialized() or MPI.Is_finalized():
         raise UsageError(f"under mpiexec, plait.init needs MPI to be initialized, {_WAY_OUT}")

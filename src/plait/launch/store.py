@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from plait.errors import Error, Timeout, UsageError
+from plait.extras import how_to_install
 from plait.launch import wire
 from plait.launch.roster import VERDICT_GRACE, Applicant, Roster, Table, read_verdict, refusal
 
@@ -54,7 +55,7 @@ def agent_store(host: str, port: int, timeout: float) -> Store:
     except ImportError:
         raise UsageError(
             "torchrun's agent holds MASTER_PORT, and reaching its store needs torch: "
-            'pip install ".[torch]"'
+            + how_to_install("torch", "torch")
         ) from None
     # The agent listens before it starts any rank, and Ctrl-C cannot end this wait: keep it short.
     patience = datetime.timedelta(seconds=min(timeout, 60))

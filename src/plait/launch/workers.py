@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from plait.errors import Error, MismatchError, PeerError, UsageError
 from plait.launch import shipping
 from plait.launch.environment import MAX_SIZE, whole_number
-from plait.launch.processes import POLL_SECONDS, Processes, describe_exit
 from plait.launch.joining import init
+from plait.launch.processes import POLL_SECONDS, Processes, describe_exit
 from plait.settings import resolve
 
 _BOOTSTRAP = (

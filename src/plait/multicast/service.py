@@ -10,6 +10,7 @@ from plait.cost.tuning import Multicast
 from plait.hosts import Card
 from plait.multicast.sockets import Sockets, Station
 from plait.settings import Settings
+from plait.topology.topology import renumbered
 
 
 class Terms(NamedTuple):
@@ -30,8 +31,7 @@ class Service:
         """A number for each rank. Without shared memory, each rank listens for itself."""
         if not self._settings.shares_memory:
             return tuple(range(len(cards)))
-        numbers: dict[object, int] = {}
-        return tuple(numbers.setdefault(card.host, len(numbers)) for card in cards)
+        return renumbered(card.host for card in cards)
 
     def obstacle(self, cards: Sequence[Card]) -> str:
         return self.terms.obstacle if max(self.hosts(cards)) else "the group is on one host"

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from plait import lazy
 from plait.schedule.builder import Builder
 from plait.schedule.custom import Custom
 from plait.schedule.schedule import Schedule
@@ -11,12 +12,5 @@ if TYPE_CHECKING:
 
 __all__ = ["Builder", "Custom", "Proof", "Schedule", "verify"]
 
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        # Built-in algorithms run without the verifier, so `import plait` does not pay for it.
-        if name in ("Proof", "verify"):
-            from plait.schedule import verifier
-
-            return getattr(verifier, name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # built-in algorithms run without the verifier
+    __getattr__ = lazy.loader(__name__, {"Proof": "verifier", "verify": "verifier"})

@@ -50,10 +50,11 @@ def verify(schedule: Schedule) -> Proof:
         raise ScheduleError(f"rank {gap[0]}: may leave the barrier before rank {gap[1]} enters")
 
     values = Values(collective, first.chunks)
-    execution = WeighingExecution if isinstance(collective, Adasum) else Execution
-    for event in (event for events in phases for event in events if execution is Execution):
-        if event.step.action:
-            raise event.fault(f"{collective.name} has no step like Adasum's")
+    execution: type[Execution] = Execution
+    if isinstance(collective, Adasum):
+        execution = WeighingExecution
+    elif weighing := [event for events in phases for event in events if event.step.action]:
+        raise weighing[0].fault(f"{collective.name} has no step like Adasum's")
     apart = execution(schedule, values, in_place=False)
     outputs = apart.run(phases)
 

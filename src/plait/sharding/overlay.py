@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from plait.errors import UsageError
 from plait.sharding.layout import Layout, Segment, Shape
@@ -116,23 +116,20 @@ class Overlay:
         """The boxes that a rank holds at first, and which replica it is."""
         if (position := self.source.positions.get(rank)) is None:
             return [], 0
-        holders = self.source.holders(len(self.shape), position)
-        axes = [
-            [s for s in axis if s.source == h] for axis, h in zip(self._axes, holders, strict=True)
-        ]
-        return self._boxes(axes), self.source.offset(position, self._replica_dims)
+        return self._boxes("source", position), self.source.offset(position, self._replica_dims)
 
     def taken_by(self, rank: int) -> tuple[list[Box], int]:
         """The boxes that a rank is to hold, and the replica that serves it."""
         if (position := self.target.positions.get(rank)) is None:
             return [], 0
-        holders = self.target.holders(len(self.shape), position)
-        axes = [
-            [s for s in axis if s.target == h] for axis, h in zip(self._axes, holders, strict=True)
-        ]
-        return self._boxes(axes), self._replicas[position]
+        return self._boxes("target", position), self._replicas[position]
 
-    def _boxes(self, axes: list[list[Stretch]]) -> list[Box]:
+    def _boxes(self, side: Literal["source", "target"], position: int) -> list[Box]:
+        holders = getattr(self, side).holders(len(self.shape), position)
+        axes = [
+            [stretch for stretch in axis if getattr(stretch, side) == holder]
+            for axis, holder in zip(self._axes, holders, strict=True)
+        ]
         boxes = []
         for stretches in itertools.product(*axes):
             source, target, elements, corner = 0, 0, 1, []

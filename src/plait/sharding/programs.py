@@ -46,8 +46,9 @@ def relays_of(givers: Sequence[int], takers: list[int]) -> list[int]:
 
 
 def share_of(overlay: Overlay, rank: int, size: int, method: str) -> Share:
-    writer = _Spreader if method == "spread" else _Writer
-    return writer(overlay, rank, size, method == "relayed").share()
+    if method == "spread":
+        return _Spreader(overlay, rank, size).share()
+    return _Writer(overlay, rank, size, relays=method == "relayed").share()
 
 
 def _lengths(elements: int, parts: int) -> list[int]:
@@ -122,8 +123,8 @@ class _Writer:
 
 
 class _Spreader(_Writer):
-    def __init__(self, overlay: Overlay, rank: int, size: int, relays: bool) -> None:
-        super().__init__(overlay, rank, size, relays)
+    def __init__(self, overlay: Overlay, rank: int, size: int) -> None:
+        super().__init__(overlay, rank, size, relays=False)
         self._served_by: dict[tuple[int, ...], int] = {}
         """The step that serves this rank's part of each box."""
 

@@ -16,6 +16,7 @@ from plait.synth import exact, greedy
 from plait.synth.bounds import Bounds, bounds_of
 from plait.synth.encoding import count_variables
 from plait.synth.problem import Problem, Steps
+from plait.synth.routing import OutOfTime
 from plait.synth.symmetry import Permutation, group_of
 
 _CHUNKS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
@@ -119,7 +120,7 @@ class Search:
         least = float(self.least_ratio * chunks) + self.least_steps
         for pull in _PULLS[: None if has_trees else 1]:
             self._report(f"routing C={chunks * self._problem.paper_factor}")
-            with contextlib.suppress(greedy.OutOfTime):
+            with contextlib.suppress(OutOfTime):
                 timings = [
                     greedy.solve(leg, chunks, least, pull, self._deadline) for leg in self._legs
                 ]

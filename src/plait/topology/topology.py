@@ -66,10 +66,10 @@ class Topology:
         unit: float | None = None,
     ) -> None:
         self.name = name
-        self.hosts = _renumbered(hosts)
+        self.hosts = renumbered(hosts)
         self.size = len(self.hosts)
         given = self.hosts if machines is None else tuple(machines)
-        self.machines = _renumbered(given)
+        self.machines = renumbered(given)
         self.cores = _cores_of_each(given, cores)
         self.local = local
         self.remote = remote
@@ -277,8 +277,9 @@ class Topology:
                 raise UsageError(f"{what}: {rank} is not one of the ranks 0 to {self.size - 1}")
 
 
-def _renumbered(labels: Iterable[int]) -> tuple[int, ...]:
-    numbers: dict[int, int] = {}
+def renumbered(labels: Iterable[object]) -> tuple[int, ...]:
+    """Equal labels get equal numbers, from 0 in the order of their first places."""
+    numbers: dict[object, int] = {}
     return tuple(numbers.setdefault(label, len(numbers)) for label in labels)
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
 
 import _plait_torch
+from plait import lazy
 from plait.errors import UsageError
+from plait.extras import how_to_install
 from plait.group import Group
 
 try:
     import torch.distributed as dist
 except ImportError as error:
-    raise ImportError('plait.torch needs PyTorch: pip install ".[torch]"') from error
+    raise ImportError(f"plait.torch needs PyTorch: {how_to_install('torch', 'torch')}") from error
 
 from plait.torch.adaptive.calls import AdasumState, adasum, adasum_hook
 from plait.torch.adaptive.optimizer import AdasumOptimizer
@@ -33,20 +34,15 @@ __all__ = [
     "redistribute",
 ]
 
-# The backend imports this package, and must not pay for DTensor and the tracer.
-_LATER = {
-    "redistribute": "dtensor",
-    "autoshard": "autosharding.plan",
-    "ShardingPlan": "autosharding.plan",
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _LATER:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LATER[name]}"), name)
-
+if not TYPE_CHECKING:  # the backend imports this package, and must not pay for the tracer
+    __getattr__ = lazy.loader(
+        __name__,
+        {
+            "redistribute": "dtensor",
+            "autoshard": "autosharding.plan",
+            "ShardingPlan": "autosharding.plan",
+        },
+    )
 
 _plait_torch.register()  # for where TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps torch from doing it
 

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from plait.errors import ScheduleError, UsageError
 from plait.formats import files, limits
+from plait.formats.format import Format
 from plait.formats.msccl.threadblocks import title_of
 from plait.schedule import Custom, Schedule
 from plait.schedule.collectives import COLLECTIVES, Collective, Piece
@@ -211,3 +212,16 @@ def _lifted(schedule: Schedule) -> Timetable:
         limit = "msccl-tools' JSON gives a rank one slot for each address"
         raise UsageError(f"{limit}, and {schedule.name!r} needs more: {error}") from None
     return timetable
+
+
+FORMATS = (
+    Format(
+        "an algorithm of msccl-tools",
+        "algorithm",
+        schedule=read_schedule,
+        topology=read_algorithms_topology,
+        writer=("msccl-json", write),
+    ),
+    Format("a topology of msccl-tools", "topology", topology=read_topology),
+    Format("a collective of msccl-tools", "collective", collective=read_collective),
+)

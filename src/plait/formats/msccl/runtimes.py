@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from plait.errors import ScheduleError, UsageError
+from plait.formats.format import Format
 from plait.formats.msccl import exporter, importer, markup
 from plait.formats.msccl.threadblocks import (
+    MSCCL,
+    RCCL,
     Document,
     Runtime,
     check_limits,
@@ -72,3 +75,8 @@ def write(schedule: Schedule, runtime: Runtime, instances: int, in_place: bool |
         return markup.render(verified(staged=False), runtime)
     except ScheduleError:  # in place, waiting for the input's readers can close a cycle
         return markup.render(verified(staged=True), runtime)
+
+
+RUNTIMES = {"msccl-xml": MSCCL, "rccl-xml": RCCL}
+XML = Format("MSCCL's XML", matches=lambda text: text.lstrip()[:1] == "<", schedule=read_schedule)
+FORMATS = (XML,)

@@ -12,7 +12,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from plait.algorithms.algorithm import Algorithm
+from plait.algorithms import chain, ring, tree
+from plait.algorithms.algorithm import Algorithm, Traits
 from plait.algorithms.placement import is_even, members_of
 from plait.algorithms.samples import Sample
 from plait.errors import UsageError
@@ -34,8 +35,11 @@ def fits(hosts: tuple[int, ...]) -> bool:
 
 
 class TwoLevel(Algorithm):
-    def __init__(self, name: str, flat: Algorithm, *, on_rails: bool = False) -> None:
-        super().__init__(flat.collective, name, self._write_rails, by_host=True)
+    def __init__(self, flat: Algorithm, *, on_rails: bool = False) -> None:
+        name, traits = "two_level", Traits(streams="from a host")
+        if not flat.traits.follows_a_ring:
+            name, traits = f"two_level_{flat.name}", Traits()
+        super().__init__(flat.collective, name, self._write_rails, by_host=True, traits=traits)
         self.flat = flat
         self._on_rails = on_rails
 
@@ -142,3 +146,10 @@ class _Rail:
 
     def _peer(self, rank: int, channel: int) -> Peer:
         return Peer(rank, self._first_channel + channel)
+
+
+ALGORITHMS = (
+    *(TwoLevel(flat, on_rails=True) for flat in ring.ALGORITHMS),
+    *(TwoLevel(flat) for flat in chain.ALGORITHMS if flat.traits.follows_a_ring),
+    *(TwoLevel(flat) for flat in tree.ALGORITHMS if flat.collective not in ("gather", "scatter")),
+)

@@ -1,0 +1,56 @@
+// Long copies, through the cache or past it. Compiled as elements.hpp is.
+#pragma once
+
+#include "kernels/elements.hpp"
+#include "kernels/kernels.hpp"
+
+namespace plait {
+namespace {  // NOLINT(cert-dcl59-cpp,misc-anonymous-namespace-in-header)
+
+constexpr size_t line = 64;
+using Part = Vector<long long, vector_bytes / sizeof(long long)>;
+
+// Copies two lines from each of `Streams` stretches by turns, and returns where it stopped.
+template <size_t Streams, bool PastCache>
+size_t sweep(std::byte* into, std::byte* also, const std::byte* from, size_t at, size_t bytes) {
+  constexpr size_t turn = 2 * line;
+  const size_t stretch = (bytes - at) / Streams / turn * turn;
+  for (size_t start = at; start < at + stretch; start += turn) {
+    for (size_t ahead = 24 * line; PastCache && ahead < 24 * line + turn; ahead += line) {
+      __builtin_prefetch(from + start + ahead);
+    }
+    for (size_t stream = 0; stream < Streams; ++stream) {
+#pragma GCC unroll 8
+      for (size_t part = 0; part < turn; part += sizeof(Part)) {
+        const size_t i = start + stream * stretch + part;
+        const auto value = read<Part>(from + i);
+        PastCache ? write_past_cache<vector_bytes>(into + i, value) : write(into + i, value);
+        if (also != nullptr) write(also + i, value);
+      }
+    }
+  }
+  if (PastCache) fence();
+  return at + Streams * stretch;
+}
+
+inline void copy_bytes(std::byte* into, std::byte* also, const std::byte* from, size_t begin,
+                       size_t end) {
+  if (also != nullptr) std::memcpy(also + begin, from + begin, end - begin);
+  std::memcpy(into + begin, from + begin, end - begin);
+}
+
+inline void copy(std::byte* into, std::byte* also, const std::byte* from, size_t bytes,
+                 Copying how) {
+  size_t at = 0;
+  if (how != Copying::plain && bytes >= 32 * line) {
+    at = -reinterpret_cast<uintptr_t>(into) % line;
+    copy_bytes(into, also, from, 0, at);
+    at = how == Copying::past_cache ? sweep<1, true>(into, also, from, at, bytes)
+         : how == Copying::looped   ? sweep<1, false>(into, also, from, at, bytes)
+                                    : sweep<4, false>(into, also, from, at, bytes);
+  }
+  copy_bytes(into, also, from, at, bytes);
+}
+
+}  // namespace
+}  // namespace plait
