@@ -1,7 +1,5 @@
 """The optional dependencies."""
 
-import importlib.util
-
 from plait.errors import UsageError
 
 
@@ -10,5 +8,7 @@ def how_to_install(module: str, extra: str) -> str:
 
 
 def require_extra(feature: str, module: str, extra: str) -> None:
+    import importlib.util  # `import plait` loads this module, and must be quick
+
     if importlib.util.find_spec(module) is None:
         raise UsageError(f"{feature} needs {module}: {how_to_install(module, extra)}")
