@@ -84,7 +84,9 @@ def tune(collective: str, traits: Traits, shape: Shape, width: int, *, bulk: boo
         message_bytes = max(min(MiB, _POOL_BYTES // shape.size), 4 * KiB)
         lend_from_bytes = 16 * KiB
     elif shape.shares_memory:
-        message_bytes = 128 * KiB if shape.intel and not bulk else message_bytes
+        # A broadcast's only reader is idle until the first slice is there.
+        if not bulk and (shape.intel or (collective == "broadcast" and shape.size == 2)):
+            message_bytes = 128 * KiB
         # A message to each rank must fit the staging pool at once.
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // shape.size), 4 * KiB)
     elif shape.size == 2:  # no pipeline has to fill, and each frame costs system calls
