@@ -56,6 +56,13 @@ void store_doubles(std::byte* into, Doubles<N> values) {
   }
 }
 
+// These loops have so many instructions that few of their reads would be under way at once.
+inline void read_ahead(const Pairing& pair, size_t at) {
+  constexpr size_t ahead = 768;
+  __builtin_prefetch(pair.first + at + ahead);
+  __builtin_prefetch(pair.second + at + ahead);
+}
+
 template <class Type, size_t N>
 size_t measure_from(const Pairing pair, size_t at, Products& products, const std::byte* kept,
                     std::byte* into) {
@@ -65,6 +72,7 @@ size_t measure_from(const Pairing pair, size_t at, Products& products, const std
   typename Values::Half aa{};
   typename Values::Half bb{};
   for (; at + stride <= pair.bytes; at += stride) {
+    read_ahead(pair, at);
     const Values a = load_doubles<Type, N>(pair.first + at);
     const Values b = load_doubles<Type, N>(pair.second + at);
     std::memcpy(into + at, kept + at, stride);
@@ -91,6 +99,7 @@ size_t blend_from(const Pairing pair, size_t at, const Weights weights, std::byt
   using Values = Doubles<N>;
   constexpr size_t stride = N * sizeof(typename Type::Stored);
   for (; at + stride <= pair.bytes; at += stride) {
+    read_ahead(pair, at);
     const Values a = load_doubles<Type, N>(pair.first + at);
     const Values b = load_doubles<Type, N>(pair.second + at);
     Values sum;

@@ -74,6 +74,8 @@ def tune(collective: str, traits: Traits, shape: Shape, width: int, *, bulk: boo
     elif collective == "allgather" and not traits.reads_in_place and not shape.intel:
         # Its input is short, and leaves the cache room for more output.
         cold_from_bytes = 16 * MiB
+    elif collective.endswith("adasum") and not shape.intel:  # in place, but in several passes
+        cold_from_bytes = 32 * MiB
     if traits.multicasts:
         return Tuning(tune_multicast(collective, shape)[0], ANY_SIZE, cold_from_bytes)
     lend_from_bytes = ANY_SIZE
