@@ -19,7 +19,8 @@ BACKENDS = ("gloo", "plait")
 
 
 def step_times(backend: str, ranks: int, options: list[str]) -> dict[str, float]:
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    # Gloo's destructor sometimes deadlocks on the GIL. SIGTERM lets torchrun end its workers.
+    torchrun = ["timeout", "180", sys.executable, "-m", "torch.distributed.run", "--standalone"]
     placement = ["--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
     finished = subprocess.run(
         [*torchrun, *placement, WORKLOADS, "--backend", backend, *options],
