@@ -80,7 +80,7 @@ def tune(collective: str, traits: Traits, shape: Shape, width: int, *, bulk: boo
         return Tuning(tune_multicast(collective, shape)[0], ANY_SIZE, cold_from_bytes)
     lend_from_bytes = ANY_SIZE
     message_bytes = 256 * KiB
-    reads_in_place = traits.reads_in_place or (collective == "alltoall" and bulk)
+    reads_in_place = traits.reads_in_place or (collective == "alltoall" and bulk and shape.intel)
     if shape.shares_memory and shape.peer_memory and reads_in_place:
         # Where lending turns out to be forbidden, the messages must still fit the pool.
         message_bytes = max(min(MiB, _POOL_BYTES // shape.size), 4 * KiB)
