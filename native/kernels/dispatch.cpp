@@ -1,5 +1,9 @@
 #include <vector>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "kernels/kernels.hpp"
 
 namespace plait {
@@ -35,10 +39,19 @@ Copying cold_copying() {
 #endif
 }
 
-// For long ranges memcpy uses `rep movsb`, which on Zen is five times slower at most alignments.
+// For long ranges memcpy uses `rep movsb`. Up to Zen 4 that is five times slower than a loop at
+// most alignments. From Zen 5 on it is the faster, above all on lines that another die holds.
 Copying warm_copying() {
 #ifdef __x86_64__
-  return __builtin_cpu_is("intel") ? Copying::plain : Copying::looped;
+  static const bool is_before_zen5 = [] {
+    constexpr unsigned zen5_family = 0x1a;
+    unsigned signature = 0;
+    unsigned unused = 0;
+    __get_cpuid(1, &signature, &unused, &unused, &unused);
+    const unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    return !__builtin_cpu_is("intel") && family < zen5_family;
+  }();
+  return is_before_zen5 ? Copying::looped : Copying::plain;
 #else
   return Copying::plain;
 #endif

@@ -71,9 +71,6 @@ def tune(collective: str, traits: Traits, shape: Shape, width: int, *, bulk: boo
     cold_from_bytes = 4 * MiB if shape.intel else 8 * MiB
     if collective == "allreduce":  # it writes what it has just read, which is in the cache
         cold_from_bytes = ANY_SIZE
-    elif collective == "allgather" and not traits.reads_in_place and not shape.intel:
-        # Its input is short, and leaves the cache room for more output.
-        cold_from_bytes = 16 * MiB
     elif collective.endswith("adasum") and not shape.intel:  # in place, but in several passes
         cold_from_bytes = 32 * MiB
     if traits.multicasts:
