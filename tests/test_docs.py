@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -105,6 +106,19 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [
             re.sub("[`.,]", "", each.lower()).replace(" ", "-") for each in headings
         ]
+
+
+def test_the_manual_includes_every_example():
+    page = (ROOT / "docs" / "examples.md").read_text(encoding="utf-8")
+    included = re.findall(r'^--8<-- "(.*)"$', page, re.MULTILINE)
+    assert {ROOT / name for name in included} == set(ROOT.glob("examples/*.py"))
+
+
+def test_each_plot_shows_todays_table():
+    plots = list(runpy.run_path(ROOT / "benchmarks" / "plots.py")["plots"]())
+    assert {plot.path for plot in plots} == set(ROOT.glob("docs/plots/*")) != set()
+    stale = [plot.path.name for plot in plots if plot.digest not in plot.path.read_text("utf-8")]
+    assert stale == [], "run benchmarks/plots.py"
 
 
 def test_the_engines_stub_has_the_engines_names():
