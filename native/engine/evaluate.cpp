@@ -43,7 +43,7 @@ void Executor::evaluate_into_recycled(const Task& task, const Step& step, bool l
   const bool past_cache = hub_.staging.bypasses_cache(began);
   evaluate(task, step, landed, {message.data(), past_cache});
   // Packing is slow for reasons of its own.
-  if (past_cache || cold_copying() != Copying::past_cache || has_gaps(task)) return;
+  if (past_cache || !bypasses_cache(cold_copying()) || has_gaps(task)) return;
   const size_t other_streams = step.sources.size() + (step.into.empty() ? 0 : 1);
   hub_.staging.record(began, Clock::now(), message.size(), other_streams);
 }
@@ -72,7 +72,6 @@ size_t Executor::next_stretch(const Task& task, const Step& step, size_t index, 
 // `part` lies within the slice of the step's chunk `index`.
 void Executor::evaluate_part(const Task& task, const Step& step, bool landed, size_t index,
                              Piece part, size_t in_message, Outbox outbox, Desk& desk) const {
-  const Cursor& cursor = task.context->cursor;
   const size_t operands = landed ? 1 : step.sources.size();
   const size_t bytes = part.bytes;
   const auto offset_of = [&](const Chunk& chunk) {
@@ -109,16 +108,14 @@ void Executor::evaluate_part(const Task& task, const Step& step, bool landed, si
     }
   }
 
-  // Several stretches at once gain only if each is in a page of its own.
-  const bool is_row = cursor.copying == Copying::interleaved && bytes < 32768;
-  const Copying copying = is_row ? Copying::looped : cursor.copying;
-  const Copying for_reuse = copying == Copying::past_cache ? warm_copying() : copying;
+  const Copying copying = task.context->cursor.copying;
+  const Copying for_reuse = bypasses_cache(copying) ? warm_copying() : copying;
   const auto sources = std::span(desk.operands).first(operands);
 
   // The way of storing applies to the first destination.
   Destinations to{place != sources[0] || operands > 1 ? place : nullptr, sent, for_reuse};
   if (sent != nullptr && (outbox.past_cache || to.first == nullptr)) {
-    to = {sent, to.first, outbox.past_cache ? Copying::past_cache : for_reuse};
+    to = {sent, to.first, outbox.past_cache ? cold_copying() : for_reuse};
   } else if (place != nullptr && into->buffer == Buffer::output &&
              std::ranges::count(sources, place) == 0) {
     to.copying = copying;
@@ -145,7 +142,7 @@ void Executor::reduce(const Task& task, const Step& step, std::span<const std::b
       to.second != nullptr && bytes >= 4096 && cold_copying() == Copying::interleaved;
   task.context->cursor.reducer(
       {sources.data(), sources.size(), to.first, copies_after ? nullptr : to.second, bytes,
-       averages ? static_cast<uint32_t>(sources.size()) : 1, to.copying == Copying::past_cache});
+       averages ? static_cast<uint32_t>(sources.size()) : 1, bypasses_cache(to.copying)});
   if (copies_after) hub_.kernels->copy(to.second, nullptr, to.first, bytes, Copying::plain);
 }
 

@@ -14,12 +14,13 @@ using Part = Vector<long long, vector_bytes / sizeof(long long)>;
 template <size_t Streams, bool PastCache>
 size_t sweep(std::byte* into, std::byte* also, const std::byte* from, size_t at, size_t bytes) {
   constexpr size_t turn = 2 * line;
+  constexpr size_t lead = (Streams == 1 ? 24 : 4) * line;
   const size_t stretch = (bytes - at) / Streams / turn * turn;
   for (size_t start = at; start < at + stretch; start += turn) {
-    for (size_t ahead = 24 * line; PastCache && ahead < 24 * line + turn; ahead += line) {
-      __builtin_prefetch(from + start + ahead);
-    }
     for (size_t stream = 0; stream < Streams; ++stream) {
+      for (size_t ahead = lead; PastCache && ahead < lead + turn; ahead += line) {
+        __builtin_prefetch(from + start + stream * stretch + ahead);
+      }
 #pragma GCC unroll 8
       for (size_t part = 0; part < turn; part += sizeof(Part)) {
         const size_t i = start + stream * stretch + part;
@@ -45,9 +46,14 @@ inline void copy(std::byte* into, std::byte* also, const std::byte* from, size_t
   if (how != Copying::plain && bytes >= 32 * line) {
     at = -reinterpret_cast<uintptr_t>(into) % line;
     copy_bytes(into, also, from, 0, at);
-    at = how == Copying::past_cache ? sweep<1, true>(into, also, from, at, bytes)
-         : how == Copying::looped   ? sweep<1, false>(into, also, from, at, bytes)
-                                    : sweep<4, false>(into, also, from, at, bytes);
+    // Several stretches at once gain only if each is in a page of its own.
+    if (bytes >= 32768 && (how == Copying::interleaved || how == Copying::interleaved_past_cache)) {
+      at = bypasses_cache(how) ? sweep<4, true>(into, also, from, at, bytes)
+                               : sweep<4, false>(into, also, from, at, bytes);
+    } else {
+      at = bypasses_cache(how) ? sweep<1, true>(into, also, from, at, bytes)
+                               : sweep<1, false>(into, also, from, at, bytes);
+    }
   }
   copy_bytes(into, also, from, at, bytes);
 }

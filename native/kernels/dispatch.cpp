@@ -30,10 +30,31 @@ std::span<const Kernels* const> supported_kernels() {
   return *supported;
 }
 
-// One core of a Xeon is bound by the latency of memory, and its streaming stores are slow.
+#ifdef __x86_64__
+namespace {
+
+constexpr unsigned zen3_family = 0x19;
+constexpr unsigned zen5_family = 0x1a;
+
+bool is_amd_before(unsigned family) {
+  static const unsigned own_family = [] {
+    unsigned signature = 0;
+    unsigned unused = 0;
+    __get_cpuid(1, &signature, &unused, &unused, &unused);
+    return (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+  }();
+  return !__builtin_cpu_is("intel") && own_family < family;
+}
+
+}  // namespace
+#endif
+
+// One core of a Xeon is bound by the latency of memory, and its streaming stores are slow. A Zen 2
+// streams well, but copies one stretch a quarter slower than four.
 Copying cold_copying() {
 #ifdef __x86_64__
-  return __builtin_cpu_is("intel") ? Copying::interleaved : Copying::past_cache;
+  if (__builtin_cpu_is("intel")) return Copying::interleaved;
+  return is_amd_before(zen3_family) ? Copying::interleaved_past_cache : Copying::past_cache;
 #else
   return Copying::plain;
 #endif
@@ -43,15 +64,7 @@ Copying cold_copying() {
 // most alignments. From Zen 5 on it is the faster, above all on lines that another die holds.
 Copying warm_copying() {
 #ifdef __x86_64__
-  static const bool is_before_zen5 = [] {
-    constexpr unsigned zen5_family = 0x1a;
-    unsigned signature = 0;
-    unsigned unused = 0;
-    __get_cpuid(1, &signature, &unused, &unused, &unused);
-    const unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-    return !__builtin_cpu_is("intel") && family < zen5_family;
-  }();
-  return is_before_zen5 ? Copying::looped : Copying::plain;
+  return is_amd_before(zen5_family) ? Copying::looped : Copying::plain;
 #else
   return Copying::plain;
 #endif

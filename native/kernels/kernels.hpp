@@ -93,7 +93,12 @@ enum class Copying : uint8_t {
   looped,       // a loop of vectors
   interleaved,  // several stretches at once, which keeps more reads from memory under way
   past_cache,   // the first destination bypasses the cache
+  interleaved_past_cache,
 };
+
+constexpr bool bypasses_cache(Copying how) {
+  return how == Copying::past_cache || how == Copying::interleaved_past_cache;
+}
 
 struct Kernels {
   const char* name;

@@ -32,11 +32,12 @@ void check_copy(const Kernels& kernels, Copying how, std::span<const std::byte> 
 
 TEST(kernels_copy_in_every_mode_and_alignment) {
   std::mt19937 random(1);
-  for (const size_t bytes : {0, 1, 63, 2047, 2048, 2049, 2111, 2560, 3071, 20'011}) {
+  for (const size_t bytes :
+       {0, 1, 63, 2047, 2048, 2049, 2111, 2560, 3071, 20'011, 32'768, 33'333}) {
     const Bytes source = random_bytes(bytes + 3, random);
     for (const Kernels* kernels : supported_kernels()) {
-      for (const Copying how :
-           {Copying::plain, Copying::looped, Copying::interleaved, Copying::past_cache}) {
+      for (const Copying how : {Copying::plain, Copying::looped, Copying::interleaved,
+                                Copying::past_cache, Copying::interleaved_past_cache}) {
         for (size_t offset = 0; offset < 64; ++offset) {
           check_copy(*kernels, how, std::span(source).last(bytes), offset);
         }
