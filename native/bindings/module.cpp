@@ -36,6 +36,7 @@ NB_MODULE(_engine, module) {
   module.attr("OPERATORS") = tuple_of(plait::operator_names);
   module.attr("MAX_FRAME_BYTES") = plait::max_frame_bytes;
   module.attr("IS_INTEL") = plait::cold_copying() == plait::Copying::interleaved;
+  module.attr("IS_EARLY_ZEN") = plait::cold_copying() == plait::Copying::interleaved_past_cache;
   plait::bind_arrays(module);
   plait::bind_plain(module);
   plait::bind_exchange(module);

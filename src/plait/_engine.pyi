@@ -15,6 +15,7 @@ TRANSPORTS: tuple[str, ...]
 MAX_FRAME_BYTES: int
 DATAGRAM_HEADER_BYTES: int
 IS_INTEL: bool
+IS_EARLY_ZEN: bool
 
 class DType:
     @property

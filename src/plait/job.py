@@ -30,6 +30,7 @@ def shape_of(cards: Sequence[hosts.Card], settings: Settings, topology: Topology
         one_machine=one_host,
         peer_memory=settings.peer_memory == "auto",
         intel=_engine.IS_INTEL and one_host,
+        early_zen=_engine.IS_EARLY_ZEN and one_host,
         per_host=most_per_host(topology),
     )
 

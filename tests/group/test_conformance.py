@@ -52,6 +52,20 @@ def test_blocks_that_are_bound_by_memory(job):
     job.run(check, [Case(name, (7 << 20 | 5,), "uint8", root=1) for name in names])
 
 
+@pytest.mark.parametrize("processor", ["IS_INTEL", "IS_EARLY_ZEN", "other"])
+def test_long_alltoall_as_each_processor_tunes_it(launch, processor):
+    def pretend(_):
+        for flag in ("IS_INTEL", "IS_EARLY_ZEN"):
+            setattr(plait._engine, flag, flag == processor)
+
+    job = launch(2, join=False)
+    job.run(pretend)
+    job.start_joining()
+    job.results()
+    layouts = [("contiguous",), EVERY_LAYOUT[1]]
+    job.run(check, [Case("alltoall", (4 << 20 | 5,), "uint8", layouts=each) for each in layouts])
+
+
 def test_every_algorithm_with_shrunken_slices(sliced_job):
     sliced_job.run(check, every_form(lambda _: [(1,), (4,), (16,), (17,), (37, 3)], dtype="int32"))
 

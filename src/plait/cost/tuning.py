@@ -43,6 +43,8 @@ class Shape(NamedTuple):
     per_host: int = 1
     """The most ranks that share memory."""
     multicast: Multicast | None = None
+    early_zen: bool = False
+    """As `intel`, for AMD's processors before Zen 3."""
 
     @classmethod
     def of(cls, topology: Topology, *, multicast: bool = False) -> "Shape":
@@ -77,7 +79,8 @@ def tune(collective: str, traits: Traits, shape: Shape, width: int, *, bulk: boo
         return Tuning(tune_multicast(collective, shape)[0], ANY_SIZE, cold_from_bytes)
     lend_from_bytes = ANY_SIZE
     message_bytes = 256 * KiB
-    reads_in_place = traits.reads_in_place or (collective == "alltoall" and bulk and shape.intel)
+    stages_slowly = shape.intel or shape.early_zen
+    reads_in_place = traits.reads_in_place or (collective == "alltoall" and bulk and stages_slowly)
     if shape.shares_memory and shape.peer_memory and reads_in_place:
         # Where lending turns out to be forbidden, the messages must still fit the pool.
         message_bytes = max(min(MiB, _POOL_BYTES // shape.size), 4 * KiB)
