@@ -62,8 +62,10 @@ Copying cold_copying() {
 
 // For long ranges memcpy uses `rep movsb`. Up to Zen 4 that is five times slower than a loop at
 // most alignments. From Zen 5 on it is the faster, above all on lines that another die holds.
+// A Zen 2 fetches such lines a third faster from four stretches than from one.
 Copying warm_copying() {
 #ifdef __x86_64__
+  if (is_amd_before(zen3_family)) return Copying::interleaved;
   return is_amd_before(zen5_family) ? Copying::looped : Copying::plain;
 #else
   return Copying::plain;
