@@ -15,7 +15,9 @@ template <size_t Streams, bool PastCache>
 size_t sweep(std::byte* into, std::byte* also, const std::byte* from, size_t at, size_t bytes) {
   constexpr size_t turn = 2 * line;
   constexpr size_t lead = (Streams == 1 ? 24 : 4) * line;
-  const size_t stretch = (bytes - at) / Streams / turn * turn;
+  const size_t share = (bytes - at) / Streams;
+  // Stretches lie an odd number of KiB apart, or they would crowd into the same sets of the cache.
+  const size_t stretch = Streams == 1 ? share / turn * turn : (share - 1024) / 2048 * 2048 + 1024;
   for (size_t start = at; start < at + stretch; start += turn) {
     for (size_t stream = 0; stream < Streams; ++stream) {
       for (size_t ahead = lead; PastCache && ahead < lead + turn; ahead += line) {
@@ -50,10 +52,9 @@ inline void copy(std::byte* into, std::byte* also, const std::byte* from, size_t
     if (bytes >= 32768 && (how == Copying::interleaved || how == Copying::interleaved_past_cache)) {
       at = bypasses_cache(how) ? sweep<4, true>(into, also, from, at, bytes)
                                : sweep<4, false>(into, also, from, at, bytes);
-    } else {
-      at = bypasses_cache(how) ? sweep<1, true>(into, also, from, at, bytes)
-                               : sweep<1, false>(into, also, from, at, bytes);
     }
+    at = bypasses_cache(how) ? sweep<1, true>(into, also, from, at, bytes)
+                             : sweep<1, false>(into, also, from, at, bytes);
   }
   copy_bytes(into, also, from, at, bytes);
 }
