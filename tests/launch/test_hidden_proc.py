@@ -1,0 +1,51 @@
+"""Jobs whose /proc is mounted `subset=pid`, as systemd's `ProcSubset=pid` does."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from plait import hosts
+
+pytestmark = pytest.mark.processes
+HIDE = "mount -t proc -o subset=pid proc /proc"
+CARD = "from plait.hosts import Card; print(Card.of_this_process('', '::1', 0).encode().hex())"
+
+
+def python(*arguments, after=HIDE, namespaces=()):
+    unshare = ["unshare", "--map-root-user", "--mount", "--pid", "--fork", *namespaces]
+    script = f"{after} && {shlex.join([sys.executable, *map(str, arguments)])}"
+    done = subprocess.run([*unshare, "sh", "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def card(**options):
+    return bytes.fromhex(python("-c", CARD, **options))
+
+
+@pytest.mark.parametrize("hide", [HIDE, "mount -t tmpfs none /proc"])
+def test_a_job_shares_memory(tmp_path, hide):
+    (script := tmp_path / "job.py").write_text(
+        "import numpy, plait\n"
+        "g = plait.init()\n"
+        "total = g.allreduce(numpy.ones(1 << 20)).sum()\n"
+        "print(total == 2 << 20, g.topology.host_count, g.stats()['bytes_sent']['shm'] > 0)\n"
+    )
+    lines = python("-m", "plait", "run", script, after=hide).splitlines()
+    assert sorted(lines) == ["[0] True 1 True", "[1] True 1 True"]
+
+
+def test_hosts_are_told_apart():
+    plain = hosts.Card.of_this_process("", "::1", 0).encode()
+    renamed = card(namespaces=["--uts", "--time", "--monotonic=77"], after=f"hostname b && {HIDE}")
+    same = [card(), renamed]
+    assert hosts.on_one_host(hosts.decode_cards(same))
+    assert hosts.on_one_host(hosts.decode_cards([*same, plain]))
+    first, other_network = hosts.decode_cards([same[0], card(namespaces=["--net"])])
+    assert first.machine == other_network.machine
+    assert first.host != other_network.host
+    later = str(int(first.boot_time) + 1)
+    other_machine = first._replace(machine=later, boot_time=later).encode()
+    assert not hosts.on_one_host(hosts.decode_cards([plain, other_machine]))
