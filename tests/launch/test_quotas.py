@@ -1,12 +1,14 @@
 """CPU quotas: finding them in a made-up cgroup tree, and what follows from them."""
 
 import os
+import sys
 
 import pytest
 
 from plait import cgroups, hosts
 from plait.cgroups import Quota
 from plait.errors import Error
+from plait.launch import processes
 from plait.settings import Settings
 
 
@@ -108,3 +110,12 @@ def test_ranks_with_too_few_cores_to_use_up_their_quota_are_only_crowded():
 def test_a_senseless_quota_is_refused(cores):
     with pytest.raises(Error, match="cannot be read"):
         hosts.Card.decode(card((1, cores)).encode())
+
+
+@pytest.mark.processes
+def test_bound_ranks_get_no_more_cores_than_their_share_of_a_quota(monkeypatch):
+    monkeypatch.setenv("PLAIT_THREADS", "2")
+    monkeypatch.setattr(processes, "cpu_limit", lambda: 1.5)
+    with processes.Processes(1, bind=True) as job:
+        code = "import os, sys; sys.exit(len(os.sched_getaffinity(0)))"
+        assert job.start([sys.executable, "-c", code], {}).wait() == 1

@@ -1,9 +1,10 @@
 """`plait run`"""
 
+import os
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -34,19 +35,23 @@ def run(
     width = len(str(ranks - 1))
 
     def output(rank: int, is_error: bool, line: bytes) -> None:
-        stream = (sys.stderr if is_error else sys.stdout).buffer
-        stream.write(b"[%*d] %s" % (width, rank, line))
-        stream.flush()
+        _write(sys.stderr if is_error else sys.stdout, b"[%*d] %s" % (width, rank, line))
 
     status = run_ranks(
         [*command, *(args or [])],
         ranks,
         output=output,
-        notice=lambda text: print(f"plait run: {text}", file=sys.stderr, flush=True),
+        notice=lambda text: _write(sys.stderr, f"plait run: {text}\n".encode()),
         bind=bind,
         keep_going=keep_going,
     )
     raise typer.Exit(status)
+
+
+def _write(stream: TextIO, data: bytes) -> None:
+    """Unbuffered: what a closed terminal refuses must not fail again at exit."""
+    while data:
+        data = data[os.write(stream.fileno(), data) :]
 
 
 def _command(program: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import secrets
 import signal
@@ -14,11 +13,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from plait.cgroups import cpu_limit
 from plait.launch.addresses import LOOPBACK
 from plait.settings import resolve
 
 POLL_SECONDS = 0.02
-STOP_SECONDS = 3.0  # between asking a rank to stop and killing it
+STOP_SECONDS = 3.0  # after a failure, between asking the other ranks to stop and killing them
 _TETHER = str(Path(__file__).with_name("tether.py"))
 
 
@@ -29,13 +29,22 @@ def describe_exit(returncode: int) -> str:
     return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
 
 
+def _signal_group(leader: subprocess.Popen[bytes], number: int) -> bool:
+    try:
+        os.killpg(leader.pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
 class Processes:
     """A context that no rank outlives. Ranks also die with the thread that started them."""
 
     def __init__(self, size: int, *, bind: bool = False) -> None:
         self.started: list[subprocess.Popen[bytes]] = []
         self._cores = sorted(os.sched_getaffinity(0)) if bind else []
-        self._cores_each = resolve({}).threads if bind else 0
+        self._cores_each = max(1, int(min(resolve({}).threads, cpu_limit() / size))) if bind else 0
+        self._followed: set[subprocess.Popen[bytes]] = set()
         # Bound but not listening: the kernel gives the port to no other job, yet rank 0 can listen
         # on it, with plait's rendezvous or with torch's store.
         self._reservation = socket.socket()
@@ -69,11 +78,20 @@ class Processes:
     def running(self) -> bool:
         return None in [process.poll() for process in self.started]
 
+    def follow_children(self) -> None:
+        """Go on signalling the children of the running ranks after these ranks have exited."""
+        self._followed |= {process for process in self.started if process.returncode is None}
+
+    def children_running(self) -> bool:
+        """Whether a followed rank's process group has members. If not, its id is free for reuse."""
+        self._followed = {process for process in self._followed if _signal_group(process, 0)}
+        return bool(self._followed)
+
     def signal(self, number: int) -> None:
         for process in self.started:
-            if process.returncode is None:  # not yet reaped, so the id is still its own
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, number)
+            # Until a rank is reaped, its id is still its own.
+            if process.returncode is None or process in self._followed:
+                _signal_group(process, number)
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

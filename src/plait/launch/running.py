@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import selectors
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from plait.launch.processes import POLL_SECONDS, STOP_SECONDS, Processes, describe_exit
+from plait.launch.signals import PASSED_ON, SAVE_SECONDS, Signals
 
 Output = Callable[[int, bool, bytes], None]  # a rank, whether on standard error, and one line
 
@@ -24,8 +26,11 @@ _DRAIN_SECONDS = 1.0  # a rank's child may keep its pipes open for ever
 class _Relay:
     """Reads the ranks' pipes and hands on whole lines, so that ranks never share one."""
 
-    def __init__(self, processes: Processes, output: Output) -> None:
-        self._output = output
+    def __init__(self, processes: Processes, output: Output, notice: Callable[[str], None]) -> None:
+        self.error: OSError | None = None
+        """The first failure to write. The pipes are read all the same, so that ranks can save."""
+        self._output = self._guarded(output)
+        self.notice = self._guarded(notice)
         self._selector = selectors.DefaultSelector()
         self._unfinished: dict[tuple[int, bool], bytes] = {}
         self._pipes = contextlib.ExitStack()
@@ -34,6 +39,19 @@ class _Relay:
                 if pipe is not None:
                     self._pipes.enter_context(pipe)
                     self._selector.register(pipe, selectors.EVENT_READ, (rank, is_error))
+
+    def _guarded(self, write: Callable[..., None]) -> Callable[..., None]:
+        def guarded(*what: object) -> None:
+            try:
+                write(*what)
+            except OSError as error:
+                self.error = self.error or error
+
+        return guarded
+
+    @property
+    def has_writers(self) -> bool:
+        return bool(self._selector.get_map())
 
     def pump(self, seconds: float) -> bool:
         """Relay what comes within `seconds`, and return whether anything did."""
@@ -61,20 +79,6 @@ class _Relay:
                 self._output(rank, is_error, rest + b"\n")
 
 
-@contextlib.contextmanager
-def _catching_signals() -> Iterator[list[int]]:
-    caught: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        numbers.append(signal.SIGHUP)
-    previous = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
-    try:
-        yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
 def run_ranks(
     command: Sequence[str],
     size: int,
@@ -85,48 +89,88 @@ def run_ranks(
     keep_going: bool = False,
     variables: Mapping[str, str] | None = None,
 ) -> int:
-    """Return the first failing rank's status as a shell would, or 0. Call from the main thread."""
+    """Return the job's status as a shell would give it. Call from the main thread."""
     variables = {"PYTHONUNBUFFERED": "1", **(variables or {})}
-    with _catching_signals() as caught, Processes(size, bind=bind) as processes:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in PASSED_ON if not (number == signal.SIGHUP and under_nohup)]
+    with Signals(numbers) as signals, Processes(size, bind=bind) as processes:
         for rank in range(size):
             stdin = subprocess.DEVNULL if rank else None
             processes.start(
                 command, variables, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE
             )
-        with contextlib.closing(_Relay(processes, output)) as relay:
-            status = _watch(processes, relay, caught, keep_going, notice)
-            # Keep reading while they stop: a rank's last words may fill its pipe.
-            signals_seen, deadline = len(caught), time.monotonic() + STOP_SECONDS
-            processes.signal(caught[0] if caught else signal.SIGTERM)
-            while (
-                processes.running() and len(caught) == signals_seen and time.monotonic() < deadline
-            ):
-                relay.pump(POLL_SECONDS)
-            processes.signal(signal.SIGKILL)
-    return 128 + caught[0] if caught else status
+        relay = _Relay(processes, output, notice)
+        with contextlib.closing(relay), signals.witness(command):
+            status = _Job(processes, relay, signals).run(keep_going)
+    if relay.error is not None and not signals.ending:
+        raise relay.error
+    return status
 
 
-def _watch(
-    processes: Processes,
-    relay: _Relay,
-    caught: list[int],
-    keep_going: bool,
-    notice: Callable[[str], None],
-) -> int:
-    running, settled = dict(enumerate(processes.started)), float("inf")
-    first_failures: list[int] = []
-    while running and not caught and (keep_going or time.monotonic() < settled):
-        relay.pump(POLL_SECONDS)
-        for rank, process in list(running.items()):
+class _Job:
+    def __init__(self, processes: Processes, relay: _Relay, signals: Signals) -> None:
+        self._processes, self._relay, self._signals = processes, relay, signals
+        self._running = dict(enumerate(processes.started))
+        self._first_failures: list[int] = []
+        self._settled = math.inf
+
+    def run(self, keep_going: bool) -> int:
+        signals = self._signals
+        while self._running and not signals.ending and not self._has_failed(keep_going):
+            self._step()
+        if self._running and not signals.ending:
+            self._stop_the_rest()
+        if signals.ending:
+            self._let_ranks_save()
+        self._processes.signal(signal.SIGKILL)
+        # A rank's failure raises PeerError in its peers, who may then exit (with 1) before it does.
+        failure = min(self._first_failures, key=lambda status: status == 1, default=0)
+        if signals.ending and (signals.ending == signal.SIGINT or not 1 < failure < 128):
+            return 128 + signals.ending
+        return failure
+
+    def _has_failed(self, keep_going: bool) -> bool:
+        if keep_going and self._relay.error is None:
+            return False
+        return time.monotonic() >= self._settled and not self._signals.ranks_may_save
+
+    def _step(self) -> None:
+        self._relay.pump(POLL_SECONDS)
+        self._signals.pass_on(self._processes)
+        if self._signals.ending:
+            # A shell script dies at once, and leaves behind the program that has something to save.
+            self._processes.follow_children()
+        for rank, process in list(self._running.items()):
             if (code := process.poll()) is not None:
-                del running[rank]
-            if code:
-                relay.pump(0)
-                notice(f"rank {rank} (pid {process.pid}) {describe_exit(code)}")
-                settled = min(settled, time.monotonic() + _SETTLE_SECONDS)
-                if time.monotonic() < settled:
-                    first_failures.append(code if code > 0 else 128 - code)
-    if running:
-        notice(f"stopping the {len(running)} still running")
-    # A rank's failure raises PeerError in its peers, who may then exit (with 1) before it does.
-    return min(first_failures, key=lambda status: status == 1, default=0)
+                del self._running[rank]
+            if code and -code != self._signals.ending:
+                self._relay.pump(0)
+                self._relay.notice(f"rank {rank} (pid {process.pid}) {describe_exit(code)}")
+                if self._signals.ending or time.monotonic() < self._settled:
+                    self._first_failures.append(code if code > 0 else 128 - code)
+        if self._first_failures or self._relay.error is not None:
+            self._settled = min(self._settled, time.monotonic() + _SETTLE_SECONDS)
+
+    def _stop_the_rest(self) -> None:
+        self._relay.notice(f"stopping the {len(self._running)} still running")
+        self._running.clear()  # how they end says nothing more
+        self._processes.signal(signal.SIGTERM)
+        self._processes.signal(signal.SIGCONT)
+        deadline = time.monotonic() + STOP_SECONDS
+        # Keep reading while they stop: a rank's last words may fill its pipe.
+        while self._processes.running() and time.monotonic() < deadline:
+            if self._signals.ending:
+                return
+            self._step()
+
+    def _let_ranks_save(self) -> None:
+        processes, relay = self._processes, self._relay
+        name = signal.Signals(self._signals.ending).name
+        relay.notice(f"{name}: the ranks have {SAVE_SECONDS:g} s to exit; Ctrl-C kills them")
+        self._step()
+        while (processes.children_running() and relay.has_writers) or processes.running():
+            if self._signals.time_is_up:
+                relay.notice("killing the ranks that are left")
+                break
+            self._step()
+        self._step()  # for the status of the last to exit

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import math
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -18,6 +22,7 @@ from plait.launch import shipping
 from plait.launch.environment import MAX_SIZE, whole_number
 from plait.launch.joining import init
 from plait.launch.processes import POLL_SECONDS, Processes, describe_exit
+from plait.launch.signals import PASSED_ON, Signals
 from plait.settings import resolve
 
 _BOOTSTRAP = (
@@ -49,24 +54,50 @@ def run_workers(
         task = shipping.dumps((work, args, dict(settings), sys.argv))
     except Exception as error:
         raise UsageError(f"spawn: cannot pickle the function or its arguments: {error}") from error
-    with contextlib.ExitStack() as pipes, Processes(n) as processes:
-        connections = [pipes.enter_context(_start(processes)) for _ in range(n)]
-        for connection in connections:
-            with contextlib.suppress(OSError):  # its death is reported below
-                connection.send_bytes(task)
-        outcomes = _gather(processes, connections, keep_going)
-        failures = [outcome for outcome in outcomes.values() if outcome.error is not None]
-        failures.sort(key=lambda outcome: outcome.is_symptom)
-        if failures and failures[0].error is not None and not keep_going:
-            raise failures[0].error
-        processes.wait(_EXIT_SECONDS)
+    signals = Signals(_unhandled_signals())
+    with signals, contextlib.ExitStack() as pipes, Processes(n) as processes:
+        pending = {rank: pipes.enter_context(_start(processes)) for rank in range(n)}
+        with signals.witness(_command(0)):
+            for connection in pending.values():
+                with contextlib.suppress(OSError):  # its death is reported below
+                    connection.send_bytes(task)
+            try:
+                outcomes = _gather(processes, signals, pending, keep_going)
+            except (KeyboardInterrupt, SystemExit) as stop:  # from a handler of the caller's
+                signals.catch(signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT)
+                _gather(processes, signals, pending, keep_going)
+                raise
+    if signals.ending:
+        signal.raise_signal(signals.ending)  # for its usual effect, now that the ranks are gone
+        sys.exit(128 + signals.ending)  # a container's first process is immune to it
+    failures = [outcome for outcome in outcomes.values() if outcome.error is not None]
+    failures.sort(key=lambda outcome: outcome.is_symptom)
+    if failures and failures[0].error is not None and not keep_going:
+        raise failures[0].error
     return [o.value if o.error is None else o.error for _, o in sorted(outcomes.items())]
+
+
+def _unhandled_signals() -> list[int]:
+    """Those that would end the caller. The ones that it handles or ignores stay its own."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    # Unlike `signal.getsignal`, this sees handlers that C code has set, as faulthandler does.
+    handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return [
+        number
+        for number in PASSED_ON
+        if not handler_of(number) or signal.getsignal(number) is signal.default_int_handler
+    ]
+
+
+def _command(descriptor: int) -> list[str]:
+    return [sys.executable, "-c", _BOOTSTRAP, str(descriptor), *map(str, sys.path)]
 
 
 def _start(processes: Processes) -> Connection:
     ours, theirs = Pipe()
     with theirs:
-        command = [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)]
+        command = _command(theirs.fileno())
         # Unbuffered, so that what a rank printed is not lost when it is stopped.
         variables = {"PYTHONUNBUFFERED": "1"}
         processes.start(command, variables, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
@@ -74,13 +105,23 @@ def _start(processes: Processes) -> Connection:
 
 
 def _gather(
-    processes: Processes, connections: list[Connection], keep_going: bool
+    processes: Processes, signals: Signals, pending: dict[int, Connection], keep_going: bool
 ) -> dict[int, _Outcome]:
     """Return outcomes in their order of arrival: all, or enough to know why the job failed."""
     outcomes: dict[int, _Outcome] = {}
-    pending, deadline = dict(enumerate(connections)), float("inf")
-    while pending and time.monotonic() < deadline:
-        wait(list(pending.values()), POLL_SECONDS)
+    deadline = math.inf
+    while pending or processes.running():
+        if signals.time_is_up:
+            processes.signal(signal.SIGKILL)
+            break
+        if time.monotonic() >= deadline and not signals.ranks_may_save:
+            break
+        if pending:
+            wait(list(pending.values()), POLL_SECONDS)
+        else:
+            deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
+            processes.wait(POLL_SECONDS)
+        signals.pass_on(processes)
         for rank, connection in list(pending.items()):
             # Watch the process too: a child that it forked keeps the pipe open.
             if processes.started[rank].poll() is None and not connection.poll():
