@@ -13,33 +13,37 @@ from pathlib import Path
 
 import msgspec
 
-from plait.bench.libraries import Plait, supports
-from plait.bench.peers import Launch, launch_of
+from plait.bench.libraries import LIBRARIES, supports
+from plait.bench.peers import Launch
 from plait.bench.plan import PeerRow, Plan, Row
 from plait.bench.timing import measure
 from plait.errors import Error, UsageError
 from plait.launch.running import run_ranks
-from plait.settings import resolve
 
 _ROUNDS = 3  # a machine's speed drifts, so a comparison takes the median of several turns
 
 
 def join(plan: Plan) -> tuple[list[Row], bool]:
     """Be one rank of the launcher's job. Return the rows, and whether this rank reports them."""
-    with contextlib.closing(Plait(plan)) as library:
+    with contextlib.closing(LIBRARIES["plait"](plan)) as library:
         return measure(library, plan), library.rank == 0
 
 
-def compare(plan: Plan, ranks: int, peers: list[str], progress: Callable[[str], None]) -> list[Row]:
-    tcp = not resolve({}).shares_memory
-    launches = {"plait": Launch([], {})} | {p: launch_of(p, ranks, tcp=tcp) for p in peers}
-    rounds = _ROUNDS if peers else 1
+def compare(
+    plan: Plan,
+    ranks: int,
+    peers: dict[str, Launch],
+    rounds: int | None,
+    progress: Callable[[str], None],
+) -> list[Row]:
+    launches = {"plait": Launch("plait", [], {})} | peers
+    rounds = rounds or (_ROUNDS if peers else 1)
     turns: dict[tuple[str, int], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     try:
         for number in range(1, rounds + 1):
             for name, launch in launches.items():
                 progress(f"round {number} of {rounds}: {name}")
-                if ops := [op for op in plan.ops if name == "plait" or supports(name, plan, op)]:
+                if ops := [op for op in plan.ops if supports(launch.library, plan, op)]:
                     for row in _run(name, launch, msgspec.structs.replace(plan, ops=ops), ranks):
                         turns[row.op, row.bytes][name].append(row)
     finally:
@@ -75,7 +79,7 @@ def _run(name: str, launch: Launch, plan: Plan, ranks: int) -> list[Row]:
     with tempfile.TemporaryDirectory(prefix="plait-bench-") as folder:
         Path(folder, "plan.json").write_bytes(msgspec.json.encode(plan))
         status = run_ranks(
-            [*launch.prefix, sys.executable, "-m", "plait.bench.worker", name, folder],
+            [*launch.prefix, sys.executable, "-m", "plait.bench.worker", launch.library, folder],
             1 if launch.prefix else ranks,
             output=lambda rank, _, line: said.append(line.decode(errors="replace").rstrip()),
             notice=said.append,

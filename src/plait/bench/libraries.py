@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from plait.bench.plan import COLLECTIVES, INTEGERS, Plan, names_a_file
+from plait.bench.plan import COLLECTIVES, INTEGERS, TORCH_DTYPES, Plan, names_a_file
 from plait.bench.values import Array
 from plait.cost.bounds import lower_bound
 from plait.formats import load_schedule
@@ -40,14 +40,15 @@ class Library(Protocol):
     def close(self) -> None: ...
 
 
-def supports(peer: str, plan: Plan, op: str) -> bool:
+def supports(library: str, plan: Plan, op: str) -> bool:
+    if library == "plait":
+        return True
     operator = plan.operator if COLLECTIVES[op].reduces else "sum"
     if operator == "avg":
         return False
-    if peer == "mpi":
+    if library == "mpi":
         return plan.dtype in (*INTEGERS, "float32", "float64", "complex64", "complex128")
-    gloo_types = ("int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
-    return op != "scan" and plan.dtype in gloo_types
+    return op != "scan" and plan.dtype in TORCH_DTYPES
 
 
 class Plait(Library):
@@ -133,14 +134,13 @@ class Mpi(Library):
         self._mpi.Finalize()
 
 
-class Gloo(Library):
-    def __init__(self, plan: Plan) -> None:
-        # Under the batch policy, Gloo's threads do not preempt each other at every message.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+class Torch(Library):
+    def __init__(self, plan: Plan, backend: str) -> None:
+        self._backend = backend
         self._torch = importlib.import_module("torch")
         self._dist = importlib.import_module("torch.distributed")
         self._torch.set_num_threads(1)
-        self._dist.init_process_group("gloo")
+        self._dist.init_process_group(backend)
         self._type = getattr(self._torch, plan.dtype)
         name = {"prod": "product"}.get(plan.operator, plan.operator)
         self._operator = getattr(self._dist.ReduceOp, name.upper())
@@ -179,10 +179,21 @@ class Gloo(Library):
         return shared
 
     def describe(self) -> str:
-        return f"Gloo of torch {self._torch.__version__}"
+        version = self._torch.__version__
+        return f"Gloo of torch {version}" if self._backend == "gloo" else f"torch-{version}"
 
     def close(self) -> None:
         self._dist.destroy_process_group()
 
 
-LIBRARIES: dict[str, Callable[[Plan], Library]] = {"plait": Plait, "gloo": Gloo, "mpi": Mpi}
+def _plait(plan: Plan) -> Library:
+    return Torch(plan, "plait") if plan.through_torch else Plait(plan)
+
+
+def _gloo(plan: Plan) -> Library:
+    # Under the batch policy, Gloo's threads do not preempt each other at every message.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return Torch(plan, "gloo")
+
+
+LIBRARIES: dict[str, Callable[[Plan], Library]] = {"plait": _plait, "gloo": _gloo, "mpi": Mpi}

@@ -13,34 +13,60 @@ from typing import NamedTuple
 from plait.bench.plan import require
 from plait.errors import UsageError
 from plait.extras import require_extra
+from plait.hosts import usable_cores
+from plait.settings import resolve
 
 _NEEDS = {"gloo": ("torch", "torch"), "mpi": ("mpi4py", "mpi")}  # a module and its extra
 
 
 class Launch(NamedTuple):
+    library: str
     prefix: list[str]  # an outside launcher's command, if plait does not start the ranks itself
     variables: dict[str, str]
 
 
-def launch_of(peer: str, ranks: int, *, tcp: bool) -> Launch:
-    require("library", peer, tuple(_NEEDS))
-    require_extra(f"--against {peer}", *_NEEDS[peer])
-    if peer == "gloo":
-        return Launch([], {"GLOO_SOCKET_IFNAME": "lo"})
+def launches_of(peers: list[str], ranks: int) -> dict[str, Launch]:
+    """By the names of their columns. A peer is `gloo`, `mpi`, or the folder of an MPI."""
+    launches = {}
+    for peer in peers:
+        if "/" not in peer:
+            require("library", peer, tuple(_NEEDS))
+        folder = Path(peer).expanduser().absolute() if "/" in peer else None
+        name, library = (folder.name, "mpi") if folder else (peer, peer)
+        if name in launches or name == "plait":
+            raise UsageError(f"--against {peer}: another library is named {name} too")
+        require_extra(f"--against {peer}", *_NEEDS[library])
+        if library == "gloo":
+            launches[name] = Launch(library, [], {"GLOO_SOCKET_IFNAME": "lo"})
+        else:
+            launches[name] = _mpi_launch(folder, ranks)
+    return launches
+
+
+def _mpi_launch(folder: Path | None, ranks: int) -> Launch:
     # The mpiexec beside this Python comes first: mpi4py loads the library beside it too.
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    if (mpiexec := shutil.which("mpiexec", path=path)) is None:
-        raise UsageError("--against mpi needs an MPI with its mpiexec: pip install mpich")
-    variables = {"PATH": path}
+    programs = str(folder / "bin") if folder else sysconfig.get_path("scripts")
+    variables = {"PATH": os.pathsep.join([programs, os.environ.get("PATH", "")])}
+    if (mpiexec := shutil.which("mpiexec", path=programs if folder else variables["PATH"])) is None:
+        raise UsageError(
+            f"{folder} is not the folder of an MPI: it has no bin/mpiexec"
+            if folder
+            else "--against mpi needs an MPI with its mpiexec: pip install mpich"
+        )
+    if folder:
+        variables["MPI4PY_LIBMPI"] = str(folder / "lib")
     version = subprocess.run(
         [mpiexec, "--version"], capture_output=True, text=True, env=os.environ | variables
     ).stdout
-    flags, tuning = _mpi_options(version, tcp, crowded=ranks > len(os.sched_getaffinity(0)))
+    tcp, crowded = not resolve({}).shares_memory, ranks > usable_cores()
+    flags, tuning = _mpi_options(version, folder or Path(sys.prefix), tcp=tcp, crowded=crowded)
     variables |= {name: os.environ.get(name, value) for name, value in tuning.items()}
-    return Launch([mpiexec, *flags.split(), "-n", str(ranks)], variables)
+    return Launch("mpi", [mpiexec, *flags.split(), "-n", str(ranks)], variables)
 
 
-def _mpi_options(version: str, tcp: bool, *, crowded: bool) -> tuple[str, dict[str, str]]:
+def _mpi_options(
+    version: str, folder: Path, *, tcp: bool, crowded: bool
+) -> tuple[str, dict[str, str]]:
     """Bind ranks to cores, use plait's transport, and yield where ranks outnumber cores."""
     if "Open MPI" in version or "OpenRTE" in version:
         flags = "--allow-run-as-root --mca pml ob1 --mca btl_tcp_if_include lo"
@@ -50,8 +76,8 @@ def _mpi_options(version: str, tcp: bool, *, crowded: bool) -> tuple[str, dict[s
     variables = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"} if tcp else {}
     if "Intel" in version:
         variables["I_MPI_FABRICS"] = "ofi" if tcp else "shm"
-        if (fabric := Path(sys.prefix, "lib/libfabric")).is_dir():  # as installed from PyPI
-            variables["I_MPI_ROOT"], variables["FI_PROVIDER_PATH"] = sys.prefix, str(fabric)
+        if (fabric := folder / "lib/libfabric").is_dir():  # as installed from PyPI
+            variables["I_MPI_ROOT"], variables["FI_PROVIDER_PATH"] = str(folder), str(fabric)
             variables["LD_LIBRARY_PATH"] = f"{fabric.parent}:{fabric}"
         if tcp:
             variables["I_MPI_COLL_INTRANODE"] = "pt2pt"

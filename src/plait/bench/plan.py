@@ -37,6 +37,7 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 _REALS = ("float16", "bfloat16", "float32", "float64")
 _COMPLEX = ("complex64", "complex128")
 _DTYPES = (*_REALS, *INTEGERS, *_COMPLEX, "bool")
+TORCH_DTYPES = ("int8", "uint8", "int32", "int64", *_REALS)
 _NCCL_NAMES = {"half": "float16", "float": "float32", "double": "float64", "int": "int32"}
 _OPERATORS = {
     **dict.fromkeys(("sum", "prod"), _DTYPES),
@@ -57,6 +58,8 @@ class Plan(msgspec.Struct, frozen=True):
     """A built-in's name, or a schedule's file."""
     root: int | None = None
     """If all calls must have the same."""
+    through_torch: bool = False
+    """Whether plait is called as a backend of `torch.distributed`."""
 
     @property
     def element(self) -> np.dtype[Any]:
@@ -118,7 +121,13 @@ def parse_bytes(text: str) -> int:
     return int(float(match[1]) * (1 << 10 * " KMG".index(match[2] or " ")))
 
 
-def _sizes(smallest: str | None, largest: str | None, factor: int, step: str | None) -> list[int]:
+def parse_sizes(
+    listed: str | None, smallest: str | None, largest: str | None, factor: int, step: str | None
+) -> list[int]:
+    if listed is not None:
+        if smallest or largest or step:
+            raise UsageError("--sizes names every size, so it takes no -b, -e or -i")
+        return [parse_bytes(size) for size in listed.split(",")]
     last = parse_bytes(largest or "64M")
     sizes = [parse_bytes(smallest) if smallest else min(8, last)]
     if largest and sizes[0] > last:
@@ -143,25 +152,32 @@ def names_a_file(algorithm: str) -> bool:
 
 def make_plan(
     ops: list[str],
-    smallest: str | None,
-    largest: str | None,
-    factor: int,
-    step: str | None,
+    sizes: list[int],
     dtype: str,
     operator: str,
     iters: int | None,
     algorithm: str | None,
+    *,
+    through_torch: bool,
 ) -> Plan:
     for op in ops:
         require("collective", op, (*COLLECTIVES, "all"))
-    given = bool(ops)
+    named = ops
     ops = list(COLLECTIVES if "all" in ops else dict.fromkeys(ops or ["allreduce"]))
     require("type", dtype := _NCCL_NAMES.get(dtype, dtype), _DTYPES)
     require("operator", operator, tuple(_OPERATORS))
     if dtype not in _OPERATORS[operator]:
         raise UsageError(f"{operator} does not take {dtype}: {', '.join(_OPERATORS[operator])} do")
-    sizes, root = _sizes(smallest, largest, factor, step), None
+    if through_torch:
+        if algorithm is not None:
+            raise UsageError("torch.distributed cannot name an algorithm: drop --torch")
+        if dtype not in TORCH_DTYPES:
+            raise UsageError(f"--torch does not take {dtype}: {', '.join(TORCH_DTYPES)} do")
+        if "scan" in named:
+            raise UsageError("torch.distributed has no scan")
+        ops = [op for op in ops if op != "scan"]
+    root = None
     if algorithm is not None and names_a_file(algorithm):
         schedule = load_schedule(algorithm)
-        ops, root = ops if given else [schedule.collective], schedule.root
-    return Plan(ops, sizes, dtype, operator, iters, algorithm, root)
+        ops, root = ops if named else [schedule.collective], schedule.root
+    return Plan(ops, sizes, dtype, operator, iters, algorithm, root, through_torch)

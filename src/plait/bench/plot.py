@@ -10,8 +10,6 @@ from plait.bench.plan import PeerRow, Row, require
 from plait.errors import UsageError
 from plait.extras import require_extra
 
-_COLORS = {"plait": "tab:blue", "mpi": "tab:orange", "gloo": "tab:green"}
-
 
 def check_target(path: Path) -> None:
     """Refuse before the timing starts what would fail after it."""
@@ -25,6 +23,8 @@ def draw(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     ops = list(dict.fromkeys(row.op for row in rows))
+    names = dict.fromkeys(["plait", *(name for row in rows for name in row.against)])
+    colors = {name: f"C{number}" for number, name in enumerate(names)}
     figure = Figure(figsize=(11, 3.6 * len(ops)), layout="constrained")
     for op, (times, speeds) in zip(ops, figure.subplots(len(ops), 2, squeeze=False), strict=True):
         series: dict[str, dict[int, Row | PeerRow]] = {}
@@ -33,7 +33,7 @@ def draw(rows: list[Row], path: Path) -> None:
             for name, peer in row.against.items():
                 series.setdefault(name, {})[row.bytes] = peer
         for name, points in series.items():
-            style = {"label": name, "color": _COLORS[name], "marker": "o", "markersize": 3}
+            style = {"label": name, "color": colors[name], "marker": "o", "markersize": 3}
             # A wrong result leaves a gap.
             times.plot(list(points), [p.time_us or math.nan for p in points.values()], **style)
             speeds.plot(list(points), [p.busbw or math.nan for p in points.values()], **style)

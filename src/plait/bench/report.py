@@ -29,6 +29,8 @@ def as_json(rows: list[Row]) -> str:
 
 def as_table(rows: list[Row], peers: list[str]) -> str:
     headings = [*_HEADINGS, *(h for p in peers for h in ((p, "(us)"), (f"{p}/plait", "")))]
+    if len(peers) > 1:
+        headings.append(("fastest/plait", ""))
     head = [list(line) for line in zip(*headings, strict=True)]
     body = [_cells(row, peers) for row in rows]
     widths = [max(map(len, column)) for column in zip(*head, *body, strict=True)]
@@ -58,7 +60,13 @@ def _cells(row: Row, peers: list[str]) -> list[str]:
             cells += ["-", "-"]
         else:
             cells += ["WRONG" if peer.wrong else _number(peer.time_us), _number(peer.ratio)]
+    if len(peers) > 1:
+        cells.append(_number(_against_the_fastest(row)))
     return cells
+
+
+def _against_the_fastest(row: Row) -> float | None:
+    return min((peer.ratio for peer in row.against.values() if peer.ratio), default=None)
 
 
 def _summary(rows: list[Row], peers: list[str]) -> list[str]:
@@ -73,10 +81,16 @@ def _summary(rows: list[Row], peers: list[str]) -> list[str]:
         elif peer_wrong := sum(peer.wrong for _, peer in timed):
             lines.append(f"# {name} gave {peer_wrong} wrong values: FAILED")
         elif not wrong:
-            ratios = [(peer.ratio, row.op, row.bytes) for row, peer in timed if peer.ratio]
-            mean, (worst, op, size) = statistics.geometric_mean(r[0] for r in ratios), min(ratios)
-            lines.append(
-                f"# Speed against {timed[0][1].library}: {mean:.2f}x (geometric mean), "
-                f"{worst:.2f}x at worst ({op}, {size} B)"
-            )
+            lines.append(_speed(timed[0][1].library, [(row, peer.ratio) for row, peer in timed]))
+    if len(peers) > 1 and any(map(_against_the_fastest, rows)) and not wrong:
+        lines.append(_speed("the fastest", [(row, _against_the_fastest(row)) for row in rows]))
     return lines
+
+
+def _speed(rival: str, cells: list[tuple[Row, float | None]]) -> str:
+    ratios = [(ratio, row.op, row.bytes) for row, ratio in cells if ratio]
+    mean, (worst, op, size) = statistics.geometric_mean(r[0] for r in ratios), min(ratios)
+    return (
+        f"# Speed against {rival}: {mean:.2f}x (geometric mean), "
+        f"{worst:.2f}x at worst ({op}, {size} B)"
+    )

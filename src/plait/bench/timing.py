@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 
-from plait.bench.libraries import Call, Library
+from plait.bench.libraries import Library
 from plait.bench.plan import COLLECTIVES, Plan, Row
 from plait.bench.values import Values
 from plait.errors import UsageError
@@ -29,10 +29,6 @@ def measure(library: Library, plan: Plan) -> list[Row]:
         for op in plan.ops
         for count in plan.counts(op, library.size)
     ]
-
-
-def _then(first: Call, second: Call) -> Call:
-    return lambda: (first(), second())
 
 
 class _Case:
@@ -59,19 +55,21 @@ class _Case:
         seconds = float(library.share(np.array([time.perf_counter() - started])).max())
         samples = min(max(int(_SECONDS_A_ROW / seconds), _MIN_SAMPLES), _MAX_SAMPLES)
         calls = self._plan.iters or samples * batch
-        starts = np.arange(0, calls, batch)
-        lengths = np.diff(starts, append=calls)
-        own = np.concatenate([self._sample(int(length)) for length in lengths])
-        shared = library.share(np.append(own / 1e3, self._wrong))
-        times, wrong = shared[:, :-1], int(shared[:, -1].sum())
+        lengths = np.diff(np.arange(0, calls, batch), append=calls).tolist()
+        # Reading the clock is a good part of a small call, so single calls are timed apart.
+        means = [self._sample(length)[0] / length for length in lengths]
+        singles = means
+        if batch > 1:
+            singles = [each for length in lengths for each in self._sample(length, singly=True)]
+        shared = library.share(np.array([*means, *singles, self._wrong], float))
+        slowest_us, wrong = shared[:, :-1].max(axis=0) / 1e3, int(shared[:, -1].sum())
         operator = self._plan.operator if COLLECTIVES[self._op].reduces else None
         what = self._op, self._bytes, self._count, self._plan.dtype, operator
         row = Row(*what, library.size, algorithm, wrong)
         row.bound_us = library.bound_us(self._op, self._bytes)
         if not wrong:
-            slowest_means = np.add.reduceat(times, starts, axis=1).max(axis=0) / lengths
-            p99 = np.percentile(times.max(axis=0), 99)
-            row.set_times(float(np.median(slowest_means)), float(p99))
+            median = np.median(slowest_us[: len(means)])
+            row.set_times(float(median), float(np.percentile(slowest_us[len(means) :], 99)))
         return row
 
     def _root(self, turn: int) -> int:
@@ -85,22 +83,25 @@ class _Case:
         self._wrong += self._values.count_wrong(self._op, x, y, 0, self._root(0))
         return self._library.describe()
 
-    def _sample(self, length: int) -> list[int]:
-        """Make `length` calls, check them, and return each one's nanoseconds."""
+    def _sample(self, length: int, *, singly: bool = False) -> list[float]:
+        """Make `length` calls and check them. Return the nanoseconds of all, or else of each."""
         library, clock = self._library, time.perf_counter_ns
         turns = list(enumerate(self._buffers[:length], self._turn + 1))
         self._turn += length
         calls = []
         for turn, (x, y) in turns:
             self._values.fill(x, turn)
-            call = library.bind(self._op, x, y, self._root(turn))
-            # Without a barrier, one-way calls would overlap and show throughput as latency.
-            calls.append(_then(call, library.barrier) if COLLECTIVES[self._op].one_way else call)
+            calls.append(library.bind(self._op, x, y, self._root(turn)))
+            if COLLECTIVES[self._op].one_way:  # or they would overlap, and seem to have no latency
+                calls.append(library.barrier)
+        step = len(calls) // length if singly else len(calls)
+        spans = [calls[start : start + step] for start in range(0, len(calls), step)]
         library.barrier()  # absorbs the uneven filling
         library.barrier()  # aligns the start
         stamps = [clock()]
-        for call in calls:
-            call()
+        for span in spans:
+            for call in span:
+                call()
             stamps.append(clock())
         library.barrier()  # an early rank's checking must not take a core from a late one
         for turn, (x, y) in turns:

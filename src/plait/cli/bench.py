@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from plait.bench import jobs, plot, report
-from plait.bench.plan import make_plan
+from plait.bench.peers import launches_of
+from plait.bench.plan import make_plan, parse_sizes
 from plait.errors import UsageError
+from plait.extras import require_extra
 from plait.launch.environment import under_launcher
 
 
@@ -41,6 +43,10 @@ def bench(
         str | None,
         typer.Option("--stepbytes", "-i", metavar="SIZE", help="Add this to the size instead."),
     ] = None,
+    listed: Annotated[
+        str | None,
+        typer.Option("--sizes", metavar="SIZES", help="Just these sizes, such as 8,1K,16M."),
+    ] = None,
     dtype: Annotated[
         str,
         typer.Option(
@@ -59,22 +65,40 @@ def bench(
         typer.Option(metavar="NAME|FILE", help="Run this one: a name, or a schedule's file."),
     ] = None,
     against: Annotated[
-        str, typer.Option(metavar="PEERS", help="Also time these, by turns: gloo,mpi.")
+        str,
+        typer.Option(
+            metavar="PEERS", help="Also time these, by turns: gloo, mpi, or folders of MPIs."
+        ),
     ] = "",
+    rounds: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Turns of each library. 3 with peers, or else 1."),
+    ] = None,
+    through_torch: Annotated[
+        bool, typer.Option("--torch", help="Call plait through torch.distributed.")
+    ] = False,
     picture: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Draw the results in this file.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Time collectives, checking every result."""
-    plan = make_plan(ops or [], smallest, largest, factor, step, dtype, operator, iters, algorithm)
-    peers = list(dict.fromkeys(filter(None, against.replace(" ", "").split(","))))
+    sizes = parse_sizes(listed, smallest, largest, factor, step)
+    plan = make_plan(
+        ops or [], sizes, dtype, operator, iters, algorithm, through_torch=through_torch
+    )
+    peers = list(dict.fromkeys(filter(None, map(str.strip, against.split(",")))))
+    if through_torch:
+        require_extra("--torch", "torch", "torch")
     if picture is not None:
         plot.check_target(picture)
     if not under_launcher():
-        rows, is_writer = jobs.compare(plan, ranks, peers, _show_progress), True
-    elif peers:
-        raise UsageError("--against starts its own ranks, so it cannot run under a launcher")
+        launches = launches_of(peers, ranks)
+        rows, is_writer = jobs.compare(plan, ranks, launches, rounds, _show_progress), True
+        peers = list(launches)
+    elif peers or rounds:
+        option = "--against" if peers else "--rounds"
+        raise UsageError(f"{option} starts its own ranks, so it cannot run under a launcher")
     else:
         rows, is_writer = jobs.join(plan)
     if is_writer:
