@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from plait.torch.adaptive import kernels
+from plait.torch._adasum import kernels
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.adasum import assert_close, pair

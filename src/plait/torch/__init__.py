@@ -15,9 +15,9 @@ try:
 except ImportError as error:
     raise ImportError(f"plait.torch needs PyTorch: {how_to_install('torch', 'torch')}") from error
 
-from plait.torch.adaptive.calls import AdasumState, adasum, adasum_hook
-from plait.torch.adaptive.optimizer import AdasumOptimizer
-from plait.torch.process_group import ProcessGroup
+from plait.torch._adasum.calls import AdasumState, adasum, adasum_hook
+from plait.torch._adasum.optimizer import AdasumOptimizer
+from plait.torch.backend.process_group import ProcessGroup
 
 if TYPE_CHECKING:
     from plait.torch.autosharding.plan import ShardingPlan, autoshard

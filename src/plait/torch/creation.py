@@ -11,8 +11,8 @@ from plait.errors import Error, UsageError
 from plait.group import Group
 from plait.launch import init
 from plait.torch import reroutes
-from plait.torch.errors import for_torch
-from plait.torch.process_group import ProcessGroup
+from plait.torch.backend.errors import for_torch
+from plait.torch.backend.process_group import ProcessGroup
 
 
 def create(options: Any) -> ProcessGroup:

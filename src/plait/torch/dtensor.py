@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from plait.errors import UsageError
 from plait.group import Group
 from plait.sharding import Layout, reshard
-from plait.torch.process_group import ProcessGroup
+from plait.torch.backend.process_group import ProcessGroup
 
 _subgroups: WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], Group]] = WeakKeyDictionary()
 

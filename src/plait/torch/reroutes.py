@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from plait.torch.process_group import ProcessGroup
+from plait.torch.backend.process_group import ProcessGroup
 
 
 def _all_gather_out(x: Tensor, _size: int, group: ProcessGroup, *, out: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from plait.errors import Error
-from plait.torch.batch import Pending
-from plait.torch.threads import Line, pool
+from plait.torch.backend.batch import Pending
+from plait.torch.backend.threads import Line, pool
 
 _DOZE_SECONDS = 0.1  # between looks at whether Python is ending
 

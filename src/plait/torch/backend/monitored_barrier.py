@@ -12,7 +12,7 @@ import numpy as np
 
 from plait import errors
 from plait.group import Group
-from plait.torch.errors import PeerError, Timeout
+from plait.torch.backend.errors import PeerError, Timeout
 
 _FIRST_TAG = 1 << 31  # torch's own tags are below it
 _GLANCE_SECONDS = 1e-3

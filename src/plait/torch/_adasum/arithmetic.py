@@ -38,7 +38,7 @@ def arithmetic_for(tensor: Tensor) -> Arithmetic:
     if not tensor.is_cuda:
         return PlainTorch()
     require_extra("Adasum on a GPU", "triton", "cuda")
-    from plait.torch.adaptive.kernels import Triton
+    from plait.torch._adasum.kernels import Triton
 
     return Triton()
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from plait.errors import UsageError
 from plait.group import Group
-from plait.torch import reductions, sparse
-from plait.torch.batch import start_each
+from plait.torch.backend import reductions, sparse
+from plait.torch.backend.batch import start_each
 
 Tensors: TypeAlias = Sequence[Tensor]
 Limit: TypeAlias = float | None

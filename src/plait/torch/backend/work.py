@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plait.errors import Error
-from plait.torch.batch import Pending
-from plait.torch.errors import for_torch
-from plait.torch.futures import Futures, Promise
-from plait.torch.threads import Line
+from plait.torch.backend.batch import Pending
+from plait.torch.backend.errors import for_torch
+from plait.torch.backend.futures import Futures, Promise
+from plait.torch.backend.threads import Line
 
 
 class Work(dist.Work):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from plait.torch.futures import Promise
-from plait.torch.threads import Line
-from plait.torch.work import Work, tensors_in
+from plait.torch.backend.futures import Promise
+from plait.torch.backend.threads import Line
+from plait.torch.backend.work import Work, tensors_in
 
 
 def begin(event: str, inputs: object) -> object:

@@ -15,7 +15,7 @@ from torch import Tensor
 from plait.algorithms import adasum
 from plait.errors import MismatchError
 from plait.schedule.steps import Action, Buffer, Peer, Program, Step
-from plait.torch.adaptive.arithmetic import Arithmetic, arithmetic_for
+from plait.torch._adasum.arithmetic import Arithmetic, arithmetic_for
 
 _ALIGNMENT = 16  # elements
 

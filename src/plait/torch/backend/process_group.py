@@ -13,13 +13,13 @@ from torch._C import _distributed_c10d as c10d
 
 from plait.errors import Error, UsageError
 from plait.group import Group
-from plait.torch import calls, monitored_barrier, profiling
-from plait.torch.batch import Batch, Pending
-from plait.torch.errors import for_torch
-from plait.torch.futures import Futures
-from plait.torch.short_forms import long_form
-from plait.torch.threads import Line
-from plait.torch.work import Work
+from plait.torch.backend import calls, monitored_barrier, profiling
+from plait.torch.backend.batch import Batch, Pending
+from plait.torch.backend.errors import for_torch
+from plait.torch.backend.futures import Futures
+from plait.torch.backend.short_forms import long_form
+from plait.torch.backend.threads import Line
+from plait.torch.backend.work import Work
 
 _ZERO = timedelta(0)
 _FINISHED = Work(None, [], None)  # of every blocking call, whose caller only waits for it

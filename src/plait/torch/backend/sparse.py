@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plait.errors import MismatchError, UsageError
 from plait.group import Group
-from plait.torch import reductions
+from plait.torch.backend import reductions
 
 _HEADER = np.dtype([("entries", "i8"), ("terms", "S248")])
 

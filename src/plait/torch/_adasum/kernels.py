@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.torch.adaptive.arithmetic import LEAST_SQUARED_NORM, parts
+from plait.torch._adasum.arithmetic import LEAST_SQUARED_NORM, parts
 
 BLOCK = 1024
 _TILE = 16 * BLOCK

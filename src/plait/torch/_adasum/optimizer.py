@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from plait import logs
 from plait.errors import UsageError
-from plait.torch.adaptive.calls import FLOATS, AdasumState
+from plait.torch._adasum.calls import FLOATS, AdasumState
 
 _KEY = "plait_adasum"
 _VERSION = 1

@@ -11,8 +11,8 @@ from torch._C import _distributed_c10d as c10d
 from plait.calls.tensors import as_array
 from plait.errors import UsageError
 from plait.schedule.adasum import OPERATORS
-from plait.torch.adaptive import foreign
-from plait.torch.process_group import ProcessGroup
+from plait.torch._adasum import foreign
+from plait.torch.backend.process_group import ProcessGroup
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

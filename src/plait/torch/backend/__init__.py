@@ -1,0 +1,1 @@
+"""The process group that `init_process_group("plait")` gives."""
