@@ -6,12 +6,13 @@ when a group asks for it.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from datetime import timedelta
+import pkgutil
 from typing import Any
 
+from _plait_torch import patches
+
 NAME = "plait"
+_CREATOR = "plait.torch.backend.creation:create"
 
 
 def register() -> None:
@@ -20,10 +21,8 @@ def register() -> None:
     if not dist.is_available() or NAME in dist.Backend.backend_list:
         return
     try:
+        patches.before_registration(NAME)  # first, so that the backend never runs without them
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
-        dist.Backend._plugins = _Plugins(dist.Backend._plugins)
-        barrier = _also_for_plait(dist.monitored_barrier)
-        dist.monitored_barrier = dist.distributed_c10d.monitored_barrier = barrier
     except Exception as error:  # it would make `import torch` fail
         import logging
 
@@ -31,33 +30,4 @@ def register() -> None:
 
 
 def _create(options: Any, _backend_options: object) -> Any:
-    from plait.torch.creation import create
-
-    return create(options)
-
-
-class _Plugins(dict[str, Any]):
-    """Torch gives a group such as "cpu:gloo" no default backend if `keys` shows any plugin.
-
-    Its name is then "undefined". Installing plait must not change the groups of other backends.
-    """
-
-    def keys(self) -> Any:
-        return {name: None for name in self if name != NAME.upper()}.keys()
-
-
-def _also_for_plait(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Torch's own function refuses every backend that is not named "gloo"."""
-
-    @functools.wraps(original)
-    def monitored_barrier(
-        group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
-    ) -> Any:
-        import torch.distributed as dist
-
-        chosen: Any = dist.group.WORLD if group is None else group
-        if type(chosen).__module__.startswith(f"{NAME}."):
-            return chosen.monitored_barrier(timeout, wait_all_ranks)
-        return original(group, timeout, wait_all_ranks)
-
-    return monitored_barrier
+    return pkgutil.resolve_name(_CREATOR)(options)

@@ -9,8 +9,6 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from plait.extras import require_extra
-
 LEAST_SQUARED_NORM = 2.0**-511
 """A vector this short keeps a weight of 1, so that adasum(0, b) is b."""
 
@@ -32,15 +30,6 @@ class Arithmetic(Protocol):
         products: Tensor,
         into: Tensor,
     ) -> None: ...
-
-
-def arithmetic_for(tensor: Tensor) -> Arithmetic:
-    if not tensor.is_cuda:
-        return PlainTorch()
-    require_extra("Adasum on a GPU", "triton", "cuda")
-    from plait.torch._adasum.kernels import Triton
-
-    return Triton()
 
 
 def parts(sizes: tuple[int, ...], span: range) -> Iterator[tuple[int, slice]]:

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from plait.algorithms import adasum
 from plait.errors import MismatchError
+from plait.extras import require_extra
 from plait.schedule.steps import Action, Buffer, Peer, Program, Step
-from plait.torch._adasum.arithmetic import Arithmetic, arithmetic_for
+from plait.torch._adasum.arithmetic import Arithmetic, PlainTorch
 
 _ALIGNMENT = 16  # elements
 
@@ -36,7 +37,16 @@ def run(
 ) -> None:
     if group.size() > 1:
         _check_once(flat, sizes, group)
-        _Runner(flat, sizes, group, arithmetic or arithmetic_for(flat)).run()
+        _Runner(flat, sizes, group, arithmetic or _arithmetic_for(flat)).run()
+
+
+def _arithmetic_for(tensor: Tensor) -> Arithmetic:
+    if not tensor.is_cuda:
+        return PlainTorch()
+    require_extra("Adasum on a GPU", "triton", "cuda")
+    from plait.torch._adasum.kernels import Triton
+
+    return Triton()
 
 
 def _check_once(flat: Tensor, sizes: tuple[int, ...], group: dist.ProcessGroup) -> None:

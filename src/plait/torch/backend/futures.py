@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -76,19 +76,25 @@ class Futures:
     def __init__(self) -> None:
         self.line = Line()
         self.of_hooks: list[Promise] = []
+        self.ddp_models: WeakSet[Any] = WeakSet()
 
-    def keep(self, promise: Promise, caller: FrameType | None) -> None:
+    def keep(self, promise: Promise) -> None:
         if _thread.in_hook_callback:
             promise.of_hook = True
             promise.drive()  # so that the hook's whole chain is over when its first callback is
             return
-        if caller is not None and caller.f_code.co_name == "_engine_run_backward":
-            # DDP's C++ is asking. It will wait at the end of backward, deaf to Ctrl-C.
+        in_backward = torch._C._current_graph_task_id() >= 0
+        if in_backward and self._serves_plain_ddp():
+            # DDP's C++ will wait at the end of backward, deaf to Ctrl-C. This waits before it.
             torch.autograd.Variable._execution_engine.queue_callback(promise.drive)
-        elif torch._C._current_graph_task_id() >= 0:
+        elif in_backward:
             promise.of_hook = True
             self.of_hooks.append(promise)
         self.line.add(promise)
+
+    def _serves_plain_ddp(self) -> bool:
+        """Whether the group has DDP models, and none of them has a Python communication hook."""
+        return bool(self.ddp_models) and not any(model._comm_hooks for model in self.ddp_models)
 
     def settle_hooks(self) -> None:
         """Let the callbacks of DDP's Python hooks finish, before another collective starts.

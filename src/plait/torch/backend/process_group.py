@@ -38,7 +38,7 @@ def _collective(start: Callable[..., Any], event: str, options_type: type, *dept
     inputs = min(len(depths), 2) - 1
 
     def method(self: ProcessGroup, *args: Any, opts: object = None, **kwargs: Any) -> Work:
-        group, futures, record = self.group, self._futures, None
+        group, futures, record = self.group, self.futures, None
         if futures.of_hooks:
             futures.settle_hooks()
         before = group._context.collectives
@@ -71,6 +71,9 @@ def _collective(start: Callable[..., Any], event: str, options_type: type, *dept
 
 
 class ProcessGroup(dist.ProcessGroup):
+    is_plait = True
+    """How the patches, which cannot import this class, know it."""
+
     def __init__(self, group: Group, store: dist.Store, name: str) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         # Without a C++ backend, a call that bypasses Python raises. A fake one would be silent.
@@ -79,7 +82,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._store = store
         self._name = name
         self._description = ""
-        self._futures = Futures()
+        self.futures = Futures()
         self._coalesced: list[Pending | None] | None = None
         self._monitored_barriers = itertools.count()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from datetime import timedelta
 from typing import Any
 
@@ -68,7 +67,7 @@ class Work(dist.Work):
             elif self._futures is None:
                 Line().add(promise)
             else:
-                self._futures.keep(promise, sys._getframe().f_back)
+                self._futures.keep(promise)
         return self._future
 
     def _source_rank(self) -> int:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch.distributed as dist
 
+from _plait_torch import patches
 from plait.errors import Error, UsageError
 from plait.group import Group
 from plait.launch import init
-from plait.torch import reroutes
 from plait.torch.backend.errors import for_torch
 from plait.torch.backend.process_group import ProcessGroup
 
@@ -18,11 +17,11 @@ from plait.torch.backend.process_group import ProcessGroup
 def create(options: Any) -> ProcessGroup:
     try:
         _refuse_other_devices()
+        patches.before_first_group()
         made = ProcessGroup(_form(options), options.store, options.group_id)
         made.set_timeout(options.timeout)
     except Error as error:
         raise for_torch(error) from None
-    reroutes.install()
     return made
 
 
@@ -40,12 +39,10 @@ def _form(options: Any) -> Group:
 
 def _refuse_other_devices() -> None:
     """Torch would let plait's group replace the whole mixed group, and say nothing."""
-    # It does not tell a backend about the others, but the caller's frame does.
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
-        frame = frame.f_back
-    config = frame and frame.f_locals.get("backend_config")
-    if config and set(config.get_device_backend_map()) != {"cpu"}:
+    if (requested := patches.requested_backend.get()) is None:
+        raise UsageError("a plait process group must come from init_process_group or new_group")
+    config = dist.BackendConfig(dist.Backend(requested))
+    if set(config.get_device_backend_map()) != {"cpu"}:
         raise UsageError(
             f'the backend "{config}" cannot be made: plait serves the CPU only, and torch cannot '
             "put it in one group with another backend. Make two groups, as in "
