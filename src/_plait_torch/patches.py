@@ -160,3 +160,26 @@ def _make_reducer(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
     if _is_plaits(model.process_group):
         model.process_group.futures.ddp_models.add(model)
+
+
+# For `AdasumOptimizer`, which gives the wrappers.
+
+
+@functools.cache
+def wrap_scaler_step(wrapper: Callable[..., Any]) -> None:
+    """A `GradScaler` knows optimizers by identity, and one that wraps another is two to it."""
+    from torch.amp import GradScaler
+
+    _wrap(GradScaler, "step", wrapper)
+
+
+@functools.cache
+def wrap_checkpoint_loads(
+    plan_load: Callable[..., Any], broadcast: Callable[..., Any], distribute: Callable[..., Any]
+) -> None:
+    """A distributed checkpoint has no notion of state that belongs to one rank."""
+    from torch.distributed.checkpoint import default_planner, state_dict
+
+    _wrap(default_planner, "create_default_local_load_plan", plan_load)
+    _wrap(state_dict, "_broadcast_state_dict", broadcast)
+    _wrap(state_dict, "_distribute_state_dict", distribute)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 from pathlib import Path
 
 import pytest
@@ -139,16 +140,24 @@ def test_loss_scaling_and_half_precision(ranks, backend):
                     net[0].bias.grad[0] = torch.inf
                 overflows &= not step
                 if unscales:
-                    scaler.unscale_(optimizer)
+                    scaler.unscale_(optimizer.optimizer if unscales == "inner" else optimizer)
                 scaler.step(optimizer)
                 scaler.update()
             return flat(net)
 
         plain = run(torch.amp.GradScaler("cpu", enabled=False))
-        for unscales, overflows in [(True, False), (False, False), (True, True), (False, True)]:
+        for unscales, overflows in itertools.product([False, "outer", "inner"], [False, True]):
             assert torch.equal(run(torch.amp.GradScaler("cpu", 1024), unscales, overflows), plain)
         half = run(torch.amp.GradScaler("cpu", enabled=False), transfer_dtype=torch.float16)
         assert not torch.equal(half, plain) and torch.allclose(half, plain, atol=1e-3)
+
+        net, scaler = model().float(), torch.amp.GradScaler("cpu")
+        optimizer = AdasumOptimizer(torch.optim.SGD(net.parameters(), 0.1))
+        backward(net, 0, 0, scaler)
+        scaler.unscale_(optimizer)
+        scaler.unscale_(optimizer.optimizer)
+        with raises(plait.UsageError, "unscaled twice"):
+            scaler.step(optimizer)
 
     ranks(2, backend).run(work)
 
@@ -173,13 +182,28 @@ def test_the_hook_weighs_each_parameter(ranks, backend):
     ranks(3, backend).run(work)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_entries_that_are_not_finite_stay_and_spoil_nothing(ranks, backend):
+    def work(_):
+        for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            for decay in (0, 2**-60):
+                fixed = [-torch.inf, torch.inf, torch.nan]
+                bias = nn.Parameter(torch.tensor([1, 1, *fixed], dtype=dtype))
+                bias.grad = torch.eye(5, dtype=dtype)[dist.get_rank()]
+                AdasumOptimizer(torch.optim.SGD([bias], 0.5, weight_decay=decay)).step()
+                expected = torch.tensor([0.5, 0.5, *fixed], dtype=dtype)
+                torch.testing.assert_close(bias.data, expected, equal_nan=True)
+
+    ranks(2, backend).run(work)
+
+
 def test_saved_state_and_mistakes(ranks):
     def work(_):
         optimizer = AdasumOptimizer(torch.optim.Adam(model().parameters()))
         optimizer.load_state_dict(saved := torch.load(SAVED))
         assert optimizer.param_groups[0]["lr"] == 0.1 and len(optimizer.state) == 4
-        with raises(plait.UsageError, "version 2"):
-            optimizer.load_state_dict(saved | {"plait_adasum": {"version": 2}})
+        with raises(plait.UsageError, "version 3"):
+            optimizer.load_state_dict(saved | {"plait_adasum": {"version": 3}})
         with raises(plait.UsageError, "plait's"):
             AdasumOptimizer(optimizer.optimizer, op="avg_adasum")
         with raises(plait.UsageError, "unknown op"):

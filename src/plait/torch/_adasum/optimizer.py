@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
+from _plait_torch import patches
 from plait import logs
 from plait.errors import UsageError
+from plait.torch._adasum import rank_state, wrappers
 from plait.torch._adasum.calls import FLOATS, AdasumState
 
 _KEY = "plait_adasum"
-_VERSION = 1
+_VERSION = 2
 
 
 class _Bucket:
@@ -29,12 +34,23 @@ class _Bucket:
         parts = self.flat.split(self.sizes)
         self.deltas = [part.view(p.shape) for part, p in zip(parts, parameters, strict=True)]
 
+    def take_deltas(self) -> None:
+        """Move the step that the parameters have taken into `deltas`."""
+        torch._foreach_sub_(self.parameters, self.old)
+        torch._foreach_copy_(self.deltas, self.parameters)
+        torch._foreach_copy_(self.parameters, self.old)
+        if self.flat.is_cpu and self.flat.sum().isfinite():
+            return  # on a GPU, asking would make the host wait
+        for delta, old in zip(self.deltas, self.old, strict=True):
+            # An entry such as a mask's -inf stays. Its delta is NaN, and would spoil the weights.
+            delta.masked_fill_(~old.isfinite(), 0)
+
 
 class AdasumOptimizer(Optimizer):
     """Each rank steps `optimizer` on its own gradients, and all then move by Adasum of the steps.
 
-    Do not wrap the model in DDP. Parameters start as rank 0's and stay equal on all ranks, but each
-    rank has its own optimizer state, and so saves its own `state_dict`.
+    Parameters start as rank 0's and stay equal on all ranks, but each rank has its own optimizer
+    state. A model whose gradients DDP or FSDP averages is refused.
     """
 
     # GradScaler then calls `step` even after an overflow, so that the ranks can skip together.
@@ -53,6 +69,9 @@ class AdasumOptimizer(Optimizer):
         self._adasum = AdasumState(process_group, op, transfer_dtype)
         self._buckets: list[_Bucket] = []
         self._layout: list[tuple[object, ...]] = []
+        self._watch = wrappers.GradientWatch()
+        weakref.finalize(self, self._watch.close)
+        patches.wrap_scaler_step(_scaler_step)
         self._equalize(self._parameters())
 
     def __getattr__(self, name: str) -> Any:
@@ -69,12 +88,18 @@ class AdasumOptimizer(Optimizer):
 
     def _equalize(self, parameters: Sequence[Tensor]) -> None:
         group = self._adasum.group
+        self._watch_for_wrappers(parameters)
         for parameter in parameters:
             if parameter.requires_grad and parameter.dtype not in FLOATS:
                 raise UsageError(f"Adasum is not defined for a parameter of {parameter.dtype}")
         for parameter in parameters:
             dist.broadcast(dense := parameter.detach().contiguous(), group=group, group_src=0)
             parameter.data.copy_(dense)
+
+    def _watch_for_wrappers(self, parameters: Sequence[Tensor]) -> None:
+        if self._adasum.group.size() > 1:
+            wrappers.refuse_sharded(self.optimizer, parameters)
+            self._watch.add(parameters)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """All ranks call it."""
@@ -87,22 +112,37 @@ class AdasumOptimizer(Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """All ranks call it. If the exchange fails, the parameters are as they were."""
+        self._watch_for_wrappers(self._parameters())  # a framework may have swapped them
         if self._overflowed_anywhere():
             return None
+        if closure is None:
+            self._refuse_averaged_gradients()
         buckets = self._current_buckets()
         for bucket in buckets:
             torch._foreach_copy_(bucket.old, bucket.parameters)
         with torch.enable_grad():
             loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
         for bucket in buckets:
-            torch._foreach_sub_(bucket.parameters, bucket.old)
-            torch._foreach_copy_(bucket.deltas, bucket.parameters)
-            torch._foreach_copy_(bucket.parameters, bucket.old)
+            bucket.take_deltas()
+        if closure is not None:  # backward has run only now
+            self._refuse_averaged_gradients()
         for bucket in buckets:
             self._adasum.start(bucket.flat, bucket.sizes)
         for bucket in buckets:
             torch._foreach_add_(bucket.parameters, bucket.deltas)
         return loss
+
+    def _refuse_averaged_gradients(self) -> None:
+        """The ranks decide together, so that none is left waiting for one that has raised."""
+        group, parameters = self._adasum.group, self._parameters()
+        if group.size() == 1 or not parameters:
+            return
+        own = self._watch.take(parameters)
+        flags = torch.tensor(own, dtype=torch.uint8, device=parameters[0].device)
+        dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+        rewritten = list(itertools.compress(parameters, flags.tolist()))
+        if wrappers.have_equal_gradients(rewritten, group):
+            raise UsageError(wrappers.AVERAGED)
 
     def _overflowed_anywhere(self) -> bool:
         """GradScaler leaves `found_inf` here, and `grad_scale` unless it has unscaled already."""
@@ -131,20 +171,46 @@ class AdasumOptimizer(Optimizer):
         return self._buckets
 
     def state_dict(self) -> dict[str, Any]:
-        group = self._adasum.group
-        own = {"version": _VERSION, "rank": group.rank(), "size": group.size()}
-        return self.optimizer.state_dict() | {_KEY: own}
+        """This rank's. Except on rank 0, the names of its entries end with the rank."""
+        group, inner = self._adasum.group, self.optimizer.state_dict()
+        # A distributed checkpoint loads into what this returns.
+        patches.wrap_checkpoint_loads(
+            rank_state.plan_load, rank_state.broadcast, rank_state.distribute
+        )
+        state = rank_state.named_for(group.rank(), inner["state"])
+        return inner | {"state": state, _KEY: {"version": _VERSION, "size": group.size()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The inner optimizer's own will do too."""
         group, inner = self._adasum.group, dict(state_dict)
-        if saved := inner.pop(_KEY, None):
-            if saved.get("version") != _VERSION:
-                found = f"version {saved.get('version')}"
-                raise UsageError(f"the state has {found}, and this plait reads version {_VERSION}")
-            if (saved["rank"], saved["size"]) != (group.rank(), group.size()):
+        saved = inner.pop(_KEY, None)
+        if saved and saved.get("version") not in range(1, _VERSION + 1):
+            found = f"version {saved.get('version')}"
+            raise UsageError(f"the state has {found}, and this plait reads up to {_VERSION}")
+        inner["state"], owner = rank_state.taken_by(group.rank(), inner["state"])
+        if saved:
+            owner = saved.get("rank", owner)  # version 1 has it here, and not in the names
+            if (owner, saved["size"]) != (group.rank(), group.size()):
                 logs.warn(
                     f"rank {group.rank()} of {group.size()} loads the optimizer state of rank "
-                    f"{saved['rank']} of {saved['size']}, so it will not resume exactly"
+                    f"{owner} of {saved['size']}, so it will not resume exactly"
                 )
         self.optimizer.load_state_dict(inner)
+
+
+def _scaler_step(
+    original: Callable[..., Any], scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """`GradScaler.step`, for which `unscale_` of the inner optimizer counts as of the outer."""
+    if isinstance(optimizer, AdasumOptimizer) and scaler.is_enabled():
+        records = scaler._per_optimizer_states
+        inner: Any = optimizer
+        while isinstance(inner := getattr(inner, "optimizer", None), Optimizer):
+            if id(inner) in records and records[id(inner)]["stage"] is OptState.UNSCALED:
+                if records[id(optimizer)]["stage"] is not OptState.READY:
+                    raise UsageError(
+                        "the gradients were unscaled twice: call unscale_ on the AdasumOptimizer "
+                        "or on its inner optimizer, but not on both"
+                    )
+                records[id(optimizer)] = records.pop(id(inner))
+    return original(scaler, optimizer, *args, **kwargs)
