@@ -38,3 +38,14 @@ def test_figures(plait):
 )
 def test_mistakes(plait, options, words):
     assert words in plait(f"reshard {options}", 2)
+
+
+def test_a_small_mesh_on_a_huge_topology_is_priced_on_its_own_ranks(plait, tmp_path):
+    prices = []
+    for ranks in (4, 65536):
+        text = f'{{"format": "plait-topology", "version": 1, "ranks": {ranks}}}'
+        (tmp_path / "t.json").write_text(text)
+        prices.append(
+            plait("reshard --shape 64 --mesh 4 --from S0 --to R --topology t.json --json")
+        )
+    assert prices[0] == prices[1]

@@ -87,6 +87,8 @@ def test_the_manuals_files_as_editors_save_them(path, encoding):
         ({"ranks": 10**9}, "ranks"),
         ({"rank": 4}, "unknown field `rank`"),
         ({"card": 0}, "card must be at least"),
+        ({"remote": {"bandwidth": 1e308}}, "bandwidth must be at most"),
+        ({"cores": 10**400}, "cores must be at most"),
         ({"hosts": [0, 1]}, "2 entries for 4 ranks"),
         ({"remote": None}, "no links lead from rank 0 to rank 2"),
         ({"remote": {"latency": -1}}, "latency must be zero or more"),
@@ -107,6 +109,41 @@ def test_junk_is_a_usage_error(path, load, content):
     path.write_bytes(content)
     with pytest.raises(plait.UsageError, match=r"mine\.json"):
         load(path)
+
+
+@pytest.mark.parametrize(
+    ("load", "text", "key"),
+    [
+        (load_topology, TOPOLOGY, "latency"),
+        (load_topology, '{"msccl_type": "topology", "links": [[0]]}', "links"),
+        (plait.load_schedule, SCHEDULE, "like"),
+        (load_collective, COLLECTIVE, "after"),
+        (files.tag_of, (SAVED / "sharding-1.json").read_text(), "ranks"),
+    ],
+)
+def test_a_repeated_key_is_refused(path, load, text, key):
+    value = re.search(rf'"{key}": (\[.*?\]+|[^,]*)', text)[0]
+    path.write_text(text := text.replace(value, f"{value}, {value}", 1))
+    with pytest.raises(plait.UsageError, match=f"'{key}' is given twice"):
+        load(text if load is files.tag_of else path)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        ("{", "// racks\n{", 2),
+        ("4,", "4", 5),
+        ("1.2e9", "NaN", 5),
+        ('"links"', "'links'", 6),
+        ("]\n}", "]\n\n", 10),
+    ],
+)
+def test_a_syntax_error_has_its_line(path, old, new, line, newline):
+    text = TOPOLOGY.replace('"version"', f'"name": "{"é" * 99}", "version"')
+    path.write_text(text.replace(old, new, 1), "utf-8", newline=newline)
+    with pytest.raises(plait.UsageError, match=f"mine.json: line {line}: "):
+        load_topology(path)
 
 
 def test_a_wrong_schedule_is_refused_on_loading(path):

@@ -9,7 +9,7 @@ import pytest
 from support import corpus
 from support.cases import Case, Reference
 from support.errors import raises
-from support.msccl import interpret
+from support.msccl import assert_loads, interpret
 
 import plait
 from plait import algorithms
@@ -46,7 +46,7 @@ def assert_the_runtime_computes_it(path, schedule, instances=1):
 
 def assert_round_trips(path, schedule, targets, instances=1):
     for target in targets:
-        save_schedule(schedule, path, to=target, instances=instances)
+        save_schedule(schedule, path, to=target, instances=instances, same_root=True)
         loaded = plait.load_schedule(path)
         assert (loaded.collective, loaded.size, loaded.root) == (
             schedule.collective,
@@ -54,6 +54,7 @@ def assert_round_trips(path, schedule, targets, instances=1):
             schedule.root,
         )
         if target.endswith("xml"):
+            assert_loads(path, target)
             assert_the_runtime_computes_it(path, schedule, instances)
         elif schedule.timetable:
             assert loaded.digest == schedule.digest

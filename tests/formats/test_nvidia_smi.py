@@ -40,6 +40,19 @@ def uniform(size, cell):
         CHAIN.replace("\tGPU0", "\t\x1b[4mGPU0").replace("NUMA Affinity", "NUMA Affinity\x1b[0m"),
         CHAIN.replace("NV12\t0-31", "NV120-31").replace("\tSYS", "\nSYS"),
         CHAIN.replace("\t", " | "),
+        f"<details>\n<summary>GPU0 is slow</summary>\n\n```\n{CHAIN}```\n</details>",
+        f"me@GPU12:~$ nvidia-smi topo -m\n{CHAIN}me@GPU12:~$ ",
+        CHAIN + uniform(3, "OK"),
+        uniform(3, "CNS") + "\n" + CHAIN,
+        f"node 1:\n{CHAIN}node 2:\n{CHAIN}",
+        f"Is GPU1 NV2 right? GPU7 is missing.\n{CHAIN}GPU2 SYS looks odd",
+        "".join(f"> {line}\n" for line in CHAIN.replace("\tSYS", "\nSYS").splitlines()),
+        "".join(f"[12:00:01] INFO {line}\n" for line in CHAIN.splitlines()),
+        "<table><tr><td>" + CHAIN.replace("\t", "</td><td>").replace(" ", "&nbsp;"),
+        CHAIN.replace("\t", "** | **"),
+        CHAIN.replace("\n", ""),
+        CHAIN[: CHAIN.index("\t32-63")] + "\n X = Self",
+        repr(CHAIN),
     ],
 )
 def test_as_people_paste_it(tmp_path, text):
@@ -73,6 +86,9 @@ def test_without_nvlink_each_gpu_has_one_port(tmp_path, caplog):
         (CHAIN.replace("GPU2\tSYS\t", "GPU2\t"), ["row of GPU2"]),
         (CHAIN.replace("GPU1\tNV2", "GPU7\tNV2"), ["GPU7"]),
         ("GPU0 NV2", ["row of GPU0"]),
+        (uniform(3, "OK"), ["topo -m"]),
+        (CHAIN + CHAIN.replace("NV2", "NV4"), ["line 2 and line 10 differ"]),
+        (CHAIN[CHAIN.index("\n") : CHAIN.index("GPU2\tSYS")], ["row is missing"]),
     ],
 )
 def test_a_damaged_table_is_refused(tmp_path, text, words):

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import pytest
 
-FOLDER = Path(os.environ.get("PLAIT_CORPUS") or Path(__file__).parents[3] / "shared" / "data")
+FOLDER = os.environ.get("PLAIT_CORPUS")
 ABSENT = "there is no corpus of other people's files"
 
 
 def rows(*suffixes):
     """Those of the corpus's index, as parameters."""
-    index = FOLDER / "msccl" / "INDEX.tsv"
-    if not index.exists():
+    if not FOLDER or not (index := Path(FOLDER, "msccl", "INDEX.tsv")).exists():
         return [pytest.param({}, marks=pytest.mark.skip(ABSENT))]
     with index.open(encoding="utf-8") as file:
         names = ["file", "collective", "ranks", "chunks", "in_place", "how", "expected"]
@@ -23,7 +22,7 @@ def rows(*suffixes):
 
 
 def path(name):
-    if not (found := FOLDER / "msccl" / name).exists():
+    if not FOLDER or not (found := Path(FOLDER, "msccl", name)).exists():
         pytest.skip(ABSENT)
     return found
 

@@ -20,7 +20,8 @@ from plait.cli.run import run
 from plait.cli.show import show
 from plait.cli.synth import synth
 from plait.cli.verify import verify
-from plait.errors import Error, Timeout, UsageError
+from plait.errors import Error, ScheduleError, Timeout, UsageError
+from plait.topology.printable import printable
 
 _EXAMPLES: dict[Callable[..., None], str] = {
     run: "-n 4 train.py --epochs 3",
@@ -70,6 +71,9 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
                 print(end="", flush=True)
         except Error:  # a Timeout is an OSError too
             raise
+        except MemoryError as error:
+            error.__traceback__ = None  # its frames hold the memory
+            raise UsageError("there is not enough memory for this input") from None
         except OSError as error:
             if error.filename is None:  # or Python would try to flush again at exit
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -93,5 +97,7 @@ def main() -> None:
     try:
         _app(prog_name="plait")
     except Error as error:
-        print(f"plait: {error}", file=sys.stderr)
+        is_one_line = isinstance(error, UsageError | ScheduleError)  # others may quote a traceback
+        lines = [str(error)] if is_one_line else str(error).split("\n")
+        print("plait:", "\n".join(map(printable, lines)), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 3 if isinstance(error, Timeout) else 1)

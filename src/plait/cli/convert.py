@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from plait import formats
-from plait.cli.options import Json, Target, print_json
+from plait.cli.options import Json, SameRoot, Target, print_json, print_lines
 
 
 def convert(
@@ -20,11 +20,14 @@ def convert(
         bool | None,
         typer.Option("--in-place/--out-of-place", help="XML: the calls that it serves."),
     ] = None,
+    same_root: SameRoot = False,
     as_json: Json = False,
 ) -> None:
     """Verify a schedule, and write it in another format."""
-    schedule = formats.convert(file, output, to=to, instances=instances, in_place=in_place)
+    schedule = formats.convert(
+        file, output, to=to, instances=instances, in_place=in_place, same_root=same_root
+    )
     if as_json:
         print_json({"file": str(output), "collective": schedule.collective, "ranks": schedule.size})
     else:
-        print(f"wrote {output}: {schedule.collective} on {schedule.size} ranks, as {to}")
+        print_lines([f"wrote {output}: {schedule.collective} on {schedule.size} ranks, as {to}"])

@@ -1,6 +1,7 @@
 """Options that several commands have."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 from plait.formats.saving import TARGETS
 from plait.topology import Topology
+from plait.topology.printable import printable, printable_json
 
 Root = Annotated[int | None, typer.Option(min=0, metavar="RANK", help="Of a rooted collective.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON only.")]
@@ -32,6 +34,9 @@ Ranks = Annotated[
 Target = Annotated[
     str, typer.Option("--to", metavar="FORMAT", help=f"One of {', '.join(TARGETS)}.")
 ]
+SameRoot = Annotated[
+    bool, typer.Option("--same-root", help="XML: the job's calls all have the schedule's root.")
+]
 TopologyName = Annotated[
     str | None,
     typer.Option("--topology", metavar="NAME|FILE", help="Such as dgx1, ring:8 or cluster:16x8."),
@@ -44,4 +49,8 @@ def this_machine(ranks: int) -> Topology:
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+    print(printable_json(msgspec.json.format(msgspec.json.encode(value)).decode()))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    print("\n".join(map(printable, lines)))

@@ -12,6 +12,8 @@ from plait.sharding import Layout, plan
 from plait.sharding.report import report_on
 from plait.views import resharding
 
+_MAX_IDLE_RANKS = 256  # they only signal, but each takes time to price
+
 
 def reshard(
     shape: Annotated[
@@ -48,6 +50,8 @@ def reshard(
     whole = plan(_numbers(shape, "--shape"), dtype, *sides)
     if named := settings.resolve({"topology": topology}).topology:
         place = load_topology(named)
+        if place.size - whole.size > _MAX_IDLE_RANKS:
+            place = place.restricted(range(whole.size))
     else:
         place = this_machine(whole.size)
     report = report_on(whole, place)

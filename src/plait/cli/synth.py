@@ -10,9 +10,11 @@ from rich.console import Console
 from rich.text import Text
 
 from plait.bench.plan import names_a_file, parse_bytes
-from plait.cli.options import Json, Root, Target, print_json
+from plait.cli.options import Json, Root, SameRoot, Target, print_json, print_lines
 from plait.errors import UsageError
 from plait.formats import files, load_collective, load_topology, save_schedule, saving
+from plait.schedule.collectives import collective_named
+from plait.topology.printable import printable
 
 if TYPE_CHECKING:
     from plait.synth import Result
@@ -58,6 +60,7 @@ def synth(
     ] = "64M",
     time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For the search.")] = 60.0,
     to: Target = "plait",
+    same_root: SameRoot = False,
     as_json: Json = False,
 ) -> None:
     """Find a schedule for a topology, and prove it."""
@@ -68,6 +71,8 @@ def synth(
         files.check_target(output)
     collective, own_root = load_collective(op) if names_a_file(op) else (op, 0)
     place, nbytes = load_topology(topology), parse_bytes(size)
+    if output:
+        saving.check_call(to, collective_named(collective), place.size, same_root)
     from plait.synth import pareto, synthesize  # the solver is slow to import, and an extra
 
     with _progress() as progress:
@@ -82,12 +87,12 @@ def synth(
     paths = [_path(output, result, result is results[-1]) for result in results]
     for result, path in zip(results, paths, strict=True):
         if result.schedule and path:
-            save_schedule(result.schedule, path, to=to)
+            save_schedule(result.schedule, path, to=to, same_root=same_root)
     if as_json:
         values = list(map(_as_json, results, paths))
         print_json(values if frontier else values[0])
     else:
-        print("\n".join(_lines(results, paths)))
+        print_lines(_lines(results, paths))
     last = results[-1] if results else None
     if last and last.was_interrupted and not last.schedule:
         raise typer.Exit(_INTERRUPTED)
@@ -98,10 +103,10 @@ def synth(
 def _progress() -> Iterator[Callable[[str], None]]:
     console = Console(stderr=True, soft_wrap=True)
     if not console.is_terminal:
-        yield lambda doing: console.print(Text(doing))
+        yield lambda doing: console.print(Text(printable(doing)))
         return
     with console.status("") as status:
-        yield lambda doing: status.update(Text(doing))
+        yield lambda doing: status.update(Text(printable(doing)))
 
 
 def _path(output: Path | None, result: "Result", is_last: bool) -> Path | None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from plait.cli.options import Json, TopologyName, print_json
+from plait.cli.options import Json, TopologyName, print_json, print_lines
 from plait.cost.fit import Fit, check_fit
 from plait.errors import ScheduleError
 from plait.formats import files, load_schedule, load_topology
@@ -30,7 +30,7 @@ def verify(
     if as_json:
         print_json(_as_json(schedule, fit))
     else:
-        print("\n".join(_lines(file, schedule, fit, place.name if place else "")))
+        print_lines(_lines(file, schedule, fit, place.name if place else ""))
 
 
 def _as_json(schedule: Schedule, fit: Fit) -> dict[str, object]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from plait.errors import ScheduleError, UsageError
+from plait.topology.printable import printable, printable_json
 
 FilePath = str | os.PathLike[str]
 MAX_FILE_BYTES = 32 << 20
@@ -29,13 +32,13 @@ class _Header(msgspec.Struct):
 
 @contextmanager
 def blaming(path: FilePath) -> Iterator[None]:
-    """Put the file's name before the message of any error."""
+    """Put the file's name before the message of any error, and keep that to one line."""
     try:
         yield
     except (UsageError, ScheduleError) as error:
-        raise type(error)(f"{path}: {error}") from None
+        raise type(error)(printable(f"{path}: {error}")) from None
     except OSError as error:
-        raise UsageError(f"{path}: {error.strerror or error}") from None
+        raise UsageError(printable(f"{path}: {error.strerror or error}")) from None
 
 
 def read(path: FilePath) -> str:
@@ -55,14 +58,31 @@ def read(path: FilePath) -> str:
 def parse(text: str, layout: type[_Content]) -> _Content:
     try:
         return msgspec.json.decode(text, type=layout)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.ValidationError, RecursionError) as error:
         raise UsageError(f"the file is not valid: {error}") from None
+    except msgspec.DecodeError as error:
+        cause, _, place = str(error).removeprefix("JSON is malformed: ").partition(" (byte ")
+        before = text.rstrip().encode()[: int(place[:-1]) if place else None]
+        line = len(re.findall(rb"\r\n?|\n", before)) + 1
+        raise UsageError(f"line {line}: the file is not valid JSON: {cause}") from None
 
 
 def tag_of(text: str) -> str:
     """What a JSON file says that it is. msccl-tools was once called SCCL."""
     header = parse(text, _Header)
+    try:  # msgspec lets the last of two equal keys win
+        json.loads(text, object_pairs_hook=_check_keys, parse_int=len, parse_float=len)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"line {error.lineno}: the file is not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise UsageError("the file is nested too deeply") from None
     return header.format or header.msccl_type or header.sccl_type
+
+
+def _check_keys(fields: list[tuple[str, object]]) -> None:
+    if len(dict(fields)) < len(fields):
+        [(key, _)] = Counter(key for key, _ in fields).most_common(1)
+        raise UsageError(f"the key {key[:40]!r} is given twice in one object")
 
 
 def decode(text: str, kind: str, layout: type[_Content]) -> _Content:
@@ -77,7 +97,7 @@ def encode(content: msgspec.Struct) -> bytes:
     """One field a line, and one line for each object in a list."""
     fields = msgspec.to_builtins(content)
     lines = [f"  {_line(name)}: {_lines(value)}" for name, value in fields.items()]
-    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    return printable_json("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
 def write(path: FilePath, content: bytes) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from plait import algorithms
 from plait.errors import UsageError
-from plait.formats import files, nvidia_smi, registry
+from plait.formats import files, limits, nvidia_smi, registry
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES, Collective
 from plait.topology import Topology, named
@@ -24,8 +24,9 @@ def load_schedule(path: files.FilePath) -> Schedule:
         kind = registry.format_of(text := files.read(path))
         if kind.schedule is None:
             raise UsageError(f"expected a schedule, but the file is {kind.what}")
-        schedule = kind.schedule(text, Path(path).stem)
-        _ = schedule.proof
+        with limits.work_for(text):
+            schedule = kind.schedule(text, _stem(path))
+            _ = schedule.proof
     return schedule
 
 
@@ -35,7 +36,8 @@ def load_schedules(paths: Iterable[files.FilePath]) -> tuple[Schedule, ...]:
     for path in map(Path, filter(None, paths)):
         inside = [f for f in sorted(path.glob("[!.]*")) if f.suffix.lower() in (".json", ".xml")]
         if path.is_dir() and not inside:
-            raise UsageError(f"{path}: the folder has no .json file, nor any .xml")
+            with files.blaming(path):
+                raise UsageError("the folder has no .json file, nor any .xml")
         found |= {file.resolve(): load_schedule(file) for file in inside or [path]}
     calls = Counter((s.name, s.collective, s.size, s.root) for s in found.values())
     for (name, collective, _, _), count in calls.items():
@@ -62,13 +64,18 @@ def load_topology(source: files.FilePath) -> Topology:
             raise UsageError(f"no such file, nor a name like {', '.join(named.NAMES)}")
         kind = registry.format_of(text := files.read(path))
         if kind is nvidia_smi.TABLE:
-            return nvidia_smi.read_topology(text, path.stem, wiring)
+            return nvidia_smi.read_topology(text, _stem(path), wiring)
         if kind.topology is None or wiring:
             expected = nvidia_smi.TABLE.what if wiring else "a topology"
             raise UsageError(f"expected {expected}, but the file is {kind.what}")
-        topology = kind.topology(text, path.stem)
+        topology = kind.topology(text, _stem(path))
         topology.check_connected()
         return topology
+
+
+def _stem(path: files.FilePath) -> str:
+    """A file's name need not be Unicode, but what is named after it must be."""
+    return os.fsencode(Path(path).stem).decode(errors="replace")
 
 
 def _without_wiring(source: files.FilePath) -> tuple[Path, str]:
@@ -82,4 +89,4 @@ def load_collective(path: files.FilePath) -> tuple[Collective, int]:
         kind = registry.format_of(text := files.read(path))
         if kind.collective is None:
             raise UsageError(f"expected a collective, but the file is {kind.what}")
-        return kind.collective(text, Path(path).stem)
+        return kind.collective(text, _stem(path))

@@ -4,18 +4,36 @@ from __future__ import annotations
 
 import itertools
 import re
+from typing import NamedTuple
 
 from plait import logs
 from plait.errors import UsageError
 from plait.formats.format import Format
 from plait.topology import Topology
+from plait.topology.printable import printable
 from plait.topology.widths import FAR, MAX_RANKS, Pair, Switch, Widths
 
 WIRINGS = ("switch", "mesh")
 
 _MOST_NVLINKS = 18  # of any GPU so far
 _CELL = r"X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC"
-_ROW = re.compile(rf"\bGPU(\d{{1,9}})((?:[\s|,;]*(?:{_CELL}))+)")
+_GAP = r"""[\s|,;*`"'>\u200b]*+"""
+_ROW = re.compile(rf"GPU(\d{{1,9}})((?:{_GAP}(?:{_CELL}))++)")
+_HEADER = re.compile(rf"GPU0(?:{_GAP}GPU(\d{{1,9}}))++")
+# The table of `topo -p2p` begins in the same way, and goes on with one of these.
+_P2P_CELL = re.compile(rf"{_GAP}(?:OK|[CGT]?NS|U|DR)\b")
+# Colours, HTML's tags and spaces, and the tabs and line ends of a quoted string.
+_DECORATION = re.compile(
+    r"(?:[\x1b\u241b\ufffd]|\^\[|\\(?:x1b|u001b|033|e))?\[[0-9;]*m"
+    r"|</?[a-zA-Z][^<>\n]{0,200}>|&(?:nbsp|gt|#\d+);|\\[tnr]"
+)
+
+
+class _Row(NamedTuple):
+    number: int
+    cells: list[str]
+    start: int
+    end: int
 
 
 def is_table(text: str) -> bool:
@@ -24,8 +42,8 @@ def is_table(text: str) -> bool:
 
 def read_topology(text: str, stem: str, wiring: str = "") -> Topology:
     """An NVLink is a width of 1. `wiring` says whether they go to a switch or form a mesh."""
-    cells = _cells(re.sub(r"\x1b?\[[0-9;]*m", "", text))
-    size = len(cells)
+    cells = _only_table(_DECORATION.sub(" ", text))
+    size, shown = len(cells), printable(stem)
     links = _nvlinks(cells)
     ranks = frozenset(range(size))
     is_uniform = len(links) == size * (size - 1) and len(set(links.values())) == 1
@@ -36,12 +54,12 @@ def read_topology(text: str, stem: str, wiring: str = "") -> Topology:
         wiring, other = WIRINGS if width * (size - 1) > _MOST_NVLINKS else WIRINGS[::-1]
         meaning = "to an NVSwitch" if wiring == "switch" else "to each other GPU, as a mesh"
         logs.warn(
-            f"{stem}: assumed that each GPU has {width} NVLinks {meaning}. To say otherwise, "
+            f"{shown}: assumed that each GPU has {width} NVLinks {meaning}. To say otherwise, "
             f"add :{other} to the file's name; :{wiring} confirms it."
         )
     limited = set(links) if wiring == "switch" else set()
     if FAR in Widths(size, links).hops_from([0]):
-        logs.warn(f"{stem}: NVLinks do not join all GPUs; assumed a PCIe port of width 1 each.")
+        logs.warn(f"{shown}: NVLinks do not join all GPUs; assumed a PCIe port of width 1 each.")
         limited, width = set(itertools.permutations(ranks, 2)) - set(links), 1
         links |= dict.fromkeys(limited, 1)
     switches = []
@@ -53,22 +71,49 @@ def read_topology(text: str, stem: str, wiring: str = "") -> Topology:
     return Widths(size, links, switches, name=stem).topology()
 
 
-def _cells(text: str) -> list[list[str]]:
-    """A row for each GPU, with a cell for each. Rows may be wrapped, and cells run together."""
-    rows = [(int(found[1]), re.findall(_CELL, found[2])) for found in _ROW.finditer(text)]
+def _only_table(text: str) -> list[list[str]]:
+    """A row for each GPU, with a cell for each. Any other text may stand around the table."""
+    tables = _tables(text)
+    if not tables:
+        raise UsageError("expected the row of GPU0 that `nvidia-smi topo -m` prints")
+    first = _cells(tables[0], text[: tables[0][0].start])
+    for before, rows in itertools.pairwise(tables):
+        if _cells(rows, text[before[-1].end : rows[0].start]) != first:
+            one, other = (text.count("\n", 0, each[0].start) + 1 for each in (tables[0], rows))
+            raise UsageError(f"the tables at line {one} and line {other} differ; keep one of them")
+    return first
+
+
+def _tables(text: str) -> list[list[_Row]]:
+    """Rows may be wrapped, and cells run together."""
+    tables: list[list[_Row]] = []
+    for found in _ROW.finditer(text):
+        row = _Row(int(found[1]), re.findall(_CELL, found[2]), *found.span())
+        is_lone = len(row.cells) == 1
+        if is_lone and (row.number or row.cells != ["X"] or _P2P_CELL.match(text, row.end)):
+            continue  # a sentence, or another table
+        if row.number == 0 or not tables:
+            tables.append([])
+        tables[-1].append(row)
+    return tables
+
+
+def _cells(rows: list[_Row], text_before: str) -> list[list[str]]:
     size = len(rows)
-    if not 1 <= size <= MAX_RANKS:
+    if size > MAX_RANKS:
         raise UsageError(f"expected the rows of 1 to {MAX_RANKS} GPUs, and found {size}")
-    header = _ROW.split(text, maxsplit=1)[0]
-    named = max(map(int, re.findall(r"GPU(\d{1,9})\b", header)), default=0)
-    for expected, (number, row) in enumerate(rows):
+    for expected, (number, cells, _, _) in enumerate(rows):
         if number != expected:
             raise UsageError(f"expected the row of GPU{expected}, and found that of GPU{number}")
-        if len(row) < size or [n for n, cell in enumerate(row) if cell == "X"] != [number]:
+        own = [column for column, cell in enumerate(cells[:size]) if cell == "X"]
+        if len(cells) < size or own != [number]:
             raise UsageError(f"the row of GPU{number} needs {size} cells, with X in its own column")
-    if named >= size:
+    if (named := int(["0", *_HEADER.findall(text_before)][-1])) >= size:
         raise UsageError(f"the header names GPU{named}, but the rows end at GPU{size - 1}")
-    return [row[:size] for _, row in rows]
+    for row in rows:
+        if any(cell.startswith("NV") for cell in row.cells[size:]):
+            raise UsageError(f"GPU{row.number} has NVLinks to a GPU whose row is missing")
+    return [row.cells[:size] for row in rows]
 
 
 def _nvlinks(cells: list[list[str]]) -> dict[Pair, int]:

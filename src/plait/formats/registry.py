@@ -1,6 +1,7 @@
 """Every format that plait reads or writes. A file is known by its content, never by its suffix."""
 
 import importlib
+import re
 
 from plait.errors import UsageError
 from plait.formats import files
@@ -27,6 +28,9 @@ def format_of(text: str) -> Format:
         for each in _FORMATS:
             if each.matches and each.matches(text):
                 return each
+        if brace := re.search(r'[\r\n][ \t]*\{\s*"', text):
+            line = len(text[: brace.start() + 1].splitlines()) + 1
+            raise UsageError(f"line {line}: JSON begins here; remove the text around it")
         others = ", nor ".join(each.what for each in _FORMATS if each.matches)
         raise UsageError(f"the file is neither a JSON object, nor {others}")
     tag = files.tag_of(text)

@@ -12,10 +12,9 @@ from plait.formats import files, limits
 from plait.formats.collective_file import Definition
 from plait.formats.format import Format
 from plait.formats.limits import MAX_CHUNKS, MAX_RANKS
-from plait.formats.timetable_file import SavedTimetable
+from plait.formats.timetable_file import SavedTimetable, widths_by_pair
 from plait.schedule import Custom, Schedule
 from plait.schedule.collectives import Collective, collective_named
-from plait.schedule.spans import count_chunks
 from plait.schedule.steps import Buffer, Chunks, Peer, Position, Program, Repeat, Run, Step
 
 FORMAT = "plait-schedule"
@@ -82,7 +81,7 @@ def read_schedule(text: str, stem: str) -> Schedule:
         schedule = Schedule.of(timetable, stem)
     else:
         schedule = Schedule(stem, collective, _programs(file, collective), file.root)
-        schedule.wiring = {(source, target): width for source, target, width in file.wiring} or None
+        schedule.wiring = widths_by_pair(file.wiring) or None
         if any(a == b or max(a, b) >= schedule.size for a, b, _ in file.wiring):
             raise UsageError(f"each link of wiring joins two of the ranks 0 to {schedule.size - 1}")
     schedule.byte_range = file.byte_range
@@ -91,6 +90,7 @@ def read_schedule(text: str, stem: str) -> Schedule:
 
 def _programs(file: _File, collective: Collective) -> list[Program]:
     size = len(file.programs)
+    collective.check_group(size, file.root)
     inputs = collective.blocks(Buffer.INPUT, size) * file.chunks
     outputs = collective.blocks(Buffer.OUTPUT, size) * file.chunks
     programs = [
@@ -103,7 +103,7 @@ def _programs(file: _File, collective: Collective) -> list[Program]:
         )
         for rank, program in enumerate(file.programs)
     ]
-    limits.check_chunks(sum(map(_chunks_handled, programs)))
+    limits.check_programs(programs, collective)
     return programs
 
 
@@ -128,16 +128,6 @@ def write(schedule: Schedule) -> bytes:
 def _saved_program(program: Program) -> _Program:
     phases = [[list(map(_saved_item, lane)) for lane in phase] for phase in program.phases]
     return _Program(scratch=program.lengths[Buffer.SCRATCH], phases=phases)
-
-
-def _chunks_handled(program: Program) -> int:
-    items = (item for phase in program.phases for lane in phase for item in lane)
-    repeats = (item if isinstance(item, Repeat) else Repeat(1, (item,)) for item in items)
-    return sum(program.lengths) + sum(
-        times * max(count_chunks(step.like), 1) * max(len(step.sources) + len(step.to), 1)
-        for times, steps in repeats
-        for step in steps
-    )
 
 
 def _item(item: _Item) -> Step | Repeat:

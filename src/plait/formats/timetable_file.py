@@ -7,10 +7,20 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from plait.errors import UsageError
 from plait.formats.limits import MAX_CHUNKS
 from plait.schedule.collectives import Collective
 from plait.schedule.timetable import Beat, Send, Timetable
-from plait.topology.widths import MAX_RANKS, Switch, Widths
+from plait.topology.widths import MAX_RANKS, Pair, Switch, Widths
+
+
+def widths_by_pair(links: list[tuple[int, int, int]]) -> dict[Pair, int]:
+    widths: dict[Pair, int] = {}
+    for source, target, width in links:
+        if (source, target) in widths:
+            raise UsageError(f"link {source}→{target} is given twice")
+        widths[source, target] = width
+    return widths
 
 
 class _Switch(Struct, forbid_unknown_fields=True):
@@ -44,7 +54,7 @@ class SavedTimetable(Struct, forbid_unknown_fields=True, kw_only=True):
         )
 
     def timetable(self, collective: Collective, root: int, chunks: int) -> Timetable:
-        links = {(source, target): width for source, target, width in self.links}
+        links = widths_by_pair(self.links)
         switches = (
             Switch(s.name, frozenset(s.sources), frozenset(s.targets), s.width)
             for s in self.switches

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from plait.errors import ScheduleError
 from plait.schedule.ordering import Event
-from plait.schedule.schedule import Schedule
 from plait.schedule.steps import Buffer, Chunk, Peer
 from plait.schedule.structure import name_chunk
 from plait.schedule.values import Value, Values, name_ranks
+from plait.schedule.verifiable import Verifiable
 
 
 class _Cell:
@@ -27,13 +27,14 @@ class _Cell:
 class Execution:
     """One run of a schedule, in place or not. Without races, one order stands for all."""
 
-    def __init__(self, schedule: Schedule, values: Values, *, in_place: bool) -> None:
+    def __init__(self, schedule: Verifiable, values: Values, *, in_place: bool) -> None:
         self._schedule = schedule
         self._collective = collective = schedule.definition
         self._values = values
         self._in_place = in_place
         self._chunks = schedule.programs[0].chunks
         self._results: dict[Event, list[Value]] = {}
+        self._lengths: dict[Event, set[object]] = {}
         self._memory = [self._load_input(rank) for rank in range(schedule.size)]
         self.serves_uneven = collective.has_counts
         self.overwrites_output = False
@@ -44,12 +45,10 @@ class Execution:
         for events in phases:
             for event in events:
                 self._run_step(event)
-            if self._collective.keeps_scratch:
-                continue
-            self._memory = [
-                {chunk: cell for chunk, cell in cells.items() if chunk.buffer != Buffer.SCRATCH}
-                for cells in self._memory
-            ]
+            for event in () if self._collective.keeps_scratch else events:
+                for chunk in event.step.into:
+                    if chunk.buffer == Buffer.SCRATCH:
+                        self._memory[event.rank].pop(chunk, None)
         held = self._schedule.held
         return [
             [self._checked_output(rank, chunk) for chunk in held(Buffer.OUTPUT, rank)]
@@ -160,11 +159,10 @@ class Execution:
         # Later slices skip signals and empty messages. So a message orders two accesses in every
         # slice only if it carries data as long as theirs.
         def sent_in_even_call(send: Event) -> bool:
-            return any(v.index == c.index for v in self._results.get(send, ()) for c in contested)
+            return any(value.index in self._lengths_in(send) for value in contested)
 
         def sent_in_uneven_call(send: Event) -> bool:
-            lengths = {(value.index, value.count) for value in self._results.get(send, ())}
-            return any((value.index, value.count) in lengths for value in contested)
+            return any((value.index, value.count) in self._lengths_in(send) for value in contested)
 
         if not event.follows_by_messages(earlier, sent_in_even_call):
             raise event.fault(
@@ -173,6 +171,13 @@ class Execution:
             )
         if self.serves_uneven:
             self.serves_uneven = event.follows_by_messages(earlier, sent_in_uneven_call)
+
+    def _lengths_in(self, send: Event) -> set[object]:
+        """Of each chunk of a message: its index, and that together with its count."""
+        if send not in self._lengths:
+            values = self._results.get(send, ())
+            self._lengths[send] = {key for v in values for key in (v.index, (v.index, v.count))}
+        return self._lengths[send]
 
     def _checked_output(self, rank: int, chunk: Chunk) -> Value:
         cell = self._memory[rank].get(self._locate(rank, chunk))

@@ -19,18 +19,21 @@ Messages = dict[Peer, list[int]]
 
 def programs_of(timetable: Timetable) -> list[Program]:
     size = timetable.widths.size
-    turns: list[list[tuple[Messages, Messages]]] = [[] for _ in range(size)]
-    for effects in timetable.effects():
-        for own in turns:
-            own.append((defaultdict(list), defaultdict(list)))
+    # For each rank, what it sends and receives in the first step, and in each that it has part in.
+    turns = [defaultdict(_idle_turn, {0: _idle_turn()}) for _ in range(size)]
+    for number, effects in enumerate(timetable.effects()):
         for (address, source, target), effect in sorted(effects):
-            turns[source][-1][0][Peer(target, int(effect))].append(address)
-            turns[target][-1][1][Peer(source, int(effect))].append(address)
+            turns[source][number][0][Peer(target, int(effect))].append(address)
+            turns[target][number][1][Peer(source, int(effect))].append(address)
     inputs, outputs = timetable.addresses(Buffer.INPUT), timetable.addresses(Buffer.OUTPUT)
     return [
-        _Writer(timetable, rank, inputs[rank], outputs[rank]).program(turns[rank])
+        _Writer(timetable, rank, inputs[rank], outputs[rank]).program([*turns[rank].values()])
         for rank in range(size)
     ]
+
+
+def _idle_turn() -> tuple[Messages, Messages]:
+    return defaultdict(list), defaultdict(list)
 
 
 class _Writer:
@@ -57,7 +60,7 @@ class _Writer:
         }
         arriving = {a for _, received in turns for each in received.values() for a in each}
         kept = [a for a in self._outputs if a in self._places and a not in arriving]
-        for number, (sent, received) in enumerate(turns or [({}, {})]):
+        for number, (sent, received) in enumerate(turns):
             self._send(sent)
             if number == 0 and kept:  # while the first messages are on their way
                 into = runs_of(self._outputs[address] for address in kept)

@@ -10,14 +10,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from plait.errors import ScheduleError
+from plait.schedule import effort
 from plait.schedule.steps import Peer, Program, UnrolledStep
 from plait.schedule.structure import name_chunk, name_step
 
 _LINKS_SHOWN = 6
+_WORK_A_VISIT = 1 / 4  # in the units of `effort`
 
 
 class Event:
     """One step of one rank, with the steps that it waits for."""
+
+    __slots__ = (
+        *("clock", "follows", "lane", "makers_of_room", "number", "phase", "rank", "senders"),
+        *("step", "time"),
+    )
 
     def __init__(self, rank: int, phase: int, lane: int, number: int, step: UnrolledStep) -> None:
         self.rank = rank
@@ -31,7 +38,7 @@ class Event:
         self.makers_of_room: list[Event] = []
         """The steps that take the previous message from each channel that this one sends on."""
         self.clock: dict[int, int] = {}
-        """A vector clock over the rank's lanes: the last step of each that `follows` leads to."""
+        """The last step of each other lane that `follows` leads to. Steps share equal clocks."""
         self.time = -1
         """Its place in one order in which the phase can run."""
 
@@ -45,23 +52,24 @@ class Event:
         return [*self.follows, *self.senders.values(), *self.makers_of_room]
 
     def locally_follows(self, earlier: Event) -> bool:
-        return earlier.phase < self.phase or self.clock.get(earlier.lane, -1) >= earlier.number
+        reached = self.number if earlier.lane == self.lane else self.clock.get(earlier.lane, -1)
+        return earlier.phase < self.phase or reached >= earlier.number
 
     def follows_by_messages(self, earlier: Event, is_sent: Callable[[Event], bool]) -> bool:
         """Whether ``earlier`` happens before this, given only the messages that are sent.
 
         Waits for room do not count: a transport is free to buffer more than it promises.
         """
-        seen, pending = {self}, [self]
-        while pending:
+        seen, pending, visits = {self}, [self], 0
+        while pending and earlier not in seen:
             event = pending.pop()
-            if event is earlier:
-                return True
+            visits += len(event.follows) + len(event.senders)
             for before in (*event.follows, *filter(is_sent, event.senders.values())):
                 if before.time >= earlier.time and before not in seen:
                     seen.add(before)
                     pending.append(before)
-        return False
+        effort.spend(visits * _WORK_A_VISIT)
+        return earlier in seen
 
 
 def order_phase(programs: Sequence[Program], phase: int) -> list[Event]:
@@ -172,15 +180,23 @@ def _sort(events: list[Event]) -> list[Event]:
     ordered = [event for event in events if not waits[event]]
     for time, event in enumerate(ordered):  # The list grows as events become ready.
         event.time = time
-        for before in event.follows:
-            for lane, number in before.clock.items():
-                event.clock[lane] = max(number, event.clock.get(lane, -1))
-        event.clock[event.lane] = event.number
+        _set_clock(event)
         for waiter in waiters[event]:
             waits[waiter] -= 1
             if not waits[waiter]:
                 ordered.append(waiter)
     return ordered
+
+
+def _set_clock(event: Event) -> None:
+    if event.number:
+        event.clock = event.follows[0].clock
+    if news := [before for before in event.follows if not event.locally_follows(before)]:
+        effort.spend(len(event.clock) + sum(len(before.clock) for before in news))
+        clock = event.clock = event.clock.copy()
+        for before in news:
+            for lane, number in (*before.clock.items(), (before.lane, before.number)):
+                clock[lane] = max(number, clock.get(lane, -1))
 
 
 def _deadlock(stuck: Event) -> ScheduleError:

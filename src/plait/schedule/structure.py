@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from plait.errors import ScheduleError
 from plait.schedule.agreement import AGREEMENT_CHANNEL, with_agreement, without_last_lane
 from plait.schedule.collectives import Collective
-from plait.schedule.schedule import Schedule
 from plait.schedule.spans import count_chunks
 from plait.schedule.steps import Buffer, Chunk, Chunks, Lane, Peer, Program, Repeat, Step
+from plait.schedule.verifiable import Verifiable
 
 
 def name_step(rank: int, phase: int, lane: int, step: int) -> str:
@@ -24,7 +24,7 @@ def _name_buffer(buffer: Buffer) -> str:
     return Buffer(buffer).name.lower()
 
 
-def check_structure(schedule: Schedule, collective: Collective) -> None:
+def check_structure(schedule: Verifiable, collective: Collective) -> None:
     for rank, program in enumerate(schedule.programs):
         for fault in _program_faults(program, rank, schedule, collective):
             raise ScheduleError(f"rank {rank}: {fault}")
@@ -47,7 +47,7 @@ def _has_agreement_lane(program: Program) -> bool:
 
 
 def _program_faults(
-    program: Program, rank: int, schedule: Schedule, collective: Collective
+    program: Program, rank: int, schedule: Verifiable, collective: Collective
 ) -> Iterator[str]:
     first = schedule.programs[0]
     if (program.rank, program.size) != (rank, schedule.size):

@@ -8,9 +8,9 @@ from plait.errors import ScheduleError
 from plait.schedule.adasum import Adasum
 from plait.schedule.execution import Execution
 from plait.schedule.ordering import order_phase, unheard
-from plait.schedule.schedule import Schedule
 from plait.schedule.structure import check_structure
 from plait.schedule.values import Values
+from plait.schedule.verifiable import Verifiable
 from plait.schedule.weighing import WeighingExecution
 
 
@@ -31,7 +31,7 @@ class Proof(NamedTuple):
     """No step reduces, and no chunk of output is written twice."""
 
 
-def verify(schedule: Schedule) -> Proof:
+def verify(schedule: Verifiable) -> Proof:
     """Prove ``schedule`` correct, or raise a `ScheduleError` that names rank, step and chunk.
 
     Correct means that every output holds exactly the right contributions, each once, and that

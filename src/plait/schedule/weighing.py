@@ -9,17 +9,17 @@ from plait.errors import ScheduleError
 from plait.schedule.adasum import Adasum, Fork, Tree
 from plait.schedule.execution import Execution
 from plait.schedule.ordering import Event
-from plait.schedule.schedule import Schedule
 from plait.schedule.steps import Action, Buffer, Chunk, Peer
 from plait.schedule.structure import name_chunk
 from plait.schedule.values import Value, Values
+from plait.schedule.verifiable import Verifiable
 
 Products = Counter[tuple[Tree, Tree, int]]
 """How often each chunk of each pair of vectors is counted."""
 
 
 class WeighingExecution(Execution):
-    def __init__(self, schedule: Schedule, values: Values, *, in_place: bool) -> None:
+    def __init__(self, schedule: Verifiable, values: Values, *, in_place: bool) -> None:
         super().__init__(schedule, values, in_place=in_place)
         assert isinstance(schedule.definition, Adasum)
         self._wanted = schedule.definition.tree()

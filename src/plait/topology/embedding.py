@@ -16,6 +16,7 @@ class Embedder:
         self, size: int, needs: Mapping[Pair, Hashable], offers: Mapping[Hashable, Iterable[Pair]]
     ) -> None:
         self._size = size
+        self._orders: dict[tuple[int, ...], list[int]] = {}
         outward = {kind: [0] * size for kind in offers}
         inward = {kind: [0] * size for kind in offers}
         for kind, pairs in offers.items():
@@ -30,7 +31,9 @@ class Embedder:
 
     def embeddings(self, pinned: Mapping[int, int]) -> Iterator[tuple[int, ...]]:
         """Each rank's place. The search gives up after a fixed number of tries."""
-        order = self._order(list(pinned))
+        if (first := tuple(pinned)) not in self._orders:
+            self._orders[first] = self._order(list(first))
+        order = self._orders[first]
         places = [-1] * self._size
         untried: list[int] = []
         taken, is_deeper = 0, True

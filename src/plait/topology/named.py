@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from plait.errors import UsageError
-from plait.topology.parts import ETHERNET, GIGABIT
-from plait.topology.topology import Topology
+from plait.topology.parts import ETHERNET, GIGABIT, USUAL_CONTENTION
 
 NAMES = (
     *("dgx1", "dgx2", "ring:8", "line:8", "star:8", "full:8", "switch:8", "torus:4x4"),
@@ -22,28 +22,38 @@ def is_name(text: str) -> bool:
     return text.partition(":")[0] in {name.partition(":")[0] for name in NAMES}
 
 
-def build(name: str) -> Topology:
+def cluster_fields(hosts: int, ranks_per_host: int = 1, gigabits: float = 10) -> dict[str, Any]:
+    return {
+        "hosts": [rank // ranks_per_host for rank in range(hosts * ranks_per_host)],
+        "name": f"cluster:{hosts}x{ranks_per_host}",
+        "card": gigabits * GIGABIT,
+        "card_contention": USUAL_CONTENTION,
+    }
+
+
+def fields_of(name: str) -> dict[str, Any]:
+    """The arguments of `Topology`."""
     if name == "dgx1":
         rows = enumerate(_DGX1_WIDTHS.split())
         widths = {(a, b): int(w) for a, row in rows for b, w in enumerate(row) if w != "0"}
         links = {pair: ETHERNET._replace(bandwidth=w * GIGABIT) for pair, w in widths.items()}
-        return Topology(range(8), name=name, remote=None, links=links)
+        return {"hosts": range(8), "name": name, "remote": None, "links": links}
     kind, numbers = ("switch", [16]) if name == "dgx2" else _parse(name)
     size = 1 << min(numbers[0], 63) if kind == "hypercube" else math.prod(numbers)
     if size > _MAX_RANKS:
         raise UsageError(f"{name} is too large: a named topology has at most {_MAX_RANKS} ranks")
     if kind == "host":
-        return Topology([0] * size, name=name)
+        return {"hosts": [0] * size, "name": name}
     if kind == "cluster":
-        return Topology.cluster(*numbers)
+        return cluster_fields(*numbers)
     if kind == "switch":
-        return Topology(range(size), name=name, card=GIGABIT)
+        return {"hosts": range(size), "name": name, "card": GIGABIT}
     link = ETHERNET._replace(bandwidth=GIGABIT)
     if kind == "full":
-        return Topology(range(size), name=name, remote=link)
+        return {"hosts": range(size), "name": name, "remote": link}
     cables = [(a, b) for a, b in _cables(kind, numbers, size) if a != b]
     links = {pair: link for a, b in cables for pair in ((a, b), (b, a))}
-    return Topology(range(size), name=name, remote=None, links=links)
+    return {"hosts": range(size), "name": name, "remote": None, "links": links}
 
 
 def _parse(name: str) -> tuple[str, list[int]]:

@@ -9,12 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from plait.errors import UsageError
+from plait.topology.named import cluster_fields, fields_of
 from plait.topology.parts import (
     ETHERNET,
-    GIGABIT,
     SHARED_MEMORY,
     TIMES,
-    USUAL_CONTENTION,
     Link,
     Processor,
     Rate,
@@ -23,6 +22,7 @@ from plait.topology.parts import (
 
 MAX_RANKS = 1 << 16
 
+_LARGEST = 1e100  # sums and products of such numbers stay finite
 _PROCESSOR = Processor()
 _FIELDS = (
     *("hosts", "name", "machines", "cores", "local", "remote"),
@@ -84,26 +84,18 @@ class Topology:
         self.processor = processor
         self.shared_memory = shared_memory
         self.unit = unit
-        self._routes: dict[int, dict[int, tuple[int, ...]]] = {}
+        self._previous: dict[int, dict[int, int]] = {}
         self._check()
 
     @classmethod
     def named(cls, name: str) -> Topology:
         """One of `dgx1`, `dgx2`, `ring:8`, `torus:4x4`, and so on: see docs/files.md."""
-        from plait.topology.named import build
-
-        return build(name)
+        return cls(**fields_of(name))
 
     @classmethod
     def cluster(cls, hosts: int, ranks_per_host: int = 1, *, gigabits: float = 10) -> Topology:
         """Hosts with a core for each rank, and one Ethernet card each on a switch."""
-        placement = (rank // ranks_per_host for rank in range(hosts * ranks_per_host))
-        return cls(
-            placement,
-            name=f"cluster:{hosts}x{ranks_per_host}",
-            card=gigabits * GIGABIT,
-            card_contention=USUAL_CONTENTION,
-        )
+        return cls(**cluster_fields(hosts, ranks_per_host, gigabits))
 
     def __repr__(self) -> str:
         return f"<Topology {self.name!r}: {self.size} ranks on {self.host_count} hosts>"
@@ -179,11 +171,14 @@ class Topology:
         """The ranks that a message passes, ends included: fewest hops, then the widest links."""
         if self.link(source, target) is not None:
             return source, target
-        if source not in self._routes:
-            self._routes[source] = self._routes_from(source)
-        if target not in self._routes[source]:
+        if source not in self._previous:
+            self._previous[source] = self._previous_hops(source)
+        previous, way = self._previous[source], [target]
+        if target not in previous:
             raise UsageError(f"{self!r} has no way from rank {source} to rank {target}")
-        return self._routes[source][target]
+        while way[-1] != source:
+            way.append(previous[way[-1]])
+        return tuple(reversed(way))
 
     def check_connected(self) -> None:
         hosts = self.hosts
@@ -202,27 +197,42 @@ class Topology:
                 raise UsageError(f"no links lead from rank {source} to rank {target}")
 
     @cached_property
-    def _neighbours(self) -> list[list[tuple[int, float]]]:
-        mates: dict[int, list[int]] = {}
+    def _members(self) -> list[list[int]]:
+        """The ranks of each host."""
+        members: list[list[int]] = [[] for _ in range(self.host_count)]
         for rank, host in enumerate(self.hosts):
-            mates.setdefault(host, []).append(rank)
-        found = [[(mate, self.local.bandwidth) for mate in mates[host]] for host in self.hosts]
-        for (source, target), link in self.links.items():
-            found[source].append((target, link.bandwidth))
-        return found
+            members[host].append(rank)
+        return members
 
-    def _routes_from(self, source: int) -> dict[int, tuple[int, ...]]:
-        routes: dict[int, tuple[int, ...]] = {source: (source,)}
-        widths = {source: math.inf}
+    @cached_property
+    def _onward(self) -> dict[int, list[tuple[int, float]]]:
+        """The target and the bandwidth of each rank's `links`."""
+        onward: dict[int, list[tuple[int, float]]] = {}
+        for (source, target), link in self.links.items():
+            onward.setdefault(source, []).append((target, link.bandwidth))
+        return onward
+
+    def _previous_hops(self, source: int) -> dict[int, int]:
+        """For each rank that `source` can reach, the one before it on the way."""
+        previous, widths = {source: source}, {source: math.inf}
+        entered: set[int] = set()
         while widths:
+            # Only the widest of the first ways into a host goes on to the host's other ranks.
+            gates: dict[int, int] = {}
+            for rank in sorted(widths, key=lambda rank: -min(widths[rank], self.local.bandwidth)):
+                if self.hosts[rank] not in entered:
+                    entered.add(self.hosts[rank])
+                    gates[rank] = self.hosts[rank]
             reached: dict[int, float] = {}
             for rank, width in widths.items():
-                for peer, bandwidth in self._neighbours[rank]:
-                    if peer not in routes or min(width, bandwidth) > reached.get(peer, math.inf):
+                mates = self._members[gates[rank]] if rank in gates else ()
+                inside = ((mate, self.local.bandwidth) for mate in mates)
+                for peer, bandwidth in (*inside, *self._onward.get(rank, ())):
+                    if peer not in previous or min(width, bandwidth) > reached.get(peer, math.inf):
                         reached[peer] = min(width, bandwidth)
-                        routes[peer] = (*routes[rank], peer)
+                        previous[peer] = rank
             widths = reached
-        return routes
+        return previous
 
     def _relays(
         self, ranks: Sequence[int], links: Mapping[tuple[int, int], Link]
@@ -295,6 +305,8 @@ def _cores_of_each(machines: Sequence[int], cores: int | Sequence[int] | None) -
         raise UsageError(f"cores has {len(cores)} entries, but there is a machine {max(ranks)}")
     if min(counts, default=1) < 1:
         raise UsageError(f"a machine has at least one core, not {min(counts)}")
+    if max(counts, default=1) > _LARGEST:
+        raise UsageError(f"cores must be at most {_LARGEST:g}")
     return counts
 
 
@@ -317,3 +329,5 @@ def _check_number(what: str, value: Rate, *, is_rate: bool) -> None:
         raise UsageError(f"{what} must be at least 1 byte a second, not {value}")
     elif not is_rate and not 0 <= value < math.inf:
         raise UsageError(f"{what} must be zero or more, not {value}")
+    elif _LARGEST < value < math.inf:
+        raise UsageError(f"{what} must be at most {_LARGEST:g}")

@@ -20,6 +20,7 @@ FAR = 1 << 30
 """The hops between ranks that no links join."""
 
 _WIDEST = 64
+_MAX_PAIRS_TRIED = 1 << 20  # with all units together
 _ROUNDING = 0.15  # a measured link may fall this share of a unit short of its width
 _KEPT = 0.85  # of each rank's and each switch's bandwidth, after rounding down
 
@@ -75,6 +76,9 @@ class Widths:
         if topology.unit:
             return _in_units(topology, links, shared, topology.unit)
         units = sorted({speed / parts for speed in speeds for parts in range(1, 7)}, reverse=True)
+        pairs = len(links) + sum(len(each.sources) * len(each.targets) for each in shared)
+        most = max(_MAX_PAIRS_TRIED // max(pairs, 1), 6)
+        units = units[:most] + units[most :: max((len(units) - 1) // most, 1)]
         tried = (_in_units(topology, links, shared, unit) for unit in units)
         return next(
             (each for each in tried if _wastes_little(each, links, shared)),

@@ -15,8 +15,11 @@ from plait.cost.bounds import lower_bound
 from plait.cost.explanation import Explanation
 from plait.cost.model import PARTS, Profile
 from plait.topology import Topology
+from plait.topology.printable import printable
 
 _MAX_BARS = 32
+_MAX_ROUNDS = 128
+_MAX_NAME = 100
 
 
 def _figure(columns: int) -> tuple[Any, Any]:
@@ -28,6 +31,7 @@ def _figure(columns: int) -> tuple[Any, Any]:
 
 def _plain(name: str) -> str:
     """Matplotlib reads text between dollars as a formula, and hides labels that start with _."""
+    name = printable(name[:_MAX_NAME]) + "..." * (len(name) > _MAX_NAME)
     return name.replace("$", r"\$").replace("_", " _", name.startswith("_"))
 
 
@@ -63,9 +67,12 @@ def of_schedule(profile: Profile, nbytes: int, path: Path) -> None:
     figure, (timeline, loads) = _figure(2)
     rounds = np.array([parts for _, parts in profile.timeline(nbytes / profile.blocks)]) * 1e6
     rounds = rounds.reshape(-1, len(PARTS))
+    together = -(-len(rounds) // _MAX_ROUNDS) or 1  # rounds in a bar
+    firsts = np.arange(0, len(rounds), together)
+    rounds = np.add.reduceat(rounds, firsts)
     starts = (np.cumsum(rounds) - rounds.ravel()).reshape(rounds.shape)
     for part, name in enumerate(PARTS):
-        timeline.barh(range(len(rounds)), rounds[:, part], left=starts[:, part], label=name)
+        timeline.barh(firsts, rounds[:, part], 0.8 * together, left=starts[:, part], label=name)
     timeline.set(title="the first slice", xlabel="time (µs)", ylabel="round")
     timeline.yaxis.get_major_locator().set_params(integer=True)
     timeline.invert_yaxis()

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from plait.cost import units
 from plait.cost.model import PARTS
 from plait.sharding.report import Report
+from plait.topology.printable import printable
 
 _RANKS_SHOWN, _BOXES_SHOWN = 8, 8
 
 
 def lines(report: Report) -> Iterator[str]:
     plan, topology, method, price, received, peak, gathered = report
-    yield f"{plan.shape} of {plan.dtype} from {plan.src} to {plan.dst} on {topology.name}: {method}"
+    place = printable(topology.name)
+    yield f"{plan.shape} of {plan.dtype} from {plan.src} to {plan.dst} on {place}: {method}"
     for rank in range(min(plan.size, _RANKS_SHOWN)):
         boxes, replica = plan.overlay.taken_by(rank)
         yield f"\nrank {rank} receives {units.size(received[rank])}"

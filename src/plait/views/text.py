@@ -13,6 +13,7 @@ from plait.schedule import Schedule
 from plait.schedule.steps import Chunk, Peer, UnrolledStep
 from plait.topology import Link, Rate, Topology
 from plait.topology.parts import TIMES
+from plait.topology.printable import printable
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -28,22 +29,21 @@ def of_explanation(explanation: Explanation, measured: Mapping[str, float]) -> s
     rows = [["algorithm", "predicted", *["measured"] * bool(measured), *PARTS]]
     for name, price, *_ in entries:
         times = [price.seconds, *([measured[name]] if measured else []), *price[1:5]]
-        rows.append([name, *(units.duration(time) if time else "-" for time in times)])
+        rows.append([printable(name), *(units.duration(time) if time else "-" for time in times)])
     best = entries[0].price
-    return "\n".join(
-        [
-            f"{collective} of {units.size(nbytes)} on {topology.name}, {topology.size} ranks",
-            "",
-            *table(rows),
-            "",
-            f"{chosen} is chosen. Its bottleneck is {best.bottleneck}.",
-            f"No schedule can beat {units.duration(bound.seconds)}, set by {bound.cause}.",
-            "",
-            *(f"{entry.name}: {entry.why}." for entry in entries if entry.why),
-            *[""] * any(entry.notes for entry in entries),
-            *(f"{entry.name}: {note}." for entry in entries for note in entry.notes),
-        ]
-    ).rstrip()
+    lines = [
+        f"{collective} of {units.size(nbytes)} on {topology.name}, {topology.size} ranks",
+        "",
+        *table(rows),
+        "",
+        f"{chosen} is chosen. Its bottleneck is {best.bottleneck}.",
+        f"No schedule can beat {units.duration(bound.seconds)}, set by {bound.cause}.",
+        "",
+        *(f"{entry.name}: {entry.why}." for entry in entries if entry.why),
+        *[""] * any(entry.notes for entry in entries),
+        *(f"{entry.name}: {note}." for entry in entries for note in entry.notes),
+    ]
+    return "\n".join(map(printable, lines)).rstrip()
 
 
 def of_step(step: UnrolledStep) -> str:
@@ -68,7 +68,7 @@ def of_step(step: UnrolledStep) -> str:
 def of_schedule(schedule: Schedule) -> Iterator[str]:
     chunks = schedule.programs[0].chunks
     yield (
-        f"{schedule.name}: {schedule.collective} on {schedule.size} ranks, "
+        f"{printable(schedule.name)}: {schedule.collective} on {schedule.size} ranks, "
         f"{chunks} chunk{'s' * (chunks != 1)} a block"
     )
     for program in schedule.programs:
@@ -97,7 +97,8 @@ def _of_rate(rate: Rate) -> str:
 
 def of_topology(topology: Topology) -> Iterator[str]:
     hosts = topology.host_count
-    yield f"{topology.name}: {topology.size} ranks, {hosts} hosts, {sum(topology.cores)} cores"
+    name = printable(topology.name)
+    yield f"{name}: {topology.size} ranks, {hosts} hosts, {sum(topology.cores)} cores"
     if hosts < topology.size:
         way = "shared memory" if topology.shared_memory else "TCP"
         yield f"within a host: {way}, {_of_link(topology.local)}"
@@ -108,7 +109,7 @@ def of_topology(topology: Topology) -> Iterator[str]:
     if hosts > 1 and topology.card_contention:
         yield f"it loses {topology.card_contention:.0%} of that when several send to it"
     for each in topology.shared:
-        yield f"{each.name}: {units.rate(each.bandwidth)}"
+        yield f"{printable(each.name)}: {units.rate(each.bandwidth)}"
     if len(topology.links) <= 64:
         yield from (f"link {a}→{b}: {_of_link(link)}" for (a, b), link in topology.links.items())
     else:

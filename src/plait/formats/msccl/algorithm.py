@@ -19,6 +19,7 @@ from plait.schedule.dataflow import timetable_of
 from plait.schedule.steps import Buffer
 from plait.schedule.timetable import Beat, Send, Timetable
 from plait.topology import Topology
+from plait.topology.printable import printable_json
 from plait.topology.widths import MAX_RANKS, Switch, Widths
 
 _RUNTIME_NAMES = ("allgather", "alltoall", "allreduce", "reduce_scatter")
@@ -155,10 +156,10 @@ def _chunks(collective: Collective, size: int, root: int) -> list[tuple[int, lis
 
 
 def write(schedule: Schedule) -> bytes:
+    if schedule.size > MAX_RANKS:
+        raise UsageError(f"plait writes msccl-tools' JSON for at most {MAX_RANKS} ranks")
     timetable = schedule.timetable or _lifted(schedule)
     collective, root, chunks, steps, widths = timetable
-    if widths.size > MAX_RANKS:
-        raise UsageError(f"plait writes msccl-tools' JSON for at most {MAX_RANKS} ranks")
     ranks = range(widths.size)
 
     def tagged(kind: str, **fields: Any) -> dict[str, Any]:
@@ -199,7 +200,7 @@ def write(schedule: Schedule) -> bytes:
             links=[[widths.links.get((source, target), 0) for source in ranks] for target in ranks],
         ),
     )
-    return msgspec.json.encode(algorithm) + b"\n"
+    return printable_json(msgspec.json.encode(algorithm).decode()).encode() + b"\n"
 
 
 def _lifted(schedule: Schedule) -> Timetable:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from plait.errors import ScheduleError, UsageError
 from plait.formats import limits
 from plait.formats.msccl.threadblocks import KINDS, Document, Operation, Threadblock
-from plait.schedule import Schedule
+from plait.schedule import Schedule, effort
 from plait.schedule.collectives import collective_named
 from plait.schedule.ordering import Event, order_phase
 from plait.schedule.spans import runs_of
@@ -32,6 +32,7 @@ from plait.schedule.steps import (
 )
 
 _DEFAULT_MOST_BYTES = 1 << 27
+_PASSES = 5  # a file is translated, and verified, several times
 
 
 class _Held(NamedTuple):
@@ -48,13 +49,10 @@ def schedule_of(document: Document, name: str) -> Schedule:
         raise ScheduleError(f"{size} ranks cannot share nchunksperloop={document.length} equally")
     if document.in_place and not definition.has_in_place_form:
         raise UsageError(f"{definition.name} has no in-place form")
-    handled = sum(
-        sum(gpu.lengths)
-        + 2 * document.length
-        + sum(2 * o.length for o in _operations(gpu.threadblocks))
-        for gpu in document.gpus
-    )
-    limits.check_chunks(handled)
+    operations = [each for gpu in document.gpus for each in _operations(gpu.threadblocks)]
+    handled = 2 * (size * document.length + sum(each.length for each in operations))
+    limits.check_chunks(handled + sum(sum(gpu.lengths) for gpu in document.gpus))
+    effort.spend(_PASSES * (handled + len(operations)))
     events = order_phase([_skeleton(document, rank) for rank in range(size)], 0)
     placements = [True] * document.in_place + [False] * document.out_of_place
     root = _Translation(document, events, placements[0], None, copies=False).root()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from lxml import etree
@@ -13,6 +14,7 @@ from plait.formats import limits
 from plait.formats.msccl import threadblocks
 from plait.formats.msccl.threadblocks import (
     KINDS,
+    MESSAGE_BYTES,
     MSCCL,
     NO_LIMIT,
     NOBODY,
@@ -39,7 +41,9 @@ _COLLECTIVES = {
 _MAX_ELEMENTS = 1 << 18
 _MAX_THREADBLOCKS = 1024
 _MAX_NAME = 63
-_WRITTEN_MOST_BYTES = 1 << 40  # MSCCL's own default would stop at 128 MiB
+_MAX_FUSED = 16
+# RCCL measures these by one rank's share, and all others by the larger buffer.
+_BY_SHARE = ("gather", "scatter")
 
 
 def parse(text: str) -> Document:
@@ -70,17 +74,26 @@ def parse(text: str) -> Document:
     if collective is None:
         raise _fault(algo, "is a custom collective, and its name does not say which; load its JSON")
     has_limit = "maxBytes" in algo.attrib
-    return Document(
+    document = Document(
         name,
         collective,
         _number(algo, "nchunksperloop", 1, limits.MAX_CHUNKS),
         [_gpu(gpu, size) for gpu in gpus],
         in_place,
         not in_place or ("outofplace" in algo.attrib and bool(_number(algo, "outofplace", 0, 1))),
-        _choice(algo, "proto", {each: each for each in ("Simple", "LL", "LL128")}),
+        _choice(algo, "proto", {each: each for each in MESSAGE_BYTES}),
         _number(algo, "minBytes", 0, 1 << 63) if "minBytes" in algo.attrib else 0,
         (_number(algo, "maxBytes", 0, 1 << 63) or NO_LIMIT) if has_limit else None,
         _number(algo, "nthreads", 1, 1 << 16) if "nthreads" in algo.attrib else None,
+    )
+    # The root's buffer shows which of the two the file counts.
+    longest = max(max(gpu.lengths[:2]) for gpu in document.gpus)
+    if _text(algo, "coll") not in _BY_SHARE or longest == document.length:
+        return document
+    return document._replace(
+        length=document.length * size,
+        least_bytes=min(document.least_bytes * size, NO_LIMIT),
+        most_bytes=document.most_bytes and min(document.most_bytes * size, NO_LIMIT),
     )
 
 
@@ -158,23 +171,26 @@ def _choice(element: Element, key: str, choices: Mapping[str, _Value]) -> _Value
 
 
 def render(document: Document, runtime: Runtime) -> bytes:
-    """Raises `UsageError` if the runtime could not load it."""
+    """Of a document that is `fitted`. Raises `UsageError` if the runtime could not load it."""
     threadblocks.check_limits(document, runtime)
     blocks = [block for gpu in document.gpus for block in gpu.threadblocks]
+    collective = runtime.collectives[document.collective]
+    shares = len(document.gpus) if collective in _BY_SHARE else 1
+    # The runtimes' parser knows no escapes, and MSCCL runs code of its own for the name "2D".
+    name = re.sub(r"""[^ -~]|["&<>]|^(?=2D$)""", "_", document.name)[:_MAX_NAME]
     algo = _add(
         None,
         "algo",
-        # The runtimes' parser knows no escapes.
-        name=re.sub(r"""[^ -~]|["&<>]""", "_", document.name)[:_MAX_NAME],
+        name=name,
         proto=document.protocol,
         nchannels=max((block.channel for block in blocks), default=0) + 1,
-        nchunksperloop=document.length,
+        nchunksperloop=document.length // shares,
         ngpus=len(document.gpus),
-        coll=runtime.collectives[document.collective],
+        coll=collective,
         inplace=int(document.in_place),
         outofplace=int(document.out_of_place),
-        minBytes=document.least_bytes,
-        maxBytes=document.most_bytes or _WRITTEN_MOST_BYTES,
+        minBytes=document.least_bytes // shares,
+        maxBytes=-(-(document.most_bytes or 0) // shares),
         **({"nthreads": document.threads} if document.threads else {}),
     )
     for rank, (lengths, own) in enumerate(document.gpus):
@@ -183,9 +199,27 @@ def render(document: Document, runtime: Runtime) -> bytes:
         awaited = {operation.after for block in own for operation in block.operations}
         for lane, (send, receive, channel, operations) in enumerate(own):
             block = _add(gpu, "tb", id=lane, send=send, recv=receive, chan=channel)
+            last = set(_last_to_fuse(operations))
             for number, operation in enumerate(operations):
-                _add_step(block, number, operation, (lane, number) in awaited)
+                _add_step(block, number, operation, (lane, number) in awaited or number in last)
     return etree.tostring(algo, pretty_print=True)
+
+
+def _last_to_fuse(operations: list[Operation]) -> Iterator[int]:
+    """The steps that need `hasdep` to keep the next from being fused with them.
+
+    The runtimes fuse reductions into one place, whatever their lengths and however many they are.
+    """
+    fused = 1
+    for number, (one, following) in enumerate(itertools.pairwise(operations)):
+        is_alike = (one.target, one.source.buffer) == (following.target, following.source.buffer)
+        if not (one.kind == following.kind == "re" and is_alike and not following.after):
+            fused = 1
+        elif fused == _MAX_FUSED or one.length != following.length:
+            fused = 1
+            yield number
+        else:
+            fused += 1
 
 
 def _add_step(block: Element, number: int, operation: Operation, is_awaited: bool) -> None:

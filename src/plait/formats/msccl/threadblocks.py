@@ -37,6 +37,10 @@ KINDS = {
 NOWHERE = Chunk(Buffer.INPUT, -1)
 NOBODY = -1
 NO_LIMIT = 1 << 62
+MAX_CHANNELS = 32
+MAX_ELEMENTS = 4095  # the parser has 4,096 slots, and reads each closing tag into a free one
+MESSAGE_BYTES = {"Simple": 1 << 19, "LL": 1 << 15, "LL128": 1 << 19}
+"""For each protocol, a lower bound on the longest message. Longer steps are cut."""
 
 
 class Operation(NamedTuple):
@@ -83,12 +87,14 @@ class Runtime(NamedTuple):
     steps: int
     threadblocks: int
     serves_both_placements: bool
+    reserves_scratch: bool
+    """Whether it allocates, as it starts, the scratch for the largest call that a file serves."""
 
 
 _COMMON = {name: name for name in ("allreduce", "allgather", "alltoall", "reduce", "broadcast")}
 _AS_CUSTOM = dict.fromkeys(("gather", "scatter", "scan", "custom", "custom_reduce"), "custom")
 MSCCL = Runtime(
-    "MSCCL", _COMMON | {"reduce_scatter": "reduce_scatter"} | _AS_CUSTOM, 256, 216, False
+    "MSCCL", _COMMON | {"reduce_scatter": "reduce_scatter"} | _AS_CUSTOM, 256, 216, False, True
 )
 RCCL = Runtime(
     "RCCL",
@@ -96,6 +102,7 @@ RCCL = Runtime(
     64,
     64,
     True,
+    False,
 )
 
 
@@ -113,6 +120,8 @@ def collective_in(title: str) -> str | None:
 def check_limits(document: Document, runtime: Runtime) -> None:
     if document.collective not in runtime.collectives:
         raise UsageError(f"{runtime.name} has no {document.collective}")
+    if len(document.gpus) > 1024:
+        raise UsageError(f"{runtime.name} allows 1024 ranks, not {len(document.gpus)}")
     for rank, gpu in enumerate(document.gpus):
         for count, limit, what in _demands(gpu, len(document.gpus), runtime):
             if count > limit:
@@ -127,7 +136,7 @@ def _demands(gpu: Gpu, size: int, runtime: Runtime) -> Iterator[tuple[int, int, 
     yield len(blocks), runtime.threadblocks, "threadblocks a rank"
     for block in blocks:
         yield len(block.operations), runtime.steps, "steps a threadblock"
-        yield block.channel + 1, 32, "channels"
+        yield block.channel + 1, MAX_CHANNELS, "channels"
     for way, peers in (
         ("sending", [b.send for b in blocks]),
         ("receiving", [b.receive for b in blocks]),
@@ -140,4 +149,4 @@ def _demands(gpu: Gpu, size: int, runtime: Runtime) -> Iterator[tuple[int, int, 
     yield max((each.length for each in operations), default=0), 71, "chunks a step"
     awaited = (each.after.lane + 1 for each in operations if each.after)
     yield max(awaited, default=0), 128, "threadblocks that steps wait for"
-    yield 1 + size + len(blocks) + len(operations), 4096, "XML elements a rank"
+    yield 1 + size + len(blocks) + len(operations), MAX_ELEMENTS, "XML elements a rank"

@@ -1,0 +1,45 @@
+"""A bound on the verifier's work, for schedules that come from files.
+
+The unit is the work of following one chunk through one step. Outside `limited` there is no bound.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from plait.errors import UsageError
+
+
+@dataclass
+class _Budget:
+    left: float
+    refusal: str
+
+
+_BUDGET: ContextVar[_Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def limited(units: int, refusal: str) -> Iterator[None]:
+    token = _BUDGET.set(_Budget(units, refusal))
+    # The collector would go through all the verifier's objects again and again, and free none.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        _BUDGET.reset(token)
+        if was_collecting:
+            gc.enable()
+
+
+def spend(units: float) -> None:
+    """Raises `UsageError` if they are more than is left."""
+    if budget := _BUDGET.get():
+        budget.left -= units
+        if budget.left < 0:
+            raise UsageError(budget.refusal)
