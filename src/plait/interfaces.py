@@ -64,7 +64,7 @@ def _ipv4_of(interface: str) -> str:
 def _ipv6_addresses() -> list[Address]:
     from pathlib import Path
 
-    table = Path("/proc/net/if_inet6")
+    table = Path("/proc/self/net/if_inet6")  # `subset=pid` hides /proc/net
     rows = [line.split() for line in table.read_text().splitlines()] if table.exists() else []
     return [
         Address(row[-1], int(row[1], 16), socket.inet_ntop(socket.AF_INET6, bytes.fromhex(row[0])))

@@ -127,7 +127,7 @@ TABLE = (
         "The network interface to listen on, if not the one that reaches the store.",
     ),
     Setting("timeout", seconds, "Seconds allowed for start-up, and by default for each call."),
-    Setting("secret", str, "The job's key. It protects the rendezvous as well as the data."),
+    Setting("secret", str, "The job's key, in place of the key file and the job's id."),
     Setting(
         "log",
         _one_of("debug", "info", "warning", "error"),

@@ -52,6 +52,9 @@ def test_alone_is_a_group_of_one():
         ({"RANK": "0", "WORLD_SIZE": "two", **MASTER}, "WORLD_SIZE='two'"),
         ({"RANK": "0", "WORLD_SIZE": "2", **MASTER, "MASTER_PORT": "70000"}, "MASTER_PORT"),
         ({"PMI_SIZE": "4"}, "PMI_RANK is not set"),
+        ({"LSF_PM_TASKID": "1"}, "blaunch .* set RANK"),
+        ({"PBS_TASKNUM": "2"}, "pbsdsh .* set RANK"),
+        ({"PALS_RANKID": "0", "WORLD_SIZE": "1"}, "RANK is not set"),
     ],
 )
 def test_a_bad_environment(monkeypatch, variables, complaint):

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import pwd
+import re
 import secrets
 import shutil
 import subprocess
@@ -56,6 +57,92 @@ def test_mpich(program):
     assert reports(run_isolated(f"{start} {program}")) == expected(3, by_mpi=True)
     master = "MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
     assert reports(run_isolated(f"{master} {start} {program}")) == expected(3)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_launcher_that_tells_only_mpi_the_size(program, size):
+    need(MPICH.exists(), "MPICH")
+    output = run_isolated(f"{MPICH} -launcher fork -pmi-port -n {size} {program}")
+    assert reports(output) == expected(size, by_mpi=True)
+
+
+def test_a_pmix_launcher(program):
+    need(OPEN_MPI.exists() and MPICH.exists(), "either MPI")
+    start = f"{OPEN_MPI}/bin/mpiexec --allow-run-as-root --oversubscribe --mca btl self,sm -n 2"
+    start += " env -u OMPI_COMM_WORLD_RANK -u OMPI_COMM_WORLD_SIZE"
+    library = f"MPI4PY_LIBMPI={OPEN_MPI}/lib/libmpi.so.40"
+    assert reports(run_isolated(f"{library} {start} {program}")) == expected(2, by_mpi=True)
+    assert "mpi4py cannot ask it by PMIx" in run_isolated(f"! {start} {program} 2>&1")
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "PMIX_RANK=0",
+        "PMIX_RANK=1 PALS_RANKID=1 PALS_LOCAL_SIZE=2",
+        "PALS_RANKID=0 PALS_LOCAL_SIZE=1",
+        "ALPS_APP_PE=0",
+        "FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2",
+        "JSM_NAMESPACE_RANK=0",
+        "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0 PMIX_NAMESPACE=prterun@1",
+    ],
+)
+def test_no_rank_runs_alone_under_a_launcher_that_mpi_cannot_ask(program, variables):
+    last = run_isolated(f"! {variables} {program} 2>&1").splitlines()[-1]
+    assert "UsageError" in last and "MASTER_ADDR" in last
+
+
+def test_a_launcher_without_mpi(program):
+    common = "WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
+    start = [f"{common} PALS_RANKID={rank} {program}" for rank in range(2)]
+    assert reports(run_isolated(f"{start[0]} & {start[1]}; wait $!")) == expected(2)
+
+
+def test_a_rank_says_that_it_waits_for_mpi_to_start(tmp_path):
+    need(MPICH.exists(), "MPICH")
+    said, work = tmp_path / "said", f"{sys.executable} -c 'import plait; plait.init(timeout=4)'"
+    (script := tmp_path / "rank.sh").write_text(
+        f"[ $PMI_RANK = 1 ] || exec {work} 2> {said}\n"
+        f"until grep -qs 'for MPI to start' {said}; do sleep 0.1; done; exec {work}"
+    )
+    run_isolated(f"{MPICH} -launcher fork -n 2 sh {script} || true", patience=60)
+    assert said.read_text().startswith("init: rank 0 has waited")
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "from mpi4py import MPI; plait.init(); MPI.COMM_WORLD.allreduce(1)",
+        "from mpi4py import MPI; comm = MPI.COMM_WORLD; plait.init(); comm.allreduce(1)",
+        "from mpi4py import MPI; (lambda comm: (plait.init(), comm.bcast(1)))(MPI.COMM_WORLD)",
+        "plait.init(); from mpi4py import MPI; MPI.COMM_WORLD.rank",
+        "import mpi4py; mpi4py.rc.initialize = False; from mpi4py.MPI import COMM_WORLD, Init;"
+        "plait.init(); Init(); COMM_WORLD.Barrier()",
+    ],
+)
+def test_mpi4pys_world_of_one_is_refused_under_plait_run(tmp_path, steps):
+    (script := tmp_path / "both.py").write_text(f"import plait; {steps}")
+    output = run_isolated(f"! {sys.executable} -m plait run -n 2 {script} 2>&1")
+    assert re.search("UsageError: .*with mpiexec", output)
+
+
+def test_under_spawn_mpi4py_may_be_loaded_and_asked_its_size(tmp_path):
+    (script := tmp_path / "both.py").write_text(
+        """
+import plait, pytest
+def work(g):
+    from mpi4py import MPI
+    size = MPI.COMM_WORLD.Get_size()
+    with pytest.raises(plait.UsageError, match="mpiexec"):
+        MPI.COMM_WORLD.allreduce(1)
+    MPI.COMM_WORLD = MPI.COMM_SELF
+    plait.init().close()
+    return size, MPI.COMM_WORLD.allreduce(1)
+print(plait.spawn(work, 2))
+"""
+    )
+    output = run_isolated(f"{sys.executable} {script} 2>&1")
+    assert output.endswith("[(1, 1), (1, 1)]\n") and "with mpiexec" in output
 
 
 def test_open_mpi(program):

@@ -1,12 +1,14 @@
 """Both kinds of rendezvous on their own, with threads for ranks and made-up cards."""
 
 import contextlib
+import os
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.process import logged_warnings
 from support.stores import Rank
 
 from plait.errors import Error, MismatchError, PeerError, Timeout, UsageError
@@ -31,6 +33,11 @@ class DictStore:
 
     def check(self, keys):
         return all(key in self.values for key in keys)
+
+
+@pytest.fixture(autouse=True)
+def home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
 
 
 @pytest.fixture
@@ -137,9 +144,9 @@ def test_junk_and_silence_do_not_stop_the_job(port):
 
 def test_a_rank_that_leaves_is_named(port):
     with ThreadPoolExecutor() as pool:
-        host = pool.submit(over_tcp(port), Rank(0, 3))
+        host = pool.submit(over_tcp(port), Rank(0, 3, secret="a"))
         with connect(port) as connection:
-            seal = wire.Seal("", connection.recv(100)[-wire.NONCE_BYTES :])
+            seal = wire.Seal("a", connection.recv(100)[-wire.NONCE_BYTES :])
             hello = Rank(2, 3).hello("127.0.0.1")
             connection.sendall(wire.pack(seal.close("hello", hello.encode())))
             connection.recv(100)
@@ -153,9 +160,68 @@ def test_a_port_held_by_something_else(port):
 
 
 def test_rank_0_binds_only_the_masters_address(port):
-    listener, _ = rendezvous._listen(["127.0.0.1"], port, distrust_loopback=False)
-    with listener:
-        assert listener.getsockname() == ("127.0.0.1", port)
+    with contextlib.ExitStack() as stack:
+        listeners, _ = rendezvous._listen(stack, ["127.0.0.1"], port, distrust_loopback=False)
+        assert [each.getsockname() for each in listeners] == [("127.0.0.1", port)]
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_every_rank_says_whom_it_waits_for(meet, absent):
+    present = [rank for rank in range(3) if rank != absent]
+    with logged_warnings() as warnings:
+        outcomes(meet, [Rank(rank, 3, timeout=3) for rank in present])
+    for rank in present:
+        own = [each for each in warnings if each.startswith(f"init: rank {rank} has waited")]
+        assert f"s for rank {absent} " in own[0]
+
+
+def test_a_prompt_meeting_warns_of_nothing_and_makes_no_file(meet, tmp_path):
+    with logged_warnings() as warnings:
+        first, second = outcomes(meet, [Rank(rank, 2, timeout=60) for rank in range(2)])
+    assert first == second
+    assert (warnings, list(tmp_path.iterdir())) == ([], [])
+
+
+def test_the_first_id_that_comes_is_the_jobs():
+    roster = Roster(Rank(0, 4), "127.0.0.1")
+
+    def admit(rank, *job):
+        hello = Rank(rank, 4, whose={"job": job}).hello("127.0.0.1")
+        return roster.admit(roster.seal.close("hello", hello.encode())).rank
+
+    assert admit(1, "SLURM_JOB_ID=1", "SLURM_STEP_ID=0") == 1
+    for other in (["SLURM_JOB_ID=2"], ["SLURM_JOB_ID=1", "SLURM_STEP_ID=1"], ["PBS_JOBID=1"]):
+        with pytest.raises(wire.Malformed, match="job"):
+            admit(2, *other)
+    assert [admit(2, "SLURM_JOB_ID=1"), admit(3)] == [2, 3]
+
+
+def test_users_may_differ_only_between_hosts(meet):
+    def rank(number, place, user):
+        return Rank(number, 2, whose={"place": place, "user": user})
+
+    with ThreadPoolExecutor() as pool:
+        host = pool.submit(meet, rank(0, "a", 1000))
+        with pytest.raises(MismatchError, match="different users"):
+            meet(rank(1, "a", 1001))
+        assert meet(rank(1, "b", 1001)) == host.result()
+
+
+@pytest.mark.parametrize("doubter", ["MainThread", "host"])
+def test_each_side_asks_the_kernel_who_the_other_is(port, monkeypatch, doubter):
+    """The hellos claim one user, but one side's own number is not what the kernel reports."""
+    user = os.geteuid()
+
+    def geteuid():
+        return user + threading.current_thread().name.startswith(doubter)
+
+    with ThreadPoolExecutor(thread_name_prefix="host") as pool:
+        host = pool.submit(over_tcp(port), Rank(0, 2))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "geteuid", geteuid)
+            with pytest.raises(MismatchError, match="different users"):
+                over_tcp(port)(Rank(1, 2))
+        assert over_tcp(port)(Rank(1, 2)) == host.result()
 
 
 def test_a_forged_or_replayed_verdict_is_not_believed():

@@ -4,6 +4,7 @@ import ctypes
 import os
 import socket
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,9 +19,12 @@ class Host(NamedTuple):
     holder: int
     """The process that keeps the host's namespaces alive."""
     address: str
+    home: str
+    """The hosts share it, as a cluster's do, and plait makes its key file there."""
 
     def prefix(self):
-        return ["nsenter", f"--target={self.holder}", "--user", "--net", "--preserve-credentials"]
+        enter = ["nsenter", f"--target={self.holder}", "--user", "--net", "--preserve-credentials"]
+        return [*enter, "env", f"HOME={self.home}"]
 
     def ip(self, arguments):
         path = os.environ["PATH"] + ":/usr/sbin:/sbin"
@@ -36,11 +40,13 @@ class Host(NamedTuple):
                     raise OSError(ctypes.get_errno(), f"cannot enter the {kind} namespace")
         # Both hosts get one name, which resolves to loopback: neither fact may mislead plait.
         socket.sethostname("localhost")
+        os.environ["HOME"] = self.home
 
 
 class Network:
     def __init__(self):
         self._holders = []
+        self._home = tempfile.TemporaryDirectory(prefix="plait-home-")
         try:
             first = self._add_host(["unshare", "--map-root-user"], "10.77.0.1")
             second = self._add_host([*first.prefix(), "unshare"], "10.77.0.2")
@@ -61,7 +67,7 @@ class Network:
         self._holders.append(holder)
         if not holder.stdout.readline():
             raise NotPermitted(holder.stderr.read().strip())
-        return Host(holder.pid, address)
+        return Host(holder.pid, address, self._home.name)
 
     def unplug(self):
         """The second host drops off: packets to it vanish, and no connection is reset."""
@@ -70,3 +76,4 @@ class Network:
     def close(self):
         for holder in self._holders:
             holder.communicate()
+        self._home.cleanup()

@@ -9,14 +9,16 @@ from plait.launch.roster import Hello
 
 
 class Rank:
-    def __init__(self, rank, size, *, secret="", timeout=20.0, master=None, **terms):
+    def __init__(self, rank, size, *, secret="", timeout=20.0, master=None, whose=(), **terms):
         self.rank, self.size, self.secret, self.terms = rank, size, secret, terms
+        self.whose = dict(whose)  # its job, place and user
         self.deadline, self.master = time.monotonic() + timeout, master
 
     def hello(self, master):
         patience = max(0.0, self.deadline - time.monotonic())
         who = self.rank, self.size, "here", os.getpid(), self.terms
-        return Hello(*who, self.master or master, patience, wire.nonce(), b"card %d" % self.rank)
+        card = b"card %d" % self.rank
+        return Hello(*who, self.master or master, patience, wire.nonce(), card, **self.whose)
 
 
 class FolderStore:

@@ -9,9 +9,10 @@ import time
 from plait import interfaces
 from plait.errors import UsageError
 from plait.interfaces import family, is_loopback
+from plait.launch.reminder import Reminder
 
 LOOPBACK = "127.0.0.1"
-_DNS_PATIENCE = 20.0  # a cluster may publish a name a little after it starts the process
+WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 _NOWHERE = "198.51.100.1", "2001:db8::1"  # reserved for examples, so only a default route has them
 
 
@@ -23,23 +24,42 @@ def is_numeric(host: str) -> bool:
     return True
 
 
-def resolve(host: str, deadline: float, *, one_machine: bool) -> list[str]:
-    """Return the addresses of the store's host, IPv4 first so that ranks choose alike."""
+def resolve(host: str, deadline: float, *, one_machine: bool, rank: int = 0) -> list[str]:
+    """Return the addresses of the store's host, the best first.
+
+    It waits for a name that is unknown: a cluster may publish one long after it starts a process.
+    """
     if is_numeric(host) and (is_loopback(host) or not one_machine):
-        return [{"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)]
+        return [WILDCARDS.get(host, host)]
     if one_machine or host == "localhost":
         return [LOOPBACK]
-    deadline = min(deadline, time.monotonic() + _DNS_PATIENCE)
+    reminder = Reminder(rank, deadline)
     while True:
         try:
-            # Bytes, because a str makes Python import its IDNA codec.
-            found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
+            return look_up(host)
         except (OSError, UnicodeError) as error:
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= deadline or isinstance(error, UnicodeError):
                 raise UsageError(f"cannot resolve the master's name {host!r}: {error}") from None
+            reminder.waiting_for(f"the name of rank 0's host, {host!r}, to resolve: {error}")
             time.sleep(0.2)
-        else:
-            return sorted(dict.fromkeys(str(entry[4][0]) for entry in found), key=family)
+
+
+def look_up(host: str) -> list[str]:
+    """Those that this host has a way to come first, and of them IPv4, so ranks choose alike."""
+    # Bytes, because a str makes Python import its IDNA codec.
+    found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
+    ips = dict.fromkeys(str(entry[4][0]) for entry in found)
+    return sorted(ips, key=lambda ip: (not _has_way_to(ip), family(ip)))
+
+
+def _has_way_to(address: str) -> bool:
+    """An IPv6-only host may have a link-local IPv4 address, at which no peer can call back."""
+    try:
+        source = route_to(address)
+    except UsageError:
+        return False
+    is_confined = is_loopback(source) or source.startswith(("169.254.", "fe80:", "0.0.0.0"))
+    return source == address or is_loopback(address) or not is_confined
 
 
 def route_to(address: str) -> str:

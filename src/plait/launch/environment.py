@@ -2,37 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import operator
-import os
-from typing import NamedTuple
 
 from plait.errors import UsageError
+from plait.launch import launchers
+from plait.launch.launchers import PLAIN, Launcher, text
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _ADVICE = (
     "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, "
     "or start with `plait run`, torchrun, mpiexec or srun"
 )
+ALONE = "RANK=0 and WORLD_SIZE=1 to run each process alone"
 MAX_SIZE = 1 << 20
-
-
-class Launcher(NamedTuple):
-    """The names of its variables."""
-
-    rank: str
-    size: str
-    local_size: str
-
-
-PLAIN = Launcher("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-OPEN_MPI = Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
-HYDRA = Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
-# The step's count: SLURM_NTASKS is also set for a batch script that runs alone.
-SLURM = Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE")
-
-
-def text(variable: str) -> str:
-    return os.environ.get(variable, "").strip()
 
 
 def required(variable: str) -> str:
@@ -59,28 +42,43 @@ def _number(name: str, argument: int | None, variable: str, low: int, high: int)
 
 def launcher() -> Launcher:
     """The innermost one: torchrun may run under mpiexec, and both under Slurm."""
-    # srun can speak PMI too, but it does not set Hydra's own variables.
-    order = (HYDRA, SLURM) if text(HYDRA.local_size) else (SLURM, HYDRA)
-    for each in () if text(PLAIN.rank) else (OPEN_MPI, *order):
-        if text(each.size) and text(PLAIN.size) in ("", text(each.size)):
-            return each
-    return PLAIN
+    wanted, found = text(PLAIN.size), [] if text(PLAIN.rank) else launchers.present()
+    # A WORLD_SIZE of 1 may be left over, and must not make rank 0 of many run alone.
+    if found and not text(found[0].size) and wanted != "1":
+        return found[0]
+    return next(
+        (each for each in found if text(each.size) and wanted in ("", text(each.size))), PLAIN
+    )
 
 
 def under_launcher() -> bool:
-    found = launcher()
-    return any(map(text, _VARIABLES)) if found is PLAIN else text(found.size) != "1"
+    if (found := launcher()) is PLAIN:
+        return any(map(text, _VARIABLES)) or bool(launchers.remote_shell())
+    return text(found.size) != "1"
 
 
-def place(rank: int | None, size: int | None, *, has_store: bool) -> tuple[int, int, Launcher]:
+def place(
+    rank: int | None, size: int | None, *, has_store: bool, deadline: float = math.inf
+) -> tuple[int, int, Launcher]:
     """Return the rank and the size, each from its argument or else from the environment."""
     is_given = rank is not None or size is not None
     found = PLAIN if is_given else launcher()
     if found is PLAIN and not is_given and not any(map(text, _VARIABLES)):
         if has_store:
             raise UsageError("store= needs rank= and size=, or else RANK and WORLD_SIZE")
+        if tool := launchers.remote_shell():
+            raise UsageError(
+                f"{tool} started this process, but gave it no rank: "
+                f"set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or {ALONE}"
+            )
         return 0, 1, PLAIN
-    size = _number("size", size, found.size, 1, MAX_SIZE)
+    variable = found.size if text(found.size) else PLAIN.size
+    if found is not PLAIN and not text(variable):
+        from plait.launch import mpi
+
+        rank = _number("rank", None, found.rank, 0, MAX_SIZE - 1)
+        return rank, mpi.size_of_world(found, rank, deadline), found
+    size = _number("size", size, variable, 1, MAX_SIZE)
     return _number("rank", rank, found.rank, 0, size - 1), size, found
 
 
@@ -92,8 +90,19 @@ def master_port() -> int:
     return whole_number("MASTER_PORT", required("MASTER_PORT"), 1, 65535)
 
 
-def on_one_machine(found: Launcher) -> bool:
-    return text(found.local_size) == text(found.size) != ""
+def on_one_machine(found: Launcher, size: int) -> bool:
+    """The launcher's counts say nothing of a group that has another size than its job."""
+    return text(found.local_size) == str(size) and text(found.size) in ("", str(size))
+
+
+def on_several_machines(found: Launcher, size: int) -> bool:
+    local = text(found.local_size)
+    return local.isdecimal() and int(local) < size and text(found.size) in ("", str(size))
+
+
+def has_fellows() -> bool:
+    """Whether a launcher started other ranks beside this one."""
+    return (text(launcher().size) or text(PLAIN.size)) not in ("", "1")
 
 
 def agent_holds_port() -> bool:

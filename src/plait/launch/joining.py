@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from plait import interfaces
+from plait import hosts, interfaces
 from plait.endpoint import Endpoint
 from plait.errors import Error, UsageError
-from plait.hosts import Card
 from plait.knowledge import Knowledge
-from plait.launch import addresses, environment, rendezvous, wire
+from plait.launch import addresses, environment, launchers, lone_mpi, rendezvous, wire
 from plait.launch import store as stores
 from plait.launch.roster import Hello, Table, name_ranks
 from plait.settings import TABLE, Settings, resolve, warn_of_misspellings
@@ -55,53 +54,76 @@ def init(
     settings = resolve({name: arguments[name] for name in Settings._fields})
     if store is not None:
         stores.require_store(store)
-    rank, size, launcher = environment.place(rank, size, has_store=store is not None)
+    deadline = time.monotonic() + settings.timeout
+    rank, size, launcher = environment.place(
+        rank, size, has_store=store is not None, deadline=deadline
+    )
     if rank == 0:
         warn_of_misspellings()
-    applicant = _Applicant(settings, rank, size)
+    applicant = _Applicant(settings, rank, size, deadline)
     try:
-        meet = _choose_meeting(applicant, store, launcher)
-        table = meet()
-        if table.outside_master:
-            # Ranks on the master's host listen on loopback, where the others cannot reach them.
-            applicant.outside_master = table.outside_master
-            table = meet()
-        elif applicant.has_no_bearings and _stranded(table):
-            applicant.own_address = applicant.own_address or addresses.outward()
-            table = meet()
-        if (applicant.has_no_bearings or settings.interface) and (ranks := _stranded(table)):
-            raise UsageError(
-                f"init: the job has several hosts, but only loopback reaches {name_ranks(ranks)}. "
-                "plait tried PLAIT_INTERFACE, the way to the store, the default route, and a sole "
-                f"interface. Set PLAIT_INTERFACE; rank {rank}'s host has "
-                + ", ".join(map(str, interfaces.addresses()))
-            )
+        table = _agree_on_addresses(applicant, _choose_meeting(applicant, store, launcher))
+        if size > 1 and environment.has_fellows():
+            lone_mpi.guard()
         return applicant.join(table)
     except BaseException:
         applicant.close()
         raise
 
 
+def _agree_on_addresses(applicant: _Applicant, meet: Callable[[], Table]) -> Table:
+    """Meet, and meet again if the table shows that some ranks listen where others cannot call."""
+    table = meet()
+    for _ in range(2):
+        if table.outside_master:
+            applicant.outside_master = table.outside_master
+        elif applicant.is_in_store and not applicant.spans_hosts and _stranded(table):
+            applicant.spans_hosts = True
+        else:
+            break
+        table = meet()
+    if (applicant.is_in_store or applicant.settings.interface) and (ranks := _stranded(table)):
+        raise UsageError(
+            f"init: the job has several hosts, but only loopback reaches {name_ranks(ranks)}. "
+            "plait tried PLAIT_INTERFACE, the way to the store, the default route, and a sole "
+            f"interface. Set PLAIT_INTERFACE; rank {applicant.rank}'s host has "
+            + ", ".join(map(str, interfaces.addresses()))
+        )
+    return table
+
+
 def _stranded(table: Table) -> list[int]:
     """The ranks that listen on loopback in a job of several hosts."""
-    cards = [Card.decode(card) for card in table.cards]
+    cards = [hosts.Card.decode(card) for card in table.cards]
     if len({card.host for card in cards}) == 1:
         return []
     return [rank for rank, card in enumerate(cards) if interfaces.is_loopback(card.ip)]
 
 
+def _place_of_users() -> str:
+    """This host, and within it the namespace that numbers users."""
+    try:
+        namespace = os.stat("/proc/self/ns/user").st_ino  # noqa: PTH116 (pathlib loads slowly)
+    except OSError:  # a kernel without them
+        namespace = 0
+    return f"{hosts.this_host()} {namespace}"
+
+
 class _Applicant:
     """This process until it has a group. Its endpoint opens once its address is known."""
 
-    def __init__(self, settings: Settings, rank: int, size: int) -> None:
+    def __init__(self, settings: Settings, rank: int, size: int, deadline: float) -> None:
         self.settings = settings
         self.rank = rank
         self.size = size
         self.secret = settings.secret
-        self.deadline = time.monotonic() + settings.timeout
+        self.deadline = deadline
         self.outside_master = ""
-        self.has_no_bearings = False
-        """Whether the ranks meet in a store that has no address."""
+        self.job: dict[str, str] = {}
+        """The ids that tell this job from another that meets at the same port."""
+        self.is_in_store = False
+        self.spans_hosts = False
+        """Set once a meeting has shown that loopback will not do."""
         self.own_address = settings.interface and interfaces.address_of(settings.interface)
         self._knowledge = Knowledge.load(settings, size)
         self._endpoint: Endpoint | None = None
@@ -110,9 +132,15 @@ class _Applicant:
     def hello(self, master: str) -> Hello:
         from plait import __version__
 
-        if interfaces.is_loopback(master):
-            master = self.outside_master or master
-        card = self._open(self.own_address or addresses.route_to(master)).card
+        outside = self.outside_master or master
+        if interfaces.is_loopback(master) or interfaces.family(master) != interfaces.family(
+            outside
+        ):
+            master = outside
+        address = self.own_address or addresses.route_to(master)
+        if self.spans_hosts and not self.own_address and interfaces.is_loopback(address):
+            address = addresses.outward()
+        card = self._open(address).card
         terms = {s.name: str(getattr(self.settings, s.name)) for s in TABLE if s.must_agree}
         return Hello(
             rank=self.rank,
@@ -124,6 +152,9 @@ class _Applicant:
             patience=max(0.0, self.deadline - time.monotonic()),
             nonce=wire.nonce(),
             card=card,
+            job=tuple(f"{name}={value}" for name, value in self.job.items()),
+            place=_place_of_users(),
+            user=os.geteuid(),
         )
 
     def _open(self, address: str) -> Endpoint:
@@ -148,35 +179,47 @@ class _Applicant:
 
 
 def _choose_meeting(
-    applicant: _Applicant, store: stores.Store | None, launcher: environment.Launcher
+    applicant: _Applicant, store: stores.Store | None, launcher: launchers.Launcher
 ) -> Callable[[], Table]:
     rank, size = applicant.rank, applicant.size
     if size == 1:
         return lambda: Table(wire.nonce(), [applicant.hello(addresses.LOOPBACK).card], "")
-    one_machine = environment.on_one_machine(launcher)
-    if store is None and launcher is environment.PLAIN and environment.agent_holds_port():
+    one_machine = environment.on_one_machine(launcher, size)
+    if store is None and launcher is launchers.PLAIN and environment.agent_holds_port():
         host, port = environment.master_host(), environment.master_port()
         store = stores.agent_store(host, port, applicant.settings.timeout)
     if store is None:
         store = stores.process_group_store(rank, size)
     if store is not None:
-        host = stores.host_of(store) or ""
-        applicant.has_no_bearings = not host
-        master, *_ = addresses.resolve(
-            host or addresses.LOOPBACK, applicant.deadline, one_machine=one_machine
-        )
-        return lambda: stores.meet(applicant, store, master)
+        applicant.is_in_store = True
+        return lambda: _meet_in_store(applicant, store, one_machine=one_machine)
 
-    has_master = environment.text("MASTER_ADDR") and environment.text("MASTER_PORT")
-    if launcher is environment.SLURM:
+    has_master = launchers.text("MASTER_ADDR") and launchers.text("MASTER_PORT")
+    if launcher is launchers.SLURM:
         from plait.launch import slurm
 
-        venue = slurm.venue(rank)
-    elif launcher is environment.PLAIN or has_master:
+        venue = slurm.venue(rank, size)
+    elif launcher is launchers.PLAIN or has_master:
         host, port = environment.master_host(), environment.master_port()
-        venue = rendezvous.Venue(host, [port], one_machine)
+        several = environment.on_several_machines(launcher, size)
+        venue = rendezvous.Venue(host, [port], one_machine, several_machines=several)
     else:
         from plait.launch import mpi
 
-        return lambda: mpi.meet(applicant, size, applicant.own_address, one_machine=one_machine)
+        return lambda: mpi.meet(
+            applicant, launcher, size, applicant.own_address, one_machine=one_machine
+        )
+    # Ranks that the user numbers, and gives one secret, are one group whichever jobs they are in.
+    if not (applicant.secret and launcher is launchers.PLAIN):
+        applicant.job = launchers.job_ids() | launchers.step_ids(rank, size)
     return lambda: rendezvous.meet(applicant, venue)
+
+
+def _meet_in_store(applicant: _Applicant, store: stores.Store, *, one_machine: bool) -> Table:
+    master, *_ = addresses.resolve(
+        stores.host_of(store) or addresses.LOOPBACK,
+        applicant.deadline,
+        one_machine=one_machine and not applicant.spans_hosts,
+        rank=applicant.rank,
+    )
+    return stores.meet(applicant, store, master)

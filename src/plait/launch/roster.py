@@ -4,20 +4,49 @@ Each rank sends rank 0 a hello, sealed against rank 0's challenge. Rank 0 answer
 sealed verdict, which repeats each hello's nonce: so both sides prove that they hold the secret now.
 """
 
+import socket
 import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
+from plait import logs
 from plait.errors import Error, MismatchError, PeerError, Timeout
-from plait.interfaces import is_loopback
+from plait.interfaces import family, is_loopback
 from plait.launch import addresses, wire
 from plait.launch.environment import MAX_SIZE
+from plait.launch.reminder import Reminder
 
 MAX_HELLO_BYTES = 1 << 14
 VERDICT_GRACE = 2.0  # past its own deadline, a rank still waits to hear who was missing
 # Once the job is known to fail, rank 0 waits this long so that those on their way hear why:
 _LINGER, _LINGER_WHEN_FULL = 10.0, 1.0
+_RANKS_SHOWN = 16
+
+# Why rank 0 turns a process away. Only the word travels, as the two do not trust each other.
+_REFUSALS = {
+    "secret": (
+        "do not hold the same secret: give all ranks the same PLAIT_SECRET, and check that no "
+        "other job meets there"
+    ),
+    "key": (
+        "do not hold the same secret. Between hosts that is PLAIT_SECRET, or else the key file "
+        "~/.plait-key: if the hosts share no home, give all ranks the same PLAIT_SECRET, or copy "
+        "that file. Check too that no other job meets there"
+    ),
+    "job": (
+        "belong to different jobs: give each job its own MASTER_PORT, or, to form one group of "
+        "several jobs, give all ranks the same PLAIT_SECRET"
+    ),
+    "user": (
+        "run on one host as different users: start a job's ranks as one user, and give each job "
+        "its own MASTER_PORT"
+    ),
+}
+
+
+class Refused(wire.Malformed):
+    """A process that is not of this job. The argument is a word from the table of refusals."""
 
 
 class Hello(NamedTuple):
@@ -30,18 +59,23 @@ class Hello(NamedTuple):
     patience: float  # seconds until this rank's deadline
     nonce: bytes
     card: bytes
+    job: tuple[str, ...] = ()  # the launcher's ids, as NAME=value
+    place: str = ""  # equal for ranks whose numbers for users mean the same
+    user: int = 0
 
     def encode(self) -> bytes:
         terms = wire.pack(*(f"{name}={value}" for name, value in self.terms.items()))
-        return wire.pack(*self[:4], terms, *self[5:])
+        return wire.pack(*self[:4], terms, *self[5:9], wire.pack(*self.job), *self[10:])
 
     @classmethod
     def decode(cls, data: bytes) -> "Hello":
         try:
-            rank, size, host, pid, terms, master, patience, nonce, card = wire.unpack(data)
+            *fields, job, place, user = wire.unpack(data)
+            rank, size, host, pid, terms, master, patience, nonce, card = fields
             pairs = dict(term.decode().split("=", 1) for term in wire.unpack(terms))
             who = int(rank), int(size), host.decode(), int(pid)
-            hello = cls(*who, pairs, master.decode(), float(patience), nonce, card)
+            whose = tuple(each.decode() for each in wire.unpack(job)), place.decode(), int(user)
+            hello = cls(*who, pairs, master.decode(), float(patience), nonce, card, *whose)
         except ValueError:
             raise wire.Malformed("not a hello") from None
         in_range = 0 <= hello.rank < hello.size <= MAX_SIZE and hello.patience >= 0
@@ -63,22 +97,32 @@ class Applicant(Protocol):
 class Table(NamedTuple):
     key: bytes
     cards: list[bytes]
-    # Not empty if some ranks found the master on loopback while others found it at this address.
+    # Not empty if some ranks found the master at this address, and others on loopback or by IPv4.
     outside_master: str
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def name_ranks(ranks: Iterable[int], count: int = 0) -> str:
+    """`count` is their number, if `ranks` has only the first of them."""
     ordered = sorted(set(ranks))
-    shown = ", ".join(map(str, ordered[:16]))
-    more = f" and {len(ordered) - 16} more" if len(ordered) > 16 else ""
-    return f"rank{'s' if len(ordered) > 1 else ''} {shown}{more}"
+    count = max(count, len(ordered))
+    shown = ", ".join(map(str, ordered[:_RANKS_SHOWN]))
+    more = f" and {count - _RANKS_SHOWN} more" if count > _RANKS_SHOWN else ""
+    return f"rank{'s' if count > 1 else ''} {shown}{more}"
 
 
-def refusal(rank: int, where: str) -> MismatchError:
-    return MismatchError(
-        f"init: rank {rank} and rank 0 ({where}) do not hold the same secret: give all ranks the "
-        "same PLAIT_SECRET, and check that no other job meets there"
-    )
+def refusal(own: Hello, where: str, word: str) -> MismatchError:
+    reason = _REFUSALS.get(word, _REFUSALS["secret"])
+    ids = f" (rank {own.rank} has {', '.join(own.job)})" if word == "job" else ""
+    return MismatchError(f"init: rank {own.rank} and rank 0 ({where}) {reason}{ids}")
+
+
+def read_news(news: bytes | None) -> str:
+    """Whom a rank waits for, by rank 0's last news."""
+    try:
+        count, *ranks = map(int, wire.unpack(news or b""))
+    except ValueError:
+        return "rank 0 to answer"
+    return f"{name_ranks(ranks, count)} to join"
 
 
 class Roster:
@@ -87,24 +131,32 @@ class Roster:
     def __init__(self, applicant: Applicant, master: str) -> None:
         self.seal = wire.Seal(applicant.secret, wire.nonce())
         self._deadline = applicant.deadline
-        self._started = time.monotonic()
+        self._started = self._news_time = time.monotonic()
+        self._news_of = 0  # how many hellos there were at the last news
+        self._reminder = Reminder(0, applicant.deadline)
         self._own = applicant.hello(master)
         self._hellos = [self._own]
         self._ranks = {0}
         self._size = self._own.size  # the largest that anybody gave
+        self._job = _ids(self._own)
+        self._users = {self._own.place: self._own.user}
         self._departed: list[Hello] = []
-        self._refused = 0
+        self._refused: Counter[str] = Counter()
         self._doomed = False
 
-    def admit(self, message: bytes) -> Hello:
+    def admit(self, message: bytes, seal: wire.Seal | None = None) -> Hello:
         """Enter a sealed hello, or raise `Malformed` and carry on as if it had not come."""
         if len(message) > MAX_HELLO_BYTES:
             raise wire.Malformed("too long for a hello")
         try:
-            hello = Hello.decode(self.seal.open("hello", message))
+            hello = Hello.decode((seal or self.seal).open("hello", message))
         except wire.WrongSecret:
-            self._refused += 1
-            raise
+            raise self.refuse("key" if seal else "secret") from None
+        if _is_another_job(ids := _ids(hello), self._job):
+            raise self.refuse("job")
+        if self._users.setdefault(hello.place, hello.user) != hello.user:
+            raise self.refuse("user")
+        self._job |= ids
         self._doomed |= hello.rank in self._ranks or _terms(hello) != _terms(self._own)
         self._hellos.append(hello)
         self._ranks.add(hello.rank)
@@ -113,6 +165,26 @@ class Roster:
         if self._doomed:
             self._hasten(_LINGER_WHEN_FULL if len(self._hellos) >= self._size else _LINGER)
         return hello
+
+    def refuse(self, word: str, detail: str = "") -> Refused:
+        reason = detail or f"The two {_REFUSALS[word]}"
+        if reason not in self._refused:
+            logs.warn(f"init: rank 0 turned a process away. {reason}")
+        self._refused[reason] += 1
+        return Refused(word)
+
+    def news(self, where: str) -> bytes:
+        """Warn if the wait is long. Return who is missing, if it is time to tell the others."""
+        now = time.monotonic()
+        if self._reminder.is_due():
+            awaited = f"{name_ranks(self._missing())} of {self._size} to join {where}"
+            self._reminder.waiting_for(awaited)
+        # Ever more rarely, so that they fill no buffer of a rank that does not read.
+        is_early = now - self._news_time < max(0.05, (now - self._started) / 8)
+        if is_early or self._news_of == len(self._hellos):
+            return b""
+        self._news_time, self._news_of, missing = now, len(self._hellos), self._missing()
+        return wire.pack(len(missing), *missing[:_RANKS_SHOWN])
 
     def depart(self, hello: Hello) -> None:
         self._departed.append(hello)
@@ -128,14 +200,21 @@ class Roster:
         return max(0.0, self._deadline - time.monotonic())
 
     def verdict(self) -> bytes:
+        return self.verdicts(self.seal)[0]
+
+    def verdicts(self, far_seal: wire.Seal) -> tuple[bytes, bytes]:
+        """Return it under the roster's own seal, and under that of the ranks on other hosts."""
         nonces = wire.pack(*(hello.nonce for hello in self._hellos))
         if fault := self._duplicates() or self._disagreements() or self._absences():
             ranks = getattr(fault, "ranks", [])
-            body = wire.pack(nonces, type(fault).__name__, f"init: {fault}", *ranks)
+            near = far = wire.pack(nonces, type(fault).__name__, f"init: {fault}", *ranks)
         else:
             cards = [hello.card for hello in sorted(self._hellos, key=lambda hello: hello.rank)]
-            body = wire.pack(nonces, "Table", wire.nonce(), self._outside_master(), *cards)
-        return self.seal.close("verdict", body)
+            salt, rest = wire.nonce(), wire.pack(self._outside_master(), *cards)
+            # Ranks that did not read the key file take the salt for the key, so they get the key.
+            near_salt = salt if far_seal is self.seal else far_seal.job_key(salt)
+            near, far = (wire.pack(nonces, "Table", each) + rest for each in (near_salt, salt))
+        return self.seal.close("verdict", near), far_seal.close("verdict", far)
 
     def own_table(self, verdict: bytes) -> Table:
         return read_verdict(verdict, self.seal, self._own)
@@ -175,13 +254,26 @@ class Roster:
             return None
         waited = time.monotonic() - self._started
         message = f"{name_ranks(missing)} of {self._size} did not join within {waited:.1f} s"
-        if self._refused:
-            message += f"; rank 0 turned away {self._refused} whose secret differs"
+        for reason, count in self._refused.items():
+            message += f". Rank 0 turned away {count}. {reason}"
         return Timeout(message, missing)
 
     def _outside_master(self) -> str:
         outside = [h.master for h in self._hellos if not is_loopback(h.master)]
-        return outside[0] if 0 < len(outside) < len(self._hellos) else ""
+        # A rank prefers IPv4, so one that chose IPv6 has nothing else.
+        if not outside or len({family(ip) for ip in outside}) > 1:
+            return next((ip for ip in outside if family(ip) == socket.AF_INET6), "")
+        return outside[0] if len(outside) < len(self._hellos) else ""
+
+
+def _ids(hello: Hello) -> dict[str, str]:
+    return {name: value for name, _, value in (each.partition("=") for each in hello.job)}
+
+
+def _is_another_job(ids: dict[str, str], known: dict[str, str]) -> bool:
+    """Having no id shows nothing: a batch script may start a rank by ssh."""
+    shared = ids.keys() & known.keys()
+    return bool(ids and known and not shared) or any(ids[name] != known[name] for name in shared)
 
 
 def _terms(hello: Hello) -> dict[str, str]:

@@ -7,7 +7,7 @@ import zlib
 
 from plait.errors import UsageError
 from plait.interfaces import PORTS
-from plait.launch import environment
+from plait.launch import environment, launchers
 from plait.launch.rendezvous import Venue
 
 _TRIES = 8
@@ -18,17 +18,18 @@ def first_node(nodes: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
-def venue(rank: int) -> Venue:
+def venue(rank: int, size: int) -> Venue:
     """MASTER_ADDR and MASTER_PORT each stand over what Slurm gives."""
-    step = f"{environment.required('SLURM_JOB_ID')}.{environment.required('SLURM_STEP_ID')}"
-    if environment.text("MASTER_ADDR"):
+    job = launchers.slurm_job(environment.required("SLURM_JOB_ID"))
+    step = f"{job}.{environment.required('SLURM_STEP_ID')}"
+    if launchers.text("MASTER_ADDR"):
         host = environment.master_host()
-    elif rank == 0 and environment.text("SLURM_NODEID") not in ("", "0"):
+    elif rank == 0 and launchers.text("SLURM_NODEID") not in ("", "0"):
         raise UsageError("srun did not put rank 0 on the step's first node: set MASTER_ADDR")
     else:
         host = first_node(environment.required("SLURM_STEP_NODELIST"))
-    if environment.text("MASTER_PORT"):
+    if launchers.text("MASTER_PORT"):
         ports = [environment.master_port()]
     else:
         ports = [PORTS[zlib.crc32(f"{step}/{n}".encode()) % len(PORTS)] for n in range(_TRIES)]
-    return Venue(host, ports, environment.on_one_machine(environment.SLURM), f"step {step}")
+    return Venue(host, ports, environment.on_one_machine(launchers.SLURM, size), f"step {step}")

@@ -18,9 +18,19 @@ from typing import Any, Protocol
 from plait.errors import Error, Timeout, UsageError
 from plait.extras import how_to_install
 from plait.launch import wire
-from plait.launch.roster import VERDICT_GRACE, Applicant, Roster, Table, read_verdict, refusal
+from plait.launch.reminder import Reminder
+from plait.launch.roster import (
+    VERDICT_GRACE,
+    Applicant,
+    Refused,
+    Roster,
+    Table,
+    read_news,
+    read_verdict,
+    refusal,
+)
 
-_ADMITTED, _REFUSED = b"admitted", b"refused"
+_ADMITTED = b"admitted"
 _READERS_SECONDS = 30.0  # a rank that has not read the table by then is the engine's to report
 
 
@@ -136,12 +146,15 @@ def _preside(applicant: Applicant, keys: _Keys, master: str) -> Table | None:
                 try:
                     roster.admit(message)
                     admitted.append(ticket)
-                except wire.Malformed:
-                    round_keys.set(f"reply/{ticket}", _REFUSED)
+                except wire.Malformed as fault:
+                    word = str(fault) if isinstance(fault, Refused) else "refused"
+                    round_keys.set(f"reply/{ticket}", word.encode())
         if keys.add("round", 0) != number:
             return None
         if not roster.seconds_left():
             break
+        if news := roster.news("through the store"):
+            round_keys.set("news", news)
         _pause(started)
     verdict = roster.verdict()
     round_keys.set("verdict", verdict)
@@ -163,21 +176,28 @@ def _preside(applicant: Applicant, keys: _Keys, master: str) -> Table | None:
 
 def _attend(applicant: Applicant, keys: _Keys, master: str) -> Table:
     started, visited = time.monotonic(), 0
+    reminder = Reminder(applicant.rank, applicant.deadline)
     while True:
         number = keys.add("round", 0)
         if number != visited and (challenge := keys.within(number).peek("challenge")):
             visited = number
-            if table := _visit(applicant, keys, number, challenge, master):
+            if table := _visit(applicant, keys, number, challenge, master, reminder):
                 return table
         elif time.monotonic() >= applicant.deadline:
             waited = time.monotonic() - started
             raise Timeout(f"init: rank 0 did not join within {waited:.1f} s", [0])
         else:
+            reminder.waiting_for("rank 0 to join through the store")
             _pause(started)
 
 
 def _visit(
-    applicant: Applicant, keys: _Keys, number: int, challenge: bytes, master: str
+    applicant: Applicant,
+    keys: _Keys,
+    number: int,
+    challenge: bytes,
+    master: str,
+    reminder: Reminder,
 ) -> Table | None:
     """Take part in one round. Return None if it is over, or its rank 0 never answers."""
     round_keys, started = keys.within(number), time.monotonic()
@@ -189,9 +209,11 @@ def _visit(
     while (reply := round_keys.peek(f"reply/{ticket}")) is None:
         if keys.add("round", 0) != number or time.monotonic() > applicant.deadline + VERDICT_GRACE:
             return None
+        if reminder.is_due():
+            reminder.waiting_for(read_news(round_keys.peek("news")))
         _pause(started)
     if reply != _ADMITTED:
-        raise refusal(applicant.rank, "through the store")
+        raise refusal(hello, "through the store", reply.decode(errors="replace"))
     verdict = round_keys.peek("verdict") or b""
     with contextlib.suppress(Error):  # on seeing this, rank 0 may take the store away at once
         round_keys.add("readers", 1)

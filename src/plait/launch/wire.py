@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import os
+import socket
 import struct
 
 from plait import _engine
 
 LENGTH = struct.Struct("<I")
 NONCE_BYTES = 32
+GREETING = b"plait rendezvous 2\n"
+ADMITTED, NEWS, VERDICT = b"admitted", b"n", b"v"
+ANSWER_SECONDS = 5.0  # to connect, or to be greeted, before trying afresh
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 class Malformed(ValueError):
@@ -35,8 +40,25 @@ def unpack(data: bytes) -> list[bytes]:
     return fields
 
 
+def parts(message: bytes) -> tuple[bytes, bytes]:
+    """The tag and the body of a sealed message."""
+    if len(fields := unpack(message)) != 2:
+        raise Malformed("not a sealed message")
+    return fields[0], fields[1]
+
+
 def nonce() -> bytes:
     return os.urandom(NONCE_BYTES)
+
+
+def local_name(challenge: bytes) -> str:
+    """The abstract Unix socket at which rank 0 receives the ranks of its own host."""
+    return f"\0plait-init-{challenge.hex()}"
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
 class Seal:
@@ -57,9 +79,7 @@ class Seal:
         return pack(self._tag(purpose, body), body)
 
     def open(self, purpose: str, message: bytes) -> bytes:
-        if len(fields := unpack(message)) != 2:
-            raise Malformed("not a sealed message")
-        tag, body = fields
+        tag, body = parts(message)
         if self._secret:
             if len(tag) == NONCE_BYTES and _engine.same_digest(tag, self._tag(purpose, body)):
                 return body

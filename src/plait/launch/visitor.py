@@ -1,0 +1,161 @@
+"""The side of the rendezvous that calls on rank 0."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import socket
+import time
+from collections.abc import Sequence
+
+from plait.errors import Error, PeerError, Timeout, UsageError
+from plait.interfaces import family
+from plait.launch import addresses, wire
+from plait.launch.reminder import TICK, Reminder
+from plait.launch.roster import (
+    VERDICT_GRACE,
+    Applicant,
+    Hello,
+    Table,
+    read_news,
+    read_verdict,
+    refusal,
+)
+
+_MAX_WORD_BYTES = 16
+_MAX_VERDICT_BYTES = 1 << 28
+_LOOK_UP_SECONDS = 2.0
+
+
+def refuse_if_exhausted(error: OSError, rank: int) -> None:
+    """Such a rank must not go on to blame the one that it cannot reach."""
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        raise Error(f"init: rank {rank} is out of descriptors; raise `ulimit -n`") from None
+
+
+class Visitor:
+    def __init__(self, applicant: Applicant, job: str = "") -> None:
+        self._applicant = applicant
+        self._opening = wire.GREETING + job.encode()
+        self._reminder = Reminder(applicant.rank, applicant.deadline)
+        self._awaited = "rank 0"
+
+    def attend(self, masters: list[str], ports: Sequence[int], name: str = "") -> Table:
+        """Try until rank 0 answers. `name` gave `masters`, and may come to stand for others."""
+        rank = self._applicant.rank
+        started = looked_up = time.monotonic()
+        while True:
+            tried = []
+            for port, master in itertools.product(ports, masters):
+                self._awaited = f"rank 0 to answer at {master} port {port}"
+                try:
+                    return self.visit(master, port, answer_seconds=wire.ANSWER_SECONDS)
+                except Error:  # a Timeout is also an OSError
+                    raise
+                except OSError as error:
+                    refuse_if_exhausted(error, rank)
+                    obstacle = error.strerror or "no answer"
+                except (EOFError, wire.Malformed):
+                    obstacle = "what listens there is not plait's rendezvous for this job"
+                tried.append(f"{master} port {port} ({obstacle})")
+                self._reminder.waiting_for(f"rank 0 to answer at {tried[-1]}")
+            now = time.monotonic()
+            if now >= self._applicant.deadline:
+                raise Timeout(
+                    f"init: rank 0 did not join within {now - started:.1f} s: rank {rank} "
+                    f"could not reach it at {', '.join(tried)}",
+                    [0],
+                )
+            if name and now - looked_up > _LOOK_UP_SECONDS:
+                looked_up = now
+                with contextlib.suppress(OSError):
+                    masters = addresses.look_up(name)
+            time.sleep(min(max(0.001, (now - started) / 500), TICK))
+
+    def visit(self, master: str, port: int, *, answer_seconds: float) -> Table:
+        """Try once. Whatever is raised but a plait error came before admission: try again."""
+        where = f"{master} port {port}"
+        seconds = min(answer_seconds, max(self._applicant.deadline - time.monotonic(), 0.1))
+        with socket.socket(family(master)) as far, socket.socket(socket.AF_UNIX) as near:
+            # Should the kernel pick the master's port as our own, rank 0 can still bind it.
+            far.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            far.settimeout(seconds)
+            far.connect((master, port))
+            if far.getsockname() == far.getpeername():
+                raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+            hello = self._applicant.hello(master)
+            challenge = self._read_challenge(far, time.monotonic() + seconds)
+            try:
+                near.settimeout(seconds)
+                near.connect(wire.local_name(challenge))
+            except ConnectionRefusedError:
+                return self._apply(far, self._far_seal(far, challenge, hello), hello, where)
+            far.close()
+            if not wire.is_same_user(near):
+                with contextlib.suppress(OSError):  # so that rank 0, too, says what happened
+                    near.sendall(wire.pack(b""))
+                raise refusal(hello, where, "user")
+            return self._apply(near, wire.Seal(self._applicant.secret, challenge), hello, where)
+
+    def _read_challenge(self, connection: socket.socket, deadline: float) -> bytes:
+        limit = len(self._opening) + wire.NONCE_BYTES
+        greeting = self._receive(connection, limit, deadline)
+        if len(greeting) != limit or not greeting.startswith(self._opening):
+            raise wire.Malformed("not a greeting")
+        return greeting[len(self._opening) :]
+
+    def _far_seal(self, connection: socket.socket, challenge: bytes, hello: Hello) -> wire.Seal:
+        if self._applicant.secret:
+            return wire.Seal(self._applicant.secret, challenge)
+        from plait.launch import keyfile
+
+        try:
+            return wire.Seal(keyfile.secret(), challenge)
+        except UsageError:
+            with contextlib.suppress(OSError):  # so that rank 0, too, says what to set
+                self._say_hello(connection, wire.Seal("", challenge), hello)
+            raise
+
+    def _say_hello(self, connection: socket.socket, seal: wire.Seal, hello: Hello) -> None:
+        hello = hello._replace(patience=max(0.0, self._applicant.deadline - time.monotonic()))
+        connection.sendall(wire.pack(seal.close("hello", hello.encode())))
+
+    def _apply(self, connection: socket.socket, seal: wire.Seal, hello: Hello, where: str) -> Table:
+        self._say_hello(connection, seal, hello)
+        deadline = self._applicant.deadline + VERDICT_GRACE
+        if (word := self._receive(connection, _MAX_WORD_BYTES, deadline)) != wire.ADMITTED:
+            raise refusal(hello, where, word.decode(errors="replace"))
+        try:
+            while (frame := self._receive(connection, _MAX_VERDICT_BYTES, deadline))[
+                :1
+            ] == wire.NEWS:
+                self._awaited = read_news(frame[1:])
+        except TimeoutError:
+            raise Timeout(f"init: rank 0 ({where}) stopped answering", [0]) from None
+        except (OSError, EOFError, wire.Malformed):
+            message = f"init: rank 0 ({where}) exited or gave up before the group had formed"
+            raise PeerError(message, [0]) from None
+        return read_verdict(frame.removeprefix(wire.VERDICT), seal, hello)
+
+    def _receive(self, connection: socket.socket, limit: int, deadline: float) -> bytes:
+        (length,) = wire.LENGTH.unpack(self._read(connection, wire.LENGTH.size, deadline))
+        if length > limit:
+            raise wire.Malformed("a frame is too long")
+        return self._read(connection, length, deadline)
+
+    def _read(self, connection: socket.socket, count: int, deadline: float) -> bytes:
+        data = bytearray()
+        while len(data) < count:
+            if (seconds := deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            connection.settimeout(min(seconds, TICK))
+            try:
+                more = connection.recv(min(count - len(data), 1 << 16))
+            except TimeoutError:
+                self._reminder.waiting_for(self._awaited)
+                continue
+            if not more:
+                raise EOFError
+            data += more
+        return bytes(data)
