@@ -115,6 +115,7 @@ def test_a_rank_says_that_it_waits_for_mpi_to_start(tmp_path):
         "from mpi4py import MPI; plait.init(); MPI.COMM_WORLD.allreduce(1)",
         "from mpi4py import MPI; comm = MPI.COMM_WORLD; plait.init(); comm.allreduce(1)",
         "from mpi4py import MPI; (lambda comm: (plait.init(), comm.bcast(1)))(MPI.COMM_WORLD)",
+        "from mpi4py import MPI; o = type('O', (), {})(); o.comm = MPI.COMM_WORLD; plait.init()",
         "plait.init(); from mpi4py import MPI; MPI.COMM_WORLD.rank",
         "import mpi4py; mpi4py.rc.initialize = False; from mpi4py.MPI import COMM_WORLD, Init;"
         "plait.init(); Init(); COMM_WORLD.Barrier()",
@@ -138,6 +139,9 @@ def work(g):
     MPI.COMM_WORLD = MPI.COMM_SELF
     plait.init().close()
     return size, MPI.COMM_WORLD.allreduce(1)
+from mpi4py.MPI import COMM_WORLD
+with pytest.raises(plait.UsageError, match="mpiexec"):
+    plait.spawn(lambda g: COMM_WORLD.allreduce(1), 2)
 print(plait.spawn(work, 2))
 """
     )

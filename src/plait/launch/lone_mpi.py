@@ -7,7 +7,9 @@ and libraries do so to see whether they run under mpiexec. So it is the use that
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -68,18 +70,19 @@ def _guard_once_started(mpi: Any) -> None:
 
 
 def _holders(held: object) -> list[tuple[dict[str, Any], str]]:
-    """The variables that hold it: those of modules other than mpi4py's, and of our callers."""
+    """The variables outside mpi4py that hold it: globals, attributes, and our callers' locals."""
     import traceback  # it is slow to import
 
-    scopes = [
-        object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
-        for title, module in list(sys.modules.items())
-        if issubclass(type(module), type(sys)) and title.partition(".")[0] != "mpi4py"
-    ]
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    scopes += [frame.f_locals for frame in frames if frame.f_globals is not globals()]
+    scopes = [f.f_locals for f, _ in traceback.walk_stack(None) if f.f_globals is not globals()]
+    for owner in gc.get_referrers(held):
+        with contextlib.suppress(TypeError):  # it has no variables
+            scopes.append(owner if isinstance(owner, dict) else vars(owner))
     return [
-        (scope, name) for scope in scopes for name, value in list(scope.items()) if value is held
+        (scope, name)
+        for scope in scopes
+        if isinstance(scope, dict) and not str(scope.get("__name__")).startswith("mpi4py.")
+        for name, value in list(scope.items())
+        if value is held
     ]
 
 
