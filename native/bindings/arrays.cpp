@@ -1,4 +1,5 @@
 // NumPy's arrays and dtypes as the engine sees them.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
@@ -16,9 +17,10 @@ PyArray_Descr* as_descr(nb::handle dtype) {
   return reinterpret_cast<PyArray_Descr*>(dtype.ptr());
 }
 
-const DType& register_dtype(nb::handle dtype, const std::string& name) {
+const DType& register_dtype(nb::handle dtype, const std::string& name,
+                            std::vector<std::pair<size_t, size_t>> field_ranges) {
   const PyArray_Descr* descr = as_descr(dtype);
-  const DType& interned = intern_dtype(name, PyDataType_ELSIZE(descr));
+  const DType& interned = intern_dtype(name, PyDataType_ELSIZE(descr), std::move(field_ranges));
   const auto number = static_cast<size_t>(descr->type_num);
   if (interned.scalar != Scalar::opaque && number < known_dtypes.size()) {
     known_dtypes[number] = &interned;
@@ -80,8 +82,8 @@ const DType* known_dtype(PyArrayObject* array) {
                                                                      : nullptr;
 }
 
-View view_of(nb::handle arrays) {
-  View view;
+View view_of(nb::handle arrays, const DType& dtype) {
+  View view(dtype.fields);
   std::vector<View::Axis> axes;
   for (const nb::handle item : arrays) {
     if (!PyArray_Check(item.ptr())) throw nb::type_error("expected NumPy arrays");
@@ -97,7 +99,8 @@ View view_of(nb::handle arrays) {
 
 void bind_arrays(nb::module_& module) {
   nb::class_<DType>(module, "DType")
-      .def_prop_ro("is_half", &DType::is_half)
+      .def_prop_ro("precision",
+                   [](const DType& dtype) { return static_cast<int>(precision_of(dtype)); })
       .def("reduces_with",
            [](const DType& dtype, uint8_t op) { return dtype.reducers.at(op) != nullptr; });
   module.def("register_dtype", register_dtype, nb::rv_policy::reference);

@@ -4,13 +4,73 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <variant>
 
 #include "bindings/python.hpp"
+#include "bindings/storage.hpp"
 
 namespace plait {
+
+// An operation, and all that it points to.
+struct Flight {
+  std::variant<Task, Transfer> either;
+  Unevenness uneven;
+  std::string detail;
+  nb::object owner;
+  nb::object kept;
+  std::vector<StoragePin> pins;
+  std::optional<std::list<Flight*>::iterator> listed;  // in its owner's `requests`
+  bool dropped = false;
+
+  Operation& operation() {
+    if (Task* task = std::get_if<Task>(&either)) return *task;
+    return *std::get_if<Transfer>(&either);
+  }
+  [[nodiscard]] PythonContext& context() const { return *nb::inst_ptr<PythonContext>(owner); }
+
+  // Pins the storages among these objects, and those behind the arrays.
+  void pin(nb::handle objects) {
+    if (PyTuple_CheckExact(objects.ptr())) {
+      std::vector<nb::handle> pending{objects};
+      while (!pending.empty()) {
+        const nb::handle next = pending.back();
+        pending.pop_back();
+        if (!PyTuple_CheckExact(next.ptr())) {
+          pin_one(next);
+          continue;
+        }
+        for (const nb::handle item : next) pending.push_back(item);
+      }
+    } else {
+      pin_one(objects);
+    }
+    if (!pins.empty()) ++context().pinning_requests;
+  }
+
+  void pin_one(nb::handle object) {
+    if (PyArray_Check(object.ptr()))
+      object = PyArray_BASE(reinterpret_cast<PyArrayObject*>(object.ptr()));
+    if (StoragePin::applies_to(object)) pins.emplace_back(object);
+  }
+
+  void unpin() {
+    if (pins.empty()) return;
+    --context().pinning_requests;
+    pins.clear();
+  }
+
+  // It is done, and nothing about it is left to report.
+  void settle() {
+    unpin();
+    if (!listed) return;
+    if (operation().failure) ++context().failed_requests_seen;
+    context().requests.erase(*std::exchange(listed, std::nullopt));
+  }
+};
+
 namespace {
 
 [[noreturn]] void raise_error(const Failure& failure) {
@@ -25,33 +85,36 @@ namespace {
   throw nb::python_error();
 }
 
-// An operation, and all that it points to.
-struct Flight {
-  std::variant<Task, Transfer> either;
-  Unevenness uneven;
-  std::string detail;
-  nb::object owner;
-  nb::object kept;
-
-  Operation& operation() {
-    if (Task* task = std::get_if<Task>(&either)) return *task;
-    return *std::get_if<Transfer>(&either);
-  }
-};
-
 class PythonOperation {
  public:
   explicit PythonOperation(std::unique_ptr<Flight> flight) : flight_(std::move(flight)) {}
   PythonOperation(PythonOperation&&) = default;
   // Python keeps an unfinished one alive, except at exit, when the engine may still be using it.
   ~PythonOperation() {
-    if (flight_ && !flight_->operation().done) (void)flight_.release();
+    if (!flight_) return;
+    const Operation& operation = flight_->operation();
+    if (!operation.done) {
+      (void)flight_.release();
+      return;
+    }
+    if (flight_->listed && operation.failure) owner().unreported.push_back(*operation.failure);
+    flight_->settle();
+  }
+
+  void drop() { flight_->dropped = true; }
+
+  void start_timeout() {
+    Endpoint& endpoint = owner().usable_endpoint();
+    PythonCaller caller;
+    endpoint.start_timeout(flight_->operation(), caller);
   }
 
   bool done() {
     Endpoint& endpoint = *owner().endpoint;
     if (!flight_->operation().done && !endpoint.inherited_by_fork()) endpoint.poll();
-    return flight_->operation().done;
+    if (!flight_->operation().done) return false;
+    flight_->unpin();
+    return true;
   }
 
   bool wait(std::optional<double> limit) {
@@ -63,6 +126,7 @@ class PythonOperation {
       caller.finish();
     }
     if (!operation.done) return false;
+    flight_->settle();
     if (operation.failure) owner().raise(*operation.failure);
     return true;
   }
@@ -97,7 +161,7 @@ class PythonOperation {
   uint32_t source() { return owner().context.rank_of(std::get<Transfer>(flight_->either).peer); }
 
  private:
-  PythonContext& owner() { return *nb::inst_ptr<PythonContext>(flight_->owner); }
+  PythonContext& owner() { return flight_->context(); }
 
   std::unique_ptr<Flight> flight_;
 };
@@ -114,22 +178,39 @@ PythonOperation launch(Self self, std::unique_ptr<Flight> flight, Duration timeo
   operation.context = &self.p->context;
   operation.timeout = timeout;
   operation.detached = detached;
-  self.p->run(operation);
+  if (detached && flight->kept.is_valid()) flight->pin(flight->kept);
+  try {
+    self.p->run(operation);
+  } catch (...) {
+    flight->unpin();
+    throw;
+  }
+  if (detached) flight->listed = self.p->requests.insert(self.p->requests.end(), flight.get());
   return PythonOperation(std::move(flight));
 }
 
+// The extents of one array, or a hash of several arrays' shapes.
+using ShapeArgument = std::variant<uint32_t, std::vector<int64_t>>;
+
+ArrayShape shape_from(const ShapeArgument& shape) {
+  if (const auto* hash = std::get_if<uint32_t>(&shape)) return ArrayShape::from_hash(*hash);
+  return ArrayShape(std::span(std::get<std::vector<int64_t>>(shape)));
+}
+
 PythonOperation collective(Self self, uint8_t kind, nb::handle program, const nb::tuple& inputs,
-                           const nb::tuple& outputs, const DType& dtype, uint64_t count, uint8_t op,
-                           uint32_t root, std::string detail,
+                           const nb::tuple& outputs, const DType& dtype, uint64_t count,
+                           const ShapeArgument& shape, uint8_t op, uint32_t root,
+                           std::string detail,
                            std::optional<std::array<std::vector<size_t>, 2>> offsets,
-                           uint64_t detail_hash, uint64_t balance, std::optional<double> timeout,
+                           uint64_t detail_hash, uint32_t balance, std::optional<double> timeout,
                            bool detached) {
   auto flight = std::make_unique<Flight>();
   flight->kept = nb::make_tuple(program, inputs, outputs);
   Task& task = std::get<Task>(flight->either);
   task.program = nb::cast<const Program*>(program);
   task.call = {Kind{kind}, Operator{op}, root, count, detail_hash, &dtype, task.program->name};
-  task.buffers = {view_of(inputs), view_of(outputs)};
+  task.shape = shape_from(shape);
+  task.buffers = {view_of(inputs, dtype), view_of(outputs, dtype)};
   task.detail = flight->detail = std::move(detail);
   if (task.call.op >= Operator::adasum) {
     size_t end = 0;
@@ -147,20 +228,22 @@ PythonOperation collective(Self self, uint8_t kind, nb::handle program, const nb
 }
 
 PythonOperation transfer(Self self, uint8_t kind, const nb::tuple& arrays, const DType& dtype,
-                         uint64_t count, std::optional<uint32_t> peer, uint32_t tag,
-                         std::optional<double> timeout, bool detached) {
+                         uint64_t count, const ShapeArgument& shape, std::optional<uint32_t> peer,
+                         uint32_t tag, std::optional<double> timeout, bool detached) {
   auto flight = std::make_unique<Flight>();
   flight->kept = arrays;
   Transfer& started = flight->either.emplace<Transfer>();
   started.call = {Kind{kind}, Operator::sum, peer.value_or(any_rank), count, tag, &dtype, nullptr};
-  started.buffer = view_of(arrays);
+  started.shape = shape_from(shape);
+  started.buffer = view_of(arrays, dtype);
   if (peer) started.peer = self.p->context.members.at(*peer);
   return launch(self, std::move(flight), limit_of(self, timeout), detached);
 }
 
-void add_route(PythonContext& self, uint8_t kind, bool half, uint32_t root, size_t least,
+void add_route(PythonContext& self, uint8_t kind, uint8_t precision, uint32_t root, size_t least,
                size_t most, std::shared_ptr<Program> program, std::string name) {
-  self.routes(Kind{kind}, half, root).push_back({least, most, std::move(program), std::move(name)});
+  self.routes(Kind{kind}, Precision{precision}, root)
+      .push_back({least, most, std::move(program), std::move(name)});
 }
 
 void refuse(PythonContext& self, const std::string& reason) {
@@ -172,6 +255,7 @@ void refuse(PythonContext& self, const std::string& reason) {
 
 void abort(PythonContext& self, const std::vector<uint32_t>& ranks, const std::string& what) {
   Endpoint& endpoint = self.usable_endpoint();
+  self.blamed.insert(ranks.begin(), ranks.end());
   PythonCaller caller;
   endpoint.abort(self.context, ranks, what, caller);
   endpoint.await_notes(caller);
@@ -243,6 +327,7 @@ nb::object start_detached(nb::handle context, FlatCall flat) {
     started.peer = self.p->context.members[flat.call.root];
   }
   flight->operation().call = flat.call;
+  flight->operation().shape = flat.shape;
   return nb::cast(launch(self, std::move(flight), flat.timeout, true));
 }
 
@@ -272,14 +357,61 @@ Endpoint& PythonContext::usable_endpoint() const {
 
 void PythonContext::run(Operation& operation) {
   Endpoint& usable = usable_endpoint();
-  if (operation.call.kind < Kind::send) ++collectives;
+  const bool is_collective = operation.call.kind < Kind::send;
+  // A blocking collective first takes its turn, so that the ranks stay in step.
+  const bool reports_after = is_collective && !operation.detached;
+  if (!reports_after && may_have_unreported()) [[unlikely]] {
+    if (const auto failure = take_unreported(false)) {
+      if (is_collective) refuse(*this, "raised the error of an earlier asynchronous call instead");
+      raise(*failure);
+    }
+  }
+  if (is_collective) ++collectives;
   PythonCaller caller;
-  if (!usable.run(operation, caller)) usable.await_notes(caller);
+  if (!usable.run(operation, caller)) {
+    usable.await_notes(caller);
+    caller.resume();
+    blamed.insert(context.rank);
+  }
   caller.finish();
+  if (reports_after && pinning_requests > 0) unpin_finished();
+  if (reports_after && may_have_unreported()) raise_unreported(false);
   if (!operation.detached && operation.failure) raise(*operation.failure);
 }
 
+void PythonContext::unpin_finished() {
+  for (Flight* flight : requests) {
+    if (flight->operation().done) flight->unpin();
+  }
+}
+
+std::optional<Failure> PythonContext::take_unreported(bool held_too) {
+  for (auto next = requests.begin(); next != requests.end();) {
+    Flight& flight = **next++;
+    const Operation& operation = flight.operation();
+    if (!operation.done || !(flight.dropped || held_too)) continue;
+    if (operation.failure) unreported.push_back(*operation.failure);
+    flight.settle();
+  }
+  while (!unreported.empty()) {
+    Failure failure = std::move(unreported.front());
+    unreported.pop_front();
+    // One death fails many calls, and is news only once.
+    const auto is_blamed = [this](uint32_t rank) { return blamed.contains(rank); };
+    const bool is_known = !failure.ranks.empty() && std::ranges::all_of(failure.ranks, is_blamed);
+    if (failure.is_cancellation || is_known) continue;
+    failure.message += "\n(from an earlier asynchronous call, which nobody waited for)";
+    return failure;
+  }
+  return std::nullopt;
+}
+
+void PythonContext::raise_unreported(bool held_too) {
+  if (const auto failure = take_unreported(held_too)) raise(*failure);
+}
+
 void PythonContext::raise(const Failure& failure) {
+  blamed.insert(failure.ranks.begin(), failure.ranks.end());
   const bool breaks = failure.type >= Failure::Type::peer;
   if (failure.type == Failure::Type::mismatch || (breaks && !std::exchange(told_of_break_, true))) {
     Endpoint& usable = usable_endpoint();
@@ -295,6 +427,8 @@ void bind_context(nb::module_& module) {
       .def("done", &PythonOperation::done)
       .def("wait", &PythonOperation::wait, arg("limit").none())
       .def("doze", &PythonOperation::doze)
+      .def("drop", &PythonOperation::drop)
+      .def("start_timeout", &PythonOperation::start_timeout)
       .def("awaited_ranks", &PythonOperation::awaited_ranks)
       .def("source", &PythonOperation::source);
   nb::class_<PythonContext>(module, "Context")
@@ -303,16 +437,22 @@ void bind_context(nb::module_& module) {
       .def("set_timeout",
            [](PythonContext& self, double seconds) { self.context.timeout = to_duration(seconds); })
       .def("collective", collective, arg("kind"), arg("program"), arg("inputs"), arg("outputs"),
-           arg("dtype"), arg("count"), arg("op"), arg("root"), arg("detail"), arg("offsets").none(),
-           arg("detail_hash"), arg("balance"), arg("timeout").none(), arg("detached"))
+           arg("dtype"), arg("count"), arg("shape"), arg("op"), arg("root"), arg("detail"),
+           arg("offsets").none(), arg("detail_hash"), arg("balance"), arg("timeout").none(),
+           arg("detached"))
       .def("transfer", transfer, arg("kind"), arg("arrays"), arg("dtype"), arg("count"),
-           arg("peer").none(), arg("tag"), arg("timeout").none(), arg("detached"))
+           arg("shape"), arg("peer").none(), arg("tag"), arg("timeout").none(), arg("detached"))
       .def("add_route", add_route)
       .def("route_uneven_alltoall",
            [](PythonContext& self, std::shared_ptr<Program> program) {
              // A call in flight may be using the first.
              if (!self.uneven_alltoall) self.uneven_alltoall = std::move(program);
            })
+      .def("raise_unreported", &PythonContext::raise_unreported, arg("held_too"))
+      .def_prop_ro("has_unreported",
+                   [](const PythonContext& self) {
+                     return !self.requests.empty() || !self.unreported.empty();
+                   })
       .def("refuse", refuse)
       .def("abort", abort)
       .def("close", close)

@@ -2,7 +2,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "bindings/python.hpp"
@@ -33,7 +36,7 @@ nb::bytes hmac_of(const nb::bytes& key, const nb::bytes& message) {
 }
 
 void join(Endpoint& endpoint, uint32_t rank, const nb::bytes& key, const std::vector<Card>& cards,
-          bool peer_memory, bool crowded, bool trace, const std::string& transport,
+          bool peer_memory, bool crowded, bool throttled, bool trace, const std::string& transport,
           size_t threads) {
   Membership membership{.rank = rank,
                         .key = digest_of(key),
@@ -41,18 +44,52 @@ void join(Endpoint& endpoint, uint32_t rank, const nb::bytes& key, const std::ve
                         .crowded = crowded,
                         .trace = trace,
                         .transport = transport,
-                        .threads = threads};
+                        .threads = threads,
+                        .throttled = throttled};
   for (const auto& [label, socket_name, ip, port] : cards) {
     membership.cards.push_back({label, socket_name, ip, port});
   }
   endpoint.join(membership);
 }
 
-void close_endpoint(Endpoint& endpoint, double limit) {
+void close_endpoint(Endpoint& endpoint) {
   if (endpoint.inherited_by_fork()) return;
   PythonCaller caller;
-  endpoint.close(to_duration(limit), caller);
+  endpoint.close(caller);
   caller.finish();
+}
+
+void leave(Endpoint& endpoint, double limit, bool is_normal) {
+  if (endpoint.inherited_by_fork()) return;
+  PythonCaller caller;
+  endpoint.flush(to_duration(limit), caller);
+  is_normal ? endpoint.announce_end(true, caller) : endpoint.await_notes(caller);
+  caller.finish();
+}
+
+// Python's exit handlers cannot see the exit status, by which peers tell a failure from an end.
+void close_at_exit(const std::shared_ptr<Endpoint>& endpoint) {
+  struct Exiting final : Caller {};
+  on_exit(
+      [](int status, void* held) {
+        Endpoint& exiting = **static_cast<std::shared_ptr<Endpoint>*>(held);
+        if (exiting.inherited_by_fork()) return;
+        Exiting caller;
+        if (status != 0) exiting.announce_end(false, caller);
+        exiting.close(caller);
+      },
+      new std::shared_ptr(endpoint));
+}
+
+// Nor can they change it.
+void fail_at_exit() {
+  on_exit(
+      [](int status, void* /*unused*/) {
+        if (status != 0) return;
+        (void)std::fflush(nullptr);
+        _exit(EXIT_FAILURE);
+      },
+      nullptr);
 }
 
 nb::tuple take_trace(Endpoint& endpoint) {
@@ -81,6 +118,8 @@ void bind_endpoint(nb::module_& module) {
   nb::list names;
   for (const auto& [name, maker] : transports()) names.append(std::string(name));
   module.attr("TRANSPORTS") = nb::tuple(names);
+  module.def("fail_at_exit", fail_at_exit);
+  module.def("segment_bytes", shm::Segment::bytes_for);
   module.def("hmac", hmac_of);
   module.def("same_digest", [](const nb::bytes& a, const nb::bytes& b) {
     return same_digest(digest_of(a), digest_of(b));
@@ -90,8 +129,10 @@ void bind_endpoint(nb::module_& module) {
       .def_prop_ro("port", &Endpoint::port)
       .def_prop_ro("inherited_by_fork", &Endpoint::inherited_by_fork)
       .def("join", join, arg("rank"), arg("key"), arg("cards"), arg("peer_memory"), arg("crowded"),
-           arg("trace"), arg("transport"), arg("threads"))
+           arg("throttled"), arg("trace"), arg("transport"), arg("threads"))
+      .def("leave", leave, arg("limit"), arg("is_normal"))
       .def("close", close_endpoint)
+      .def("close_at_exit", close_at_exit)
       .def("take_trace", take_trace);
 }
 

@@ -34,8 +34,8 @@ std::string listed(const std::vector<size_t>& counts) {
   return text.append(counts.size() > max_listed ? ", ...]" : "]");
 }
 
-uint64_t hash_of(uint64_t sender, uint64_t receiver, uint64_t count) {
-  return mix(mix(mix(sender + 1, receiver), count), 0);
+uint32_t hash_of(uint64_t sender, uint64_t receiver, uint64_t count) {
+  return mix(mix(mix(sender + 1, receiver), count), 0) >> 32;
 }
 
 }  // namespace
@@ -48,8 +48,8 @@ std::optional<Exchange> Exchange::read(PyObject* send_counts, PyObject* recv_cou
   return plain ? std::optional(std::move(exchange)) : std::nullopt;
 }
 
-uint64_t Exchange::balance(uint32_t rank) const {
-  uint64_t sum = 0;
+uint32_t Exchange::balance(uint32_t rank) const {
+  uint32_t sum = 0;
   for (size_t peer = 0; peer < sent.size(); ++peer) {
     sum += hash_of(rank, peer, sent[peer]) - hash_of(peer, rank, received.at(peer));
   }

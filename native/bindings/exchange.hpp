@@ -14,7 +14,7 @@ struct Exchange {
   static std::optional<Exchange> read(PyObject* send_counts, PyObject* recv_counts, uint32_t size);
 
   // Over all ranks, these add up to zero if every sender and its receiver agree.
-  [[nodiscard]] uint64_t balance(uint32_t rank) const;
+  [[nodiscard]] uint32_t balance(uint32_t rank) const;
   [[nodiscard]] Unevenness unevenness(uint32_t rank, size_t item_bytes) const;
   // For a mismatch's message.
   [[nodiscard]] std::string describe() const;

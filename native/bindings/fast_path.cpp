@@ -31,7 +31,7 @@ size_t divide(size_t count, uint32_t parts) {
 
 const Program* routed(PythonContext& group, const Call& call, std::string_view algorithm) {
   const size_t bytes = call.count * call.dtype->item_bytes;
-  for (const Route& route : group.routes(call.kind, call.dtype->is_half(), call.root)) {
+  for (const Route& route : group.routes(call.kind, precision_of(*call.dtype), call.root)) {
     if (route.least <= bytes && bytes <= route.most && route.name == algorithm)
       return route.program.get();
   }
@@ -51,6 +51,15 @@ struct Buffers {
   const Plain* output = nullptr;
   const Unevenness* uneven = nullptr;
   std::string_view detail;
+
+  [[nodiscard]] ArrayShape shape() const {
+    if (input == nullptr) return {};
+    if (uneven == nullptr) return input->shape();
+    std::array<npy_intp, NPY_MAXDIMS> extents;
+    std::ranges::copy(input->extents, extents.begin());
+    extents[0] = -1;  // the ranks of an uneven alltoall share only the shape of a row
+    return ArrayShape(std::span<const npy_intp>(extents.data(), input->extents.size()));
+  }
 };
 
 nb::object detach(const Callee& callee, const Call& call, const Program* program,
@@ -58,6 +67,7 @@ nb::object detach(const Callee& callee, const Call& call, const Program* program
   static const nb::handle request =
       nb::object(nb::module_::import_("plait.request").attr("Request")).release();
   FlatCall flat{.call = call,
+                .shape = buffers.shape(),
                 .program = program,
                 .timeout = options.timeout,
                 .uneven = buffers.uneven,
@@ -83,6 +93,7 @@ nb::object try_task(const Callee& callee, Call call, const Buffers& buffers, con
   if (options.detached) return detach(callee, call, program, buffers, options, result);
   Task task;
   task.call = call;
+  task.shape = buffers.shape();
   task.program = program;
   task.uneven = buffers.uneven;
   task.detail = buffers.detail;
@@ -188,6 +199,7 @@ nb::object try_transfer(const Callee& callee, Kind kind, PyObject* x, PyObject* 
   if (options.detached) return detach(callee, call, nullptr, {&data, &data}, options, result);
   Transfer transfer;
   transfer.call = call;
+  transfer.shape = data.shape();
   transfer.buffer.point_at(data.data, data.bytes().size());
   transfer.peer = context.members[rank];
   transfer.context = &context;
@@ -231,6 +243,8 @@ PyObject* call(PyObject* self, PyObject* const* arguments, size_t flagged_count,
   } catch (nb::python_error& error) {
     error.restore();
     return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }

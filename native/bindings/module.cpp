@@ -4,6 +4,7 @@
 #include <system_error>
 
 #include "bindings/python.hpp"
+#include "bindings/storage.hpp"
 
 namespace nb = nanobind;
 
@@ -38,6 +39,8 @@ NB_MODULE(_engine, module) {
   module.attr("IS_INTEL") = plait::cold_copying() == plait::Copying::interleaved;
   module.attr("IS_EARLY_ZEN") = plait::cold_copying() == plait::Copying::interleaved_past_cache;
   plait::bind_arrays(module);
+  plait::bind_dlpack(module);
+  plait::bind_storage(module);
   plait::bind_plain(module);
   plait::bind_exchange(module);
   plait::bind_program(module);

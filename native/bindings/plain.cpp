@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "bindings/storage.hpp"
+
 namespace plait {
 namespace {
 
@@ -18,8 +20,8 @@ struct TensorWords {
   PyObject* is_cpu;
   PyObject* is_neg;
   PyObject* is_nested;
-  PyObject* numel;
   PyObject* shape;
+  PyObject* storage_offset;
   PyObject* untyped_storage;
 } tensor_words;
 
@@ -44,7 +46,7 @@ void register_tensor(nb::handle type, nb::handle torch_dtype, const DType& dtype
 
 }  // namespace
 
-void Plain::read_tensor() {
+void Plain::read_tensor(bool writable) {
   if (std::ranges::count(tensor_types, reinterpret_cast<PyObject*>(Py_TYPE(object))) == 0) return;
   try {
     const auto known = std::ranges::find(tensor_dtypes, attribute(object, tensor_words.dtype).ptr(),
@@ -59,18 +61,25 @@ void Plain::read_tensor() {
         (may_be_conjugate && ask(object, tensor_words.is_conj).is(Py_True))) {
       return;
     }
-    count = nb::cast<size_t>(ask(object, tensor_words.numel));
+    const nb::object sizes = attribute(object, tensor_words.shape);
+    const auto axes = static_cast<size_t>(PyTuple_GET_SIZE(sizes.ptr()));
+    if (axes > tensor_extents_.size()) return;
+    for (size_t axis = 0; axis < axes; ++axis) {
+      count *= tensor_extents_[axis] =
+          nb::cast<npy_intp>(nb::handle(PyTuple_GET_ITEM(sizes.ptr(), axis)));
+    }
+    extents = std::span(tensor_extents_).first(axes);
     data = static_cast<std::byte*>(PyLong_AsVoidPtr(ask(object, tensor_words.data_ptr).ptr()));
-    if (data != nullptr) dtype = known->second;
+    const nb::object storage = ask(object, tensor_words.untyped_storage);
+    const size_t end = nb::cast<size_t>(ask(object, tensor_words.storage_offset)) + count;
+    if (data != nullptr && storage_holds(storage, end * known->second->item_bytes) &&
+        (!writable || storage_is_writable(storage, data))) {
+      dtype = known->second;
+    }
   } catch (const nb::python_error& error) {
     // A tensor without strides or storage refuses these questions.
     if (!error.matches(PyExc_RuntimeError)) throw;
   }
-}
-
-npy_intp Plain::tensor_rows() const {
-  const nb::object shape = attribute(object, tensor_words.shape);
-  return nb::len(shape) > 0 ? nb::cast<npy_intp>(nb::handle(PyTuple_GetItem(shape.ptr(), 0))) : -1;
 }
 
 nb::object Plain::owner() const {
@@ -81,7 +90,7 @@ void bind_plain(nb::module_& module) {
   const auto word = PyUnicode_InternFromString;
   tensor_words = {word("data_ptr"),       word("dtype"),  word("is_conj"),
                   word("is_contiguous"),  word("is_cpu"), word("is_neg"),
-                  word("is_nested"),      word("numel"),  word("shape"),
+                  word("is_nested"),      word("shape"),  word("storage_offset"),
                   word("untyped_storage")};
   module.def("register_tensor", register_tensor);
 }

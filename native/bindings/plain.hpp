@@ -10,10 +10,11 @@ struct Plain {
   const DType* dtype = nullptr;  // null if the object is not plain
   std::byte* data = nullptr;
   size_t count = 1;
+  std::span<const npy_intp> extents;
 
   Plain(PyObject* given, bool writable) : object(given) {
     if (!is_array()) {
-      read_tensor();
+      read_tensor(writable);
       return;
     }
     if (!PyArray_CHKFLAGS(array(), NPY_ARRAY_C_CONTIGUOUS | (writable ? NPY_ARRAY_WRITEABLE : 0))) {
@@ -21,8 +22,11 @@ struct Plain {
     }
     dtype = known_dtype(array());
     data = static_cast<std::byte*>(PyArray_DATA(array()));
-    for (int i = 0; i < PyArray_NDIM(array()); ++i) count *= PyArray_DIM(array(), i);
+    extents = {PyArray_DIMS(array()), static_cast<size_t>(PyArray_NDIM(array()))};
+    for (const npy_intp extent : extents) count *= extent;
   }
+  Plain(const Plain&) = delete;
+  Plain& operator=(const Plain&) = delete;
 
   [[nodiscard]] bool is_array() const { return PyArray_CheckExact(object); }
   [[nodiscard]] PyArrayObject* array() const { return reinterpret_cast<PyArrayObject*>(object); }
@@ -31,16 +35,15 @@ struct Plain {
     return data < other.data + other.bytes().size() && other.data < data + bytes().size();
   }
   // The length of axis 0, or a negative number for a scalar.
-  [[nodiscard]] npy_intp rows() const {
-    if (!is_array()) return tensor_rows();
-    return PyArray_NDIM(array()) > 0 ? PyArray_DIM(array(), 0) : -1;
-  }
+  [[nodiscard]] npy_intp rows() const { return extents.empty() ? -1 : extents.front(); }
+  [[nodiscard]] ArrayShape shape() const { return ArrayShape(extents); }
   // What keeps `data` alive. A tensor can be pointed at another storage while a call runs.
   [[nodiscard]] nb::object owner() const;
 
  private:
-  void read_tensor();
-  [[nodiscard]] npy_intp tensor_rows() const;
+  void read_tensor(bool writable);
+
+  std::array<npy_intp, 8> tensor_extents_;
 };
 
 }  // namespace plait

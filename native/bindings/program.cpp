@@ -49,7 +49,7 @@ Step read_step(nb::handle step, uint32_t parts) {
 
 void construct(Program* program, const std::string& name, uint64_t digest, nb::handle phases,
                uint32_t parts, uint32_t scratch_chunks, size_t slice_bytes, size_t lend_from_bytes,
-               size_t cold_from_bytes, bool rounds_once, bool keeps_scratch) {
+               size_t cold_from_bytes, bool rounds_once, bool keeps_scratch, uint32_t divisor) {
   const auto read_lane = [parts](nb::handle lane) {
     return read_all(lane, [parts](nb::handle step) { return read_step(step, parts); });
   };
@@ -62,7 +62,8 @@ void construct(Program* program, const std::string& name, uint64_t digest, nb::h
       .lend_from_bytes = lend_from_bytes,
       .cold_from_bytes = cold_from_bytes,
       .rounds_once = rounds_once,
-      .keeps_scratch = keeps_scratch};
+      .keeps_scratch = keeps_scratch,
+      .divisor = divisor};
   program->simple = program->is_simple();
 }
 
@@ -82,7 +83,7 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__", construct, arg("name"), arg("digest"), arg("phases"), arg("parts"),
            arg("scratch_chunks"), arg("slice_bytes"), arg("lend_from_bytes"),
-           arg("cold_from_bytes"), arg("rounds_once"), arg("keeps_scratch"))
+           arg("cold_from_bytes"), arg("rounds_once"), arg("keeps_scratch"), arg("divisor"))
       .def("with_multicast", with_multicast, arg("channel"), arg("window"), arg("fallback"));
 }
 

@@ -10,6 +10,10 @@
 #endif
 #include <numpy/arrayobject.h>
 
+#include <deque>
+#include <list>
+#include <set>
+
 #include "engine/endpoint.hpp"
 
 namespace plait {
@@ -50,6 +54,16 @@ struct Route {
   std::string name;  // that a call gives as its algorithm; empty for plait's own choice
 };
 
+struct Flight;
+
+// Half precision has choices of its own, since it must round once and float16 may be widened.
+enum class Precision : uint8_t { other, bfloat16, float16 };
+
+inline Precision precision_of(const DType& dtype) {
+  if (dtype.scalar == Scalar::float16) return Precision::float16;
+  return dtype.scalar == Scalar::bfloat16 ? Precision::bfloat16 : Precision::other;
+}
+
 struct PythonContext {
   PythonContext(std::shared_ptr<Endpoint> endpoint, uint64_t id, uint32_t rank,
                 const std::vector<uint32_t>& members, double timeout);
@@ -57,8 +71,8 @@ struct PythonContext {
 
   // Raises in a forked child.
   [[nodiscard]] Endpoint& usable_endpoint() const;
-  std::vector<Route>& routes(Kind kind, bool half, uint32_t root) {
-    auto& by_root = routes_[static_cast<size_t>(kind)][half ? 1 : 0];
+  std::vector<Route>& routes(Kind kind, Precision precision, uint32_t root) {
+    auto& by_root = routes_[static_cast<size_t>(kind)][static_cast<size_t>(precision)];
     if (root >= by_root.size()) by_root.resize(root + size_t{1});
     return by_root[root];
   }
@@ -66,20 +80,38 @@ struct PythonContext {
   // Runs or starts the operation. Unless it is detached, raises if it fails.
   void run(Operation& operation);
   [[noreturn]] void raise(const Failure& failure);
+  // Raises the failure of a request that was dropped, or with `held_too` of any that nobody has
+  // waited for. Each is raised once.
+  void raise_unreported(bool held_too);
 
   std::shared_ptr<Endpoint> endpoint;
   Context context;
   std::shared_ptr<const Program> uneven_alltoall;  // its route, whatever the counts
   uint64_t collectives = 0;                        // made or refused; guarded by the GIL
 
+  // The GIL guards these too.
+  std::list<Flight*> requests;        // those not yet known to have ended well, or been reported
+  std::deque<Failure> unreported;     // of requests that no longer exist
+  uint64_t failed_requests_seen = 0;  // of `context.failed_requests`
+  std::set<uint32_t> blamed;          // ranks that an error has named
+  size_t pinning_requests = 0;
+
  private:
-  std::array<std::array<std::vector<std::vector<Route>>, 2>, kind_names.size()> routes_;
+  [[nodiscard]] bool may_have_unreported() const {
+    return context.failed_requests.load(std::memory_order_relaxed) != failed_requests_seen ||
+           !unreported.empty();
+  }
+  std::optional<Failure> take_unreported(bool held_too);
+  void unpin_finished();
+
+  std::array<std::array<std::vector<std::vector<Route>>, 3>, kind_names.size()> routes_;
   bool told_of_break_ = false;
 };
 
 // A call on contiguous buffers. A send or a receive has no program.
 struct FlatCall {
   Call call;
+  ArrayShape shape;
   const Program* program;
   Duration timeout;
   std::array<std::span<std::byte>, 2> buffers;
@@ -101,11 +133,12 @@ inline bool read_below(PyObject* number, uint64_t limit, uint32_t& value) {
 // An endless time is cut to one that a clock can hold.
 Duration to_duration(double seconds);
 
-View view_of(nb::handle arrays);
+View view_of(nb::handle arrays, const DType& dtype);
 // Null unless `register_dtype` has seen the array's dtype.
 const DType* known_dtype(PyArrayObject* array);
 
 void bind_arrays(nb::module_& module);
+void bind_dlpack(nb::module_& module);
 void bind_plain(nb::module_& module);
 void bind_exchange(nb::module_& module);
 void bind_program(nb::module_& module);

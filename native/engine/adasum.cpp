@@ -66,7 +66,7 @@ void Executor::on_tensor(const Task& task, const Step& step, size_t index, size_
     return room(i);
   };
   const Pairing pair{operand(0), operand(1), part.bytes};
-  const Adasum& kernels = task.call.dtype->adasum;
+  const Adasum& kernels = cursor.dtype->adasum;
   std::byte* into = place_of(step.into[index]);
   if (step.action == Action::measure) {
     const std::byte* message = frames_[0] != nullptr ? pair.first : pair.second;

@@ -24,12 +24,12 @@ bool Executor::is_brief(const Task& task) const {
   return program.simple && bytes <= std::min(shm::cell_payload_bytes, program.slice_bytes) &&
          task.uneven == nullptr && is_flat(task.buffers[0]) && is_flat(task.buffers[1]) &&
          (task.call.op != Operator::avg || program.rounds_once) && hub_.trace == nullptr &&
-         !task.wanted_multicast;
+         !task.wanted_multicast && !task.widening;
 }
 
 inline Executor::Attempt Executor::attempt_brief(Task& task, const Step& step) {
   Context& context = *task.context;
-  const Cursor& cursor = context.cursor;
+  Cursor& cursor = context.cursor;
   const auto bytes = static_cast<uint32_t>(step.like.empty() ? 0 : cursor.block_bytes);
   const auto address = [&](const Chunk& chunk) {
     return task.buffers[static_cast<size_t>(chunk.buffer)].flat() + chunk.block * size_t{bytes};
@@ -54,14 +54,23 @@ inline Executor::Attempt Executor::attempt_brief(Task& task, const Step& step) {
     const FrameHeader& header = frame->header;
     if (header.context != context.id || header.kind != collective_frame ||
         header.sequence != task.sequence || header.channel != source.from.number ||
-        header.signature != cursor.signature || header.bytes != bytes || frame->data == nullptr) {
+        header.signature != cursor.signature || header.bytes != bytes || frame->data == nullptr ||
+        !ArrayShape::match(header.shape(), cursor.shape)) {
       return Attempt::declined;
     }
+    cursor.shape |= header.shape();
     operands[operand_count++] = frame->data;
     senders[sender_count++] = link;
   }
 
-  FrameHeader header{context.id, cursor.signature, 0, task.sequence, 0, bytes, collective_frame, 0};
+  FrameHeader header{context.id,
+                     cursor.signature,
+                     uint64_t{cursor.shape} << 32,
+                     task.sequence,
+                     0,
+                     bytes,
+                     collective_frame,
+                     0};
   for (const Channel& channel : step.to) {
     const Peer& peer = *context.members[channel.rank];
     ShmLink* link = shm_link_of(peer);

@@ -23,7 +23,8 @@ const Name& intern_name(const std::string& text, uint64_t hash) {
   return intern(text, hash, Name{text, hash});
 }
 
-const DType& intern_dtype(const std::string& name, size_t item_bytes) {
+const DType& intern_dtype(const std::string& name, size_t item_bytes,
+                          std::vector<std::pair<size_t, size_t>> field_ranges) {
   const auto scalar =
       static_cast<Scalar>(std::ranges::find(scalar_names, name) - scalar_names.begin());
   DType dtype{{name, hash_text(name)}, item_bytes, scalar};
@@ -31,10 +32,20 @@ const DType& intern_dtype(const std::string& name, size_t item_bytes) {
     dtype.reducers[op] = supported_kernels().front()->reducer(scalar, static_cast<Operator>(op));
   }
   dtype.adasum = supported_kernels().front()->adasum(scalar);
+  dtype.fields = {item_bytes, std::move(field_ranges)};
   return intern(name, item_bytes, dtype);
 }
 
-std::string describe(const Call& call, std::string_view detail) {
+std::string ArrayShape::text() const {
+  if (axes_ < 2) return {};
+  std::string text;
+  for (size_t i = 0; i < std::min<size_t>(axes_, shown_.size()); ++i) {
+    text.append(i > 0 ? ", " : "(").append(shown_[i] < 0 ? "any" : std::to_string(shown_[i]));
+  }
+  return text + (axes_ > shown_.size() ? ", ...)" : ")");
+}
+
+std::string describe(const Call& call, std::string_view detail, std::string_view shape) {
   std::string text(kind_names[static_cast<size_t>(call.kind)]);
   const char* separator = "(";
   const auto add = [&](std::string_view key, std::string_view value) {
@@ -42,6 +53,7 @@ std::string describe(const Call& call, std::string_view detail) {
   };
   if (call.kind != Kind::barrier) {
     detail.empty() ? add("count=", std::to_string(call.count)) : add("", detail);
+    if (!shape.empty()) add("shape=", shape);
     add("dtype=", call.dtype->name.text);
   }
   if (reduces(call.kind)) add("op=", operator_names[static_cast<size_t>(call.op)]);

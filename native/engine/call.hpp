@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "kernels/kernels.hpp"
+#include "kernels/view.hpp"
 
 namespace plait {
 
@@ -67,16 +68,50 @@ struct DType {
   Scalar scalar;
   std::array<Reducer, operator_names.size()> reducers{};
   Adasum adasum{};
+  View::Fields fields;
 
   // Null where the operator is not defined for the type.
   [[nodiscard]] Reducer reducer(Operator op) const { return reducers[static_cast<size_t>(op)]; }
-  [[nodiscard]] bool is_half() const {
-    return scalar == Scalar::float16 || scalar == Scalar::bfloat16;
-  }
 };
 
 const Name& intern_name(const std::string& text, uint64_t hash);
-const DType& intern_dtype(const std::string& name, size_t item_bytes);
+const DType& intern_dtype(const std::string& name, size_t item_bytes,
+                          std::vector<std::pair<size_t, size_t>> field_ranges = {});
+
+// An array's axes without those of length 1, as ranks compare them. A flat array matches any shape.
+class ArrayShape {
+ public:
+  static constexpr uint32_t flat = 0;
+
+  ArrayShape() = default;
+  template <class Extent>
+  explicit ArrayShape(std::span<const Extent> extents) {
+    if (extents.size() < 2) return;
+    uint64_t hash = 0;
+    for (const Extent extent : extents) {
+      if (extent == 1) continue;
+      if (axes_ < shown_.size()) shown_[axes_] = extent;
+      hash = mix(hash + ++axes_, extent);
+    }
+    if (axes_ > 1) hash_ = static_cast<uint32_t>(hash >> 32) | 1;
+  }
+  // For shapes that the call's detail spells out.
+  static ArrayShape from_hash(uint32_t hash) {
+    ArrayShape shape;
+    shape.hash_ = hash;
+    return shape;
+  }
+  static constexpr bool match(uint32_t a, uint32_t b) { return a == b || a == flat || b == flat; }
+
+  [[nodiscard]] uint32_t hash() const { return hash_; }
+  // As in "(2, 3)"; empty if there is nothing to show. A negative extent stands for any.
+  [[nodiscard]] std::string text() const;
+
+ private:
+  uint32_t hash_ = flat;
+  uint32_t axes_ = 0;
+  std::array<int64_t, 6> shown_;
+};
 
 constexpr uint32_t any_rank = UINT32_MAX;
 
@@ -96,6 +131,6 @@ struct Call {
 };
 
 // As in "allreduce(count=4, dtype=float32, op=sum, algorithm=ring)".
-std::string describe(const Call& call, std::string_view detail = {});
+std::string describe(const Call& call, std::string_view detail = {}, std::string_view shape = {});
 
 }  // namespace plait

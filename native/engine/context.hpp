@@ -24,6 +24,7 @@ struct Failure {
   Type type;
   std::string message;
   std::vector<uint32_t> ranks;
+  bool is_cancellation = false;  // by closing the group
 };
 
 // Why an operation cannot go on.
@@ -36,9 +37,10 @@ struct Wait {
 struct Operation {
   Context* context = nullptr;
   Call call;
+  ArrayShape shape;
   Duration timeout{};
   bool detached = false;  // no thread is bound to wait for it
-  bool awaited = false;   // though detached, a thread has waited for it
+  int waiters = 0;        // though it is detached
   bool dozed_on = false;  // a thread sleeps until it is done
   uint64_t moves = 0;     // grows with any progress
   std::atomic<bool> done = false;
@@ -64,7 +66,13 @@ struct Operation {
 struct Unevenness {
   std::array<std::vector<size_t>, 2> offsets;
   // Over all ranks, these add up to zero if every sender and its receiver agree on their count.
-  uint64_t balance = 0;
+  uint32_t balance = 0;
+};
+
+// What a call on float16 keeps while it runs on float32 copies of its buffers.
+struct Widening {
+  View output;  // the caller's
+  Unevenness uneven;
 };
 
 // A collective in flight.
@@ -77,6 +85,7 @@ struct Task : Operation {
   uint32_t sequence = 0;
   bool disputed = false;
   bool wanted_multicast = false;
+  std::unique_ptr<Widening> widening;
   Task* next = nullptr;
 
   [[nodiscard]] const View& view_of(const Chunk& chunk) const {
@@ -112,10 +121,14 @@ struct Cursor {
   std::vector<std::pair<Peer*, Ticket>> undelivered;
 
   uint64_t signature = 0;
-  uint64_t imbalance = 0;
+  // The first shape that this rank has heard of. Every frame passes it on, so two shapes that
+  // differ meet at some rank before any can finish, even if the ranks between them are flat.
+  uint32_t shape = ArrayShape::flat;
+  uint32_t imbalance = 0;
   // In a call that multicasts: one more than the highest rank known to be deaf, or zero. Every
   // frame passes it on, and all ranks hear from all, so all end the call with the same value.
   uint32_t deaf = 0;
+  const DType* dtype = nullptr;  // the call's, or float32 if it is widened
   Reducer reducer = nullptr;
   size_t block_bytes = 0;
   size_t chunk_bytes = 0;  // of the longest chunk
@@ -151,9 +164,12 @@ struct Context {
   Task* last = nullptr;
   Cursor cursor;
   Workspace scratch;
+  Workspace widened;
 
   std::optional<Failure> broken;
   bool closing = false;
+  std::atomic<uint64_t> failed_requests = 0;  // detached operations; read without the lock
+  std::vector<const Peer*> deaths_reported;   // to a receive from any rank
 
   uint64_t calls = 0;
   const Name* last_algorithm = nullptr;

@@ -55,6 +55,8 @@ void Supervisor::on_note(Peer& peer, const Note& note) {
         statements_[{fields.context, fields.sequence}][&peer] = note.text;
       }
       break;
+    case Note::Type::leaving:
+    case Note::Type::failing: peer.left = fields.type == Note::Type::leaving; break;
     case Note::Type::broken: {
       const Failure failure{fields.timed_out != 0 ? Failure::Type::timeout : Failure::Type::peer,
                             note.text, note.ranks};

@@ -13,6 +13,9 @@ namespace {
 
 struct Nobody final : Caller {};
 
+// Beyond these ranks, a process announces its end only to peers that it has exchanged data with.
+constexpr uint32_t always_told_of_end = 64;
+
 }  // namespace
 
 Endpoint::Endpoint(const std::string& socket_name, const std::string& ip)
@@ -26,7 +29,7 @@ Endpoint::Endpoint(const std::string& socket_name, const std::string& ip)
 
 Endpoint::~Endpoint() {
   Nobody nobody;
-  close(0s, nobody);
+  close(nobody);
 }
 
 void Endpoint::join(const Membership& membership) {
@@ -49,6 +52,7 @@ void Endpoint::join(const Membership& membership) {
   hub_.peers.at(membership.rank).link = std::make_unique<SelfLink>();
   make_link_ = transports().at(membership.transport);
   crowded_ = membership.crowded;
+  throttled_ = membership.throttled;
   hub_.threads.resize(membership.threads);
   if (membership.trace) hub_.trace = std::make_unique<Trace>();
 
@@ -67,7 +71,7 @@ void Endpoint::join(const Membership& membership) {
   hub_.switchboard = std::make_unique<Switchboard>(client, std::move(setup));
 }
 
-void Endpoint::close(Duration limit, Caller& caller) {
+void Endpoint::flush(Duration limit, Caller& caller) {
   caller.before_blocking();
   Lock lock = acquire(&caller);
   if (closed_) return;
@@ -81,12 +85,31 @@ void Endpoint::close(Duration limit, Caller& caller) {
   // No event tells that a socket's data has been acknowledged, so this looks again and again.
   for (Duration pause = 1ms; !all_safe() && Clock::now() < deadline; pause += pause / 4) {
     if (drive_until(lock, caller, Clock::now() + pause, all_safe) == Outcome::interrupted) break;
-    supervisor_.ask_for_room({});
+    guarded(lock, [&] { supervisor_.ask_for_room({}); });
   }
-  closed_ = true;
+}
+
+void Endpoint::announce_end(bool is_normal, Caller& caller) {
+  Lock lock = acquire(&caller);
+  if (closed_ || hub_.switchboard == nullptr) return;
+  guarded(lock, [&] {
+    for (const Peer& peer : hub_.peers) {
+      if (peer.link != nullptr || peer.number < always_told_of_end) {
+        supervisor_.post(
+            peer, {.fields = {.type = is_normal ? Note::Type::leaving : Note::Type::failing}});
+      }
+    }
+  });
+  lock.unlock();
+  await_notes(caller);
+}
+
+void Endpoint::close(Caller& caller) {
+  caller.before_blocking();
+  Lock lock = acquire(&caller);
+  if (std::exchange(closed_, true)) return;
   lock.unlock();
 
-  if (limit > 0s) await_notes(caller);
   {
     const std::scoped_lock nap_lock(nap_mutex_);
     stopping_ = true;
@@ -125,6 +148,7 @@ void Endpoint::open(Context& context, std::span<const uint32_t> members, Caller&
   const Lock lock = acquire(&caller);
   for (const uint32_t number : members) context.members.push_back(&hub_.peers.at(number));
   context.closing = closed_;
+  spare_memory_.reserve(spare_memory_bytes);
   hub_.contexts[context.id] = &context;
   supervisor_.adopt(context);
 }
@@ -132,6 +156,20 @@ void Endpoint::open(Context& context, std::span<const uint32_t> members, Caller&
 void Endpoint::close(Context& context, bool finish, Caller& caller) {
   Lock lock = acquire(&caller);
   if (hub_.context(context.id) != &context || std::exchange(context.closing, true)) return;
+  guarded(lock, [&] { end_operations(context, finish, lock, caller); });
+  hub_.contexts.erase(context.id);
+  supervisor_.forget(context);
+  context.scratch = {};
+  context.widened = {};
+  context.multicast.reset();
+  guarded(lock, [&] {
+    hub_.remember_closed(context);
+    hub_.drop_stale_frames();
+    after_change();
+  });
+}
+
+void Endpoint::end_operations(Context& context, bool finish, Lock& lock, Caller& caller) {
   const auto pending = [&] {
     std::vector<Operation*> operations;
     for (Task* task = context.first; task != nullptr; task = task->next) operations.push_back(task);
@@ -148,33 +186,48 @@ void Endpoint::close(Context& context, bool finish, Caller& caller) {
     }
   }
   if (finish && !pending().empty() && std::ranges::all_of(pending(), &Operation::detached)) {
+    for (Operation* operation : pending()) ++operation->waiters;
     drive_until(lock, caller, Time::max(), [&] { return pending().empty(); });
   }
   if (!pending().empty()) {
-    const Failure failure = lost(context, "", {context.rank}, "closed the group during a call");
+    Failure failure = lost(context, "", {context.rank}, "closed the group during a call");
+    failure.is_cancellation = true;
     supervisor_.break_group(context, failure, true);
   }
   messages_.abandon(context, closed_group());
-  hub_.contexts.erase(context.id);
-  hub_.remember_closed(context);
-  hub_.drop_stale_frames();
-  supervisor_.forget(context);
-  context.scratch = {};
-  context.multicast.reset();
-  after_change();
+}
+
+void Endpoint::break_busy_groups(Context* also) noexcept {
+  spare_memory_ = {};
+  const std::string what = describe_current_exception();
+  const auto break_group = [&](Context& context) {
+    supervisor_.break_group(context, lost(context, "", {context.rank}, what), true);
+  };
+  if (also != nullptr) break_group(*also);
+  while (!executor_.busy().empty()) break_group(*executor_.busy().back());
+  while (!messages_.transfers().empty()) break_group(*messages_.transfers().front()->context);
+  if (shared_memory_) shared_memory_->wake_neighbours();
+  rouse();
 }
 
 void Endpoint::abort(Context& context, const std::vector<uint32_t>& ranks, const std::string& what,
                      Caller& caller) {
-  const Lock lock = acquire(&caller);
+  Lock lock = acquire(&caller);
   if (hub_.context(context.id) != &context) return;
-  supervisor_.break_group(context, lost(context, "", ranks, what), true);
-  after_change();
+  guarded(lock, [&] {
+    supervisor_.break_group(context, lost(context, "", ranks, what), true);
+    after_change();
+  });
 }
 
 void Endpoint::refuse(Context& context, const std::string& reason, Caller& caller) {
   const Lock lock = acquire(&caller);
-  if (!context.closing && !context.broken) supervisor_.refuse(context, reason);
+  try {
+    if (context.closing || context.broken) return;
+    supervisor_.refuse(context, reason);
+  } catch (const std::exception&) {
+    break_busy_groups(&context);
+  }
 }
 
 void Endpoint::inspect(Caller& caller, const std::function<void(Hub&)>& read) {
@@ -192,8 +245,8 @@ void Endpoint::on_neighbour(uint32_t peer, ShmHandles handles) {
   const Lock lock = acquire(nullptr);
   try {
     hub_.peers[peer].link = shared_memory_->attach(neighbours_.at(peer), std::move(handles));
-  } catch (const std::exception& error) {
-    hub_.peers[peer].fault = error.what();
+  } catch (const std::exception&) {
+    hub_.peers[peer].own_fault = describe_current_exception();
   }
   after_change();
 }
@@ -206,10 +259,16 @@ void Endpoint::on_note(uint32_t peer, std::span<const std::byte> note) {
   after_change();
 }
 
-void Endpoint::on_gone(uint32_t peer) {
+void Endpoint::on_exception() noexcept {
+  const Lock lock = acquire(nullptr);
+  break_busy_groups(nullptr);
+}
+
+void Endpoint::on_gone(uint32_t peer, const std::string& fault) {
   const Lock lock = acquire(nullptr);
   Peer& departed = hub_.peers[peer];
   departed.gone = true;
+  departed.fault = fault;
   if (departed.link != nullptr) departed.link->peer_is_gone();
   after_change();
 }

@@ -39,6 +39,7 @@ struct Membership {
   bool trace;
   std::string transport = "tcp";  // of registry.hpp
   size_t threads = 1;
+  bool throttled = false;  // waiting awake would use up a CPU quota
 };
 
 class Endpoint final : private Switchboard::Client {
@@ -50,8 +51,12 @@ class Endpoint final : private Switchboard::Client {
   ~Endpoint();
   [[nodiscard]] uint16_t port() const { return port_of(tcp_listener_); }
   void join(const Membership& membership);
-  // Waits, up to `limit`, until what was sent is safe; then lets go of threads and descriptors.
-  void close(Duration limit, Caller& caller);
+  // Lets go of threads and descriptors.
+  void close(Caller& caller);
+  // Waits, up to `limit`, until what was sent is safe, and goes on answering peers.
+  void flush(Duration limit, Caller& caller);
+  // Tells the peers whether the end of this process, when it comes, is a normal one or a death.
+  void announce_end(bool is_normal, Caller& caller);
   [[nodiscard]] bool inherited_by_fork() const { return generation_ != fork_generation; }
 
   void open(Context& context, std::span<const uint32_t> members, Caller& caller);
@@ -67,6 +72,8 @@ class Endpoint final : private Switchboard::Client {
   Outcome wait(Operation& operation, std::optional<Duration> limit, Caller& caller);
   // Sleeps until a detached operation is done, and leaves the work to other threads.
   void doze(Operation& operation, Duration limit, Caller& caller);
+  // The timeout of a detached send or receive runs only while it is waited for, or after this.
+  void start_timeout(Operation& operation, Caller& caller);
   // Advances what can be advanced, unless another thread is at it.
   void poll();
   // For a short while, so that a rank that raises and exits has first told the others why.
@@ -81,10 +88,25 @@ class Endpoint final : private Switchboard::Client {
   void on_socket(uint32_t peer, Fd socket) override;
   void on_neighbour(uint32_t peer, ShmHandles handles) override;
   void on_note(uint32_t peer, std::span<const std::byte> note) override;
-  void on_gone(uint32_t peer) override;
+  void on_gone(uint32_t peer, const std::string& fault) override;
+  void on_exception() noexcept override;
 
   Lock acquire(Caller* caller);
-  static Failure closed_group() { return {Failure::Type::usage, "the group is closed", {}}; }
+  static Failure closed_group() { return {Failure::Type::usage, "the group is closed", {}, true}; }
+  // Runs `work`. If that throws, the groups that have calls in flight break, and the lock is held.
+  template <class Work>
+  void guarded(Lock& lock, const Work& work) noexcept {
+    try {
+      work();
+    } catch (const std::exception&) {
+      if (!lock) lock = acquire(nullptr);
+      break_busy_groups(nullptr);
+    }
+  }
+  void break_busy_groups(Context* also) noexcept;
+  void end_operations(Context& context, bool finish, Lock& lock, Caller& caller);
+  bool start(Operation& operation, bool brief);
+  void break_for_concurrent_call(Task& task);
   [[nodiscard]] bool has_work() const {
     return !executor_.busy().empty() || messages_.active() || !hub_.backlogged.empty();
   }
@@ -111,7 +133,12 @@ class Endpoint final : private Switchboard::Client {
   std::map<uint32_t, uint32_t> neighbours_;  // each one's position on the host
   LinkMaker make_link_ = nullptr;
   bool crowded_ = false;
+  bool throttled_ = false;
   bool closed_ = false;
+
+  // Freed when an allocation fails, so that the failure can be reported.
+  static constexpr size_t spare_memory_bytes = size_t{1} << 20;
+  Workspace spare_memory_;
 
   std::mutex mutex_;
   std::atomic<int> contenders_ = 0;

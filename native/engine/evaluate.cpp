@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "engine/executor.hpp"
+#include "kernels/float_mode.hpp"
 
 namespace plait {
 
@@ -17,6 +18,7 @@ bool has_gaps(const Task& task) {
 // Writes the step's result to its place, if it has one, and to the outbox, if there is one.
 void Executor::evaluate(const Task& task, const Step& step, bool landed, Outbox outbox) {
   if (step.action >= Action::measure) [[unlikely]] {
+    const DefaultFloatMode mode;
     step.action >= Action::share ? pass_products(task, step, outbox.message)
                                  : measure_or_blend(task, step);
     return;
@@ -137,12 +139,13 @@ void Executor::reduce(const Task& task, const Step& step, std::span<const std::b
                       size_t bytes, Destinations to) const {
   const bool averages = step.action == Action::average ||
                         (task.call.op == Operator::avg && task.program->rounds_once);
+  const uint32_t terms = task.program->divisor != 0 ? task.program->divisor : sources.size();
   // A Xeon's `rep movsb` takes a reader's lines over without fetching them; its stores do not.
   const bool copies_after =
       to.second != nullptr && bytes >= 4096 && cold_copying() == Copying::interleaved;
-  task.context->cursor.reducer(
-      {sources.data(), sources.size(), to.first, copies_after ? nullptr : to.second, bytes,
-       averages ? static_cast<uint32_t>(sources.size()) : 1, bypasses_cache(to.copying)});
+  task.context->cursor.reducer({sources.data(), sources.size(), to.first,
+                                copies_after ? nullptr : to.second, bytes, averages ? terms : 1,
+                                bypasses_cache(to.copying)});
   if (copies_after) hub_.kernels->copy(to.second, nullptr, to.first, bytes, Copying::plain);
 }
 

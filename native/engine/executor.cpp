@@ -14,7 +14,7 @@ size_t chunk_bytes(const Task& task, size_t block_bytes) {
   if (parts == 1) return block_bytes;
   const size_t share = (block_bytes + parts - 1) / parts;
   if (share >= 1024) return round_up(share, 64);
-  return reduces(task.call.kind) ? round_up(share, task.call.dtype->item_bytes) : share;
+  return reduces(task.call.kind) ? round_up(share, task.context->cursor.dtype->item_bytes) : share;
 }
 
 }  // namespace
@@ -23,8 +23,8 @@ void Executor::enqueue(Task& task) {
   Context& context = *task.context;
   task.sequence = context.issued++;
   if (context.first == nullptr) {
-    context.first = &task;
     busy_.push_back(&context);
+    context.first = &task;
   } else {
     context.last->next = &task;
   }
@@ -89,8 +89,15 @@ void Executor::begin(Task& task) {
   const Call& call = task.call;
   cursor.begun = true;
   cursor.signature = call.signature();
-  cursor.reducer = call.dtype->reducer(call.op);
-  cursor.block_bytes = call.count * call.dtype->item_bytes;
+  cursor.shape = task.shape.hash();
+  cursor.dtype = call.dtype;
+  if (needs_widening(task)) [[unlikely]] {
+    static const DType& float32 = intern_dtype("float32", sizeof(float));
+    cursor.dtype = &float32;
+    widen(task);
+  }
+  cursor.reducer = cursor.dtype->reducer(call.op);
+  cursor.block_bytes = call.count * cursor.dtype->item_bytes;
   cursor.imbalance = 0;
   if (task.uneven != nullptr) {
     cursor.imbalance = task.uneven->balance;
@@ -163,6 +170,7 @@ bool Executor::advance(Context& context) {
   if (!cursor.undelivered.empty() || (task.wanted_multicast && !end_multicast(task))) {
     return task.moves != moves_before;
   }
+  if (task.widening) narrow(task);
   retire(context);
   return true;
 }

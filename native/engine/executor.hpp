@@ -53,6 +53,10 @@ class Executor {
   static bool end_multicast(Task& task);
   void retire(Context& context);
 
+  static bool needs_widening(const Task& task);
+  void widen(Task& task);
+  void narrow(const Task& task);
+
   static Piece piece(const Task& task, const Chunk& chunk);
   static std::byte* locate(const Task& task, const Chunk& chunk, Piece piece);
 

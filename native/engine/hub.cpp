@@ -105,10 +105,9 @@ bool Hub::set_aside(Peer& peer, const Frame& frame, bool all) {
     if (!on_message(peer, frame)) return false;
   } else if (!is_stale(header)) {
     if ((!all && is_early(header)) || !peer.link->load()) return false;
-    ParkedFrame& parked = peer.parked.emplace_back();
-    std::byte* payload = parked.payload.reserve(header.bytes + size_t{1});
-    copy_warm(payload, frame.data, header.bytes);
-    parked.frame = {header, payload};
+    Workspace payload;
+    copy_warm(payload.reserve(header.bytes + size_t{1}), frame.data, header.bytes);
+    peer.parked.push_back({{header, payload.data()}, std::move(payload)});
   }
   peer.link->pop();
   ++frames_set_aside;
@@ -133,6 +132,7 @@ void Hub::finish(Operation& operation) {
                 Trace::whole_call, 0, 0});
   }
   ++operations_finished;
+  if (operation.failure && operation.detached) ++operation.context->failed_requests;
   const bool dozed_on = operation.dozed_on;
   operation.done.store(true, std::memory_order_release);  // its owner may free it from here on
   if (dozed_on) {

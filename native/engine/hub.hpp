@@ -40,10 +40,12 @@ struct Peer {
   std::list<ParkedFrame> parked;
   bool gone = false;
   bool link_requested = false;
-  uint32_t number = 0;  // its rank in the first group
-  std::string label;    // its host and process
-  std::string address;  // as in " at 10.0.0.2 port 4000", if it listens for TCP
-  std::string fault;    // why it could not be linked
+  uint32_t number = 0;    // its rank in the first group
+  std::string label;      // its host and process
+  std::string address;    // as in " at 10.0.0.2 port 4000", if it listens for TCP
+  std::string fault;      // why it is gone, unless it exited
+  std::string own_fault;  // what kept this rank from linking to it
+  bool left = false;      // it has said that it ends normally
   // For each group that it has closed, how many collectives it had issued.
   std::map<uint64_t, uint32_t> closed;
 };

@@ -1,5 +1,5 @@
-// In these frames `slice` is the tag, `signature` the dtype, `sequence` the sender's number for the
-// message and `amount` its length.
+// In these frames `slice` is the tag, `signature` the shape and the dtype, `sequence` the sender's
+// number for the message and `amount` its length.
 #include "engine/messages.hpp"
 
 #include <algorithm>
@@ -30,7 +30,8 @@ bool matches(const Transfer& receive, const Peer& peer, const FrameHeader& heade
 
 FrameHeader header_of(const Transfer& send, FrameKind kind, size_t bytes) {
   return {.context = send.context->id,
-          .signature = send.call.dtype->name.hash,
+          .signature =
+              uint64_t{send.shape.hash()} << 32 | static_cast<uint32_t>(send.call.dtype->name.hash),
           .amount = send.buffer.bytes(),
           .sequence = send.number,
           .slice = static_cast<uint32_t>(send.call.detail),
@@ -192,8 +193,10 @@ bool Messages::on_announcement(Peer& peer, const Frame& frame) {
 
 void Messages::match(Transfer& receive, Peer& peer, const FrameHeader& header,
                      const std::byte* payload) {
-  const bool fits =
-      header.amount == receive.buffer.bytes() && header.signature == receive.call.dtype->name.hash;
+  const auto dtype_hash = static_cast<uint32_t>(header.signature);
+  const bool fits = header.amount == receive.buffer.bytes() &&
+                    dtype_hash == static_cast<uint32_t>(receive.call.dtype->name.hash) &&
+                    ArrayShape::match(header.signature >> 32, receive.shape.hash());
   receive.peer = &peer;
   repay(peer, header);
   if (header.kind == offer_frame) {
@@ -201,7 +204,7 @@ void Messages::match(Transfer& receive, Peer& peer, const FrameHeader& header,
                           reply(accept_frame, header.context, header.sequence, fits ? 1 : 0));
   }
   if (!fits) {
-    finish(receive, misfit(receive, header.amount, header.signature));
+    finish(receive, misfit(receive, header.amount, dtype_hash));
   } else if (header.kind == offer_frame && header.amount > 0) {
     receive.stage = Stage::streaming;
     receive.number = header.sequence;

@@ -1,8 +1,8 @@
-// In this file's frames, `sequence` is the message's number. An announcement has it in the high
-// half of `amount`.
+// In this file's frames, `sequence` is the message's number. An announcement has it as its payload.
 #include "engine/multicast.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 namespace plait {
 namespace {
@@ -150,12 +150,11 @@ void Multicast::send(FrameHeader header, const std::byte* message, std::span<con
   context_.datagrams.sent += format_.count(header.bytes);
   context_.traffic.sent[static_cast<size_t>(Transport::multicast)] += header.bytes;
 
-  header.bytes = 0;
-  header.amount |= uint64_t{kept.number} << 32;
+  header.bytes = sizeof kept.number;
   for (const Channel& channel : to) {
     if (channel.number != header.channel) continue;
     kept.debtors.push_back(context_.members[channel.rank]);
-    hub_.send(*kept.debtors.back()->link, header, nullptr);
+    hub_.send(*kept.debtors.back()->link, header, reinterpret_cast<std::byte*>(&kept.number));
   }
 }
 
@@ -166,9 +165,14 @@ const Frame* Multicast::find(const Task& task, Channel from, size_t bytes) {
     const Frame* frame = hub_.find(peer, task, from.number);
     if (frame == nullptr || frame->header.signature != context_.cursor.signature) return frame;
     FrameHeader header = frame->header;
+    uint32_t number = 0;
+    if (header.bytes != sizeof number) peer.link->sever("it announced no multicast message");
+    if (header.bytes != sizeof number || (frame->data == nullptr && !peer.link->load())) {
+      return nullptr;
+    }
+    std::memcpy(&number, frame->data, sizeof number);
     Hub::consume(peer, frame);
-    Message& message = reassembly_.expect(from.rank, header.amount >> 32, bytes);
-    header.amount = static_cast<uint32_t>(header.amount);
+    Message& message = reassembly_.expect(from.rank, number, bytes);
     header.bytes = static_cast<uint32_t>(bytes);
     announced = {&message, {header, message.data.data()}, Clock::now()};
     ++context_.first->moves;

@@ -14,6 +14,8 @@ struct Note {
     query,      // I wait for you: if we disagree, or the group is broken or closed, say so
     status,     // answers a query that has a roll call's number
     statement,  // the collective `sequence` is disputed, and `text` is what I called
+    leaving,    // I end normally
+    failing,    // I end with an error after all
     broken,     // the group is broken
   };
 

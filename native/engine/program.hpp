@@ -56,6 +56,7 @@ struct Program {
   size_t cold_from_bytes;      // a buffer this long is taken to be outside the cache
   bool rounds_once;            // each reducing step gives a final value, so it can also average
   bool keeps_scratch = false;  // it holds whole chunks, from one phase to the next
+  uint32_t divisor = 0;        // of an average, if it is not the number of terms
   bool simple = false;         // set from `is_simple`
 
   // Messages on this channel are multicast, unless the group has given that up and runs `fallback`.
@@ -72,7 +73,7 @@ struct Program {
           lane, [](const Step& step) { return step.like.size() <= 1 && step.after.empty(); });
     };
     return phases.size() == 1 && parts == 1 && scratch_chunks == 0 && !multicasts() &&
-           std::ranges::all_of(phases.front(), is_simple_lane);
+           divisor == 0 && std::ranges::all_of(phases.front(), is_simple_lane);
   }
 };
 

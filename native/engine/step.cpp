@@ -64,14 +64,15 @@ bool Executor::gather_frames(Task& task, const Step& step, size_t bytes, Wait& w
         wait = {&peer, Wait::For::frame};
         return false;
       }
-      if (frame->header.signature != task.context->cursor.signature ||
-          frame->header.bytes != bytes) {
+      Cursor& cursor = task.context->cursor;
+      if (frame->header.signature != cursor.signature || frame->header.bytes != bytes ||
+          !ArrayShape::match(frame->header.shape(), cursor.shape)) {
         task.disputed = true;
         return false;
       }
+      cursor.shape |= frame->header.shape();
       if (task.program->multicasts()) {
-        uint32_t& deaf = task.context->cursor.deaf;
-        deaf = std::max(deaf, static_cast<uint32_t>(frame->header.amount));
+        cursor.deaf = std::max(cursor.deaf, static_cast<uint32_t>(frame->header.amount));
       }
     }
   }
@@ -131,6 +132,7 @@ bool Executor::forward(Task& task, const Step& step, size_t bytes, Cursor::LaneS
       task.program->multicasts() &&
       std::ranges::count(step.to, task.program->multicast_channel, &Channel::number) > 0;
   if (task.program->multicasts()) header.amount = cursor.deaf;
+  header.amount |= uint64_t{cursor.shape} << 32;
   if (multicasts) {
     lane.wait = {context.multicast->debtor(task.program->multicast_window), Wait::For::frame};
   }

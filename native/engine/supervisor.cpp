@@ -29,7 +29,16 @@ bool is_task(const Operation& operation) { return operation.call.kind < Kind::se
 
 std::string call_of(const Operation& operation) {
   return is_task(operation) ? describe(static_cast<const Task&>(operation))
-                            : describe(operation.call);
+                            : describe(static_cast<const Transfer&>(operation));
+}
+
+// A send or a receive may be posted long before it is due.
+bool is_timed(const Operation& operation) {
+  return is_task(operation) || !operation.detached || operation.waiters > 0;
+}
+
+std::string fate_of(const Peer& peer) {
+  return peer.fault.empty() ? exited : "cannot be reached: " + peer.fault;
 }
 
 // The ranks of the group that an operation depends on.
@@ -87,7 +96,13 @@ Operation::Watch& Supervisor::watch(Operation& operation) {
   return state;
 }
 
+void Supervisor::add_waiter(Operation& operation) {
+  if (!is_timed(operation)) operation.watch.reset();
+  ++operation.waiters;
+}
+
 bool Supervisor::has_expired(Operation& operation) {
+  if (!is_timed(operation)) return false;
   const Time deadline = watch(operation).since + operation.timeout;
   if (now_ < deadline) wake_by(deadline);
   return now_ >= deadline;
@@ -130,6 +145,8 @@ void Supervisor::review_task(Context& context) {
     // Another group's frames may be in the way of the one that is needed.
     if (wait.what == Wait::For::frame && (due || wait.peer->gone) && hub_.drain(*wait.peer, true)) {
       wake_by(now_);
+    } else if (review_own_fault(task, *wait.peer)) {
+      return;
     } else if (const auto failure = loss(task, wait)) {
       break_group(context, *failure, true);
       return;
@@ -198,6 +215,7 @@ void Supervisor::review_transfer(Transfer& transfer) {
       wake_by(now_);
       return;
     }
+    if (review_own_fault(transfer, peer)) return;
     if (auto lost_peer = loss(transfer, waits.back())) {
       failure = std::move(lost_peer);
       departed.push_back(rank);
@@ -209,6 +227,7 @@ void Supervisor::review_transfer(Transfer& transfer) {
       if (wait.what == Wait::For::room) ask_for_room(query);
     }
   }
+  if (transfer.peer == nullptr && report_deaths(transfer, departed)) return;
   if (failure && departed.size() == waits.size()) {
     if (departed.size() > 1) failure = lost(context, call_of(transfer), departed, closed);
     messages_.fail(transfer, *failure);
@@ -218,15 +237,47 @@ void Supervisor::review_transfer(Transfer& transfer) {
   if (const auto late = review_stall(transfer, waits, expired)) cancel(transfer, *late);
 }
 
+// Fails a receive from any rank if one has died that no earlier such receive has heard of.
+bool Supervisor::report_deaths(Transfer& receive, const std::vector<uint32_t>& departed) {
+  Context& context = *receive.context;
+  std::vector<uint32_t> dead;
+  for (const uint32_t rank : departed) {
+    const Peer* peer = context.members[rank];
+    if (peer->gone && !peer->left && std::ranges::count(context.deaths_reported, peer) == 0) {
+      context.deaths_reported.push_back(peer);
+      dead.push_back(rank);
+    }
+  }
+  if (dead.empty()) return false;
+  messages_.fail(receive,
+                 lost(context, call_of(receive), dead, fate_of(*context.members[dead[0]])));
+  return true;
+}
+
+// Breaks the group if it is this rank that lacks the means to link to the peer.
+bool Supervisor::review_own_fault(const Operation& operation, const Peer& peer) {
+  if (peer.link != nullptr || peer.gone) return false;
+  std::string what = peer.own_fault;
+  if (what.empty() && hub_.switchboard->lacks_descriptors()) {
+    what = "has run out of file descriptors (see `ulimit -n`)";
+  }
+  if (what.empty()) return false;
+  hub_.switchboard->release_spare_descriptors();
+  Context& context = *operation.context;
+  break_group(context, lost(context, call_of(operation), {context.rank}, what), true);
+  return true;
+}
+
 // The failure, if what the operation waits for can no longer come.
 std::optional<Failure> Supervisor::loss(Operation& operation, Wait wait) {
   const Peer& peer = *wait.peer;
   const Link* link = peer.link.get();
-  const std::string& fault = link != nullptr ? link->fault() : peer.fault;
   const bool severed = link != nullptr && link->severed();
   std::string what;
-  if (!fault.empty()) {
-    what = "cannot be used: " + fault;
+  if (!peer.fault.empty()) {
+    what = fate_of(peer);
+  } else if (link != nullptr && !link->fault().empty()) {
+    what = "cannot be used: " + link->fault();
   } else if (closed_on(operation, peer)) {
     what = closed;
   } else if (peer.gone && (link == nullptr || severed || wait.what != Wait::For::frame)) {
@@ -266,9 +317,7 @@ std::optional<Failure> Supervisor::review_stall(Operation& operation,
   }
 
   const Time warn_at = state.stalled_since + std::min(operation.timeout / 4, latest_warning);
-  // A receive may be posted long before its message is due, so it warns only if it is waited for.
-  const bool may_warn =
-      !state.warned && (is_task(operation) || !operation.detached || operation.awaited);
+  const bool may_warn = !state.warned && is_timed(operation);
   const auto deaths = static_cast<size_t>(std::ranges::count_if(context.members, &Peer::gone));
   const bool new_deaths = is_task(operation) && deaths > state.deaths_weighed;
   if (may_warn) wake_by(warn_at);
@@ -324,7 +373,8 @@ std::optional<Failure> Supervisor::end_roll_call(Operation& operation, const Rol
   }
   // No rank can finish a collective before all have begun it, so the dead did not do their part.
   if (is_task(operation) && anyone_absent && !roll_call.dead.empty()) {
-    return lost(context, call_of(operation), roll_call.dead, exited);
+    return lost(context, call_of(operation), roll_call.dead,
+                fate_of(*context.members[roll_call.dead.front()]));
   }
   if (culprits.empty()) culprits = std::move(held_up);
   if (culprits.empty()) {

@@ -50,6 +50,9 @@ class Supervisor {
   // Ends an operation before its time. That breaks the group, unless no peer knows of it yet.
   void cancel(Operation& operation, const Failure& failure);
   void ask_for_room(const Note& query);
+  void post(const Peer& peer, const Note& note);
+  // A thread begins to wait for a detached operation.
+  static void add_waiter(Operation& operation);
   // For a group that is opened, and one that is closed.
   void adopt(Context& context);
   void forget(const Context& context);
@@ -62,6 +65,8 @@ class Supervisor {
   bool review_dispute(Task& task);
   Operation::Watch& watch(Operation& operation);
   bool query_is_due(Operation& operation, bool wants_room);
+  bool review_own_fault(const Operation& operation, const Peer& peer);
+  bool report_deaths(Transfer& receive, const std::vector<uint32_t>& departed);
   std::optional<Failure> loss(Operation& operation, Wait wait);
   std::optional<Failure> review_stall(Operation& operation, const std::vector<Wait>& waits,
                                       std::optional<Duration> expired);
@@ -71,7 +76,6 @@ class Supervisor {
   [[nodiscard]] bool has_expired(Operation& operation);
 
   void on_query(Peer& peer, const Note::Fields& query);
-  void post(const Peer& peer, const Note& note);
   void tell_group(const Context& context, const Note& note);
   void wake_by(Time time) { next_review_ = std::min(next_review_, time); }
 

@@ -24,8 +24,8 @@ constexpr Duration sleep_again_after = 6ms;
 constexpr Duration lately = 20ms;
 // A neighbour that stalls between two slices has only lost its core, and is soon back.
 constexpr Duration sleep_amid_slices_after = 20ms;
-// The progress thread shares its core with the application.
-constexpr Duration progress_thread_sleeps_after = 30us;
+// The progress thread shares its core with the application, and a throttled rank its CPU quota.
+constexpr Duration frugal_sleep_after = 30us;
 constexpr Duration review_gap = 10ms;
 constexpr Duration interrupt_check_gap = 100ms;  // a signal that ends a sleep is seen at once
 // Each waking takes a core from the application, so naps are short only while peers may need it.
@@ -154,7 +154,8 @@ bool Endpoint::sleep(Lock& lock, Time until) {
 // Without a caller, this is the progress thread.
 template <class Done>
 Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, const Done& done) {
-  Duration patience = caller != nullptr ? sleep_after : progress_thread_sleeps_after;
+  const bool is_frugal = caller == nullptr || throttled_;
+  Duration patience = is_frugal ? frugal_sleep_after : sleep_after;
   Time idle_since;
   Time reviewed;
   Time checked;
@@ -177,7 +178,7 @@ Endpoint::Outcome Endpoint::drive(Lock& lock, Caller* caller, Time deadline, con
     const Time now = Clock::now();
     if (checked == Time{}) {
       reviewed = checked = now;
-      if (caller != nullptr && now - caller_woke_at_ < lately) patience = sleep_again_after;
+      if (!is_frugal && now - caller_woke_at_ < lately) patience = sleep_again_after;
     }
     if (std::exchange(moved_lately, false)) idle_since = now;
     if (now >= deadline) return Outcome::out_of_time;
@@ -216,9 +217,12 @@ Endpoint::Outcome Endpoint::attend(Lock& lock, Caller& caller, Time deadline, co
   ++waiters_;
   unattended_.store(false, std::memory_order_relaxed);
   if (polling_ || followers_ > 0) rouse();
-  const Outcome outcome = drive(lock, &caller, deadline, done);
+  Outcome outcome = Outcome::out_of_time;
+  guarded(lock, [&] { outcome = drive(lock, &caller, deadline, done); });
   --waiters_;
-  if (has_work()) hand_over(!executor_.busy().empty() || !hub_.backlogged.empty());
+  if (has_work()) {
+    guarded(lock, [&] { hand_over(!executor_.busy().empty() || !hub_.backlogged.empty()); });
+  }
   return outcome;
 }
 
@@ -227,21 +231,35 @@ Endpoint::Outcome Endpoint::drive_until(Lock& lock, Caller& caller, Time deadlin
   return attend(lock, caller, deadline, done);
 }
 
-bool Endpoint::run(Operation& operation, Caller& caller) {
-  const bool brief = bytes_of(operation) <= brief_bytes;
-  if (!brief && !operation.detached) caller.before_blocking();
-  Lock lock = acquire(&caller);
+// The order of the two calls is a matter of chance, and may be another on the next rank.
+void Endpoint::break_for_concurrent_call(Task& task) {
+  Context& context = *task.context;
+  const Failure failure =
+      lost(context, "", {context.rank},
+           "began a collective while another thread, or the code that a signal interrupted, was "
+           "blocked in one on the same group; give each thread a subgroup of its own");
+  supervisor_.break_group(context, failure, true);
+  hub_.finish(task, Failure{Failure::Type::usage, failure.message, failure.ranks});
+  after_change();
+}
+
+// Returns whether the caller has to wait for the operation.
+inline bool Endpoint::start(Operation& operation, bool brief) {
   Context& context = *operation.context;
   if (hub_.trace) operation.traced_since = Clock::now();
   if (context.closing || context.broken) [[unlikely]] {
     hub_.finish(operation, context.closing ? closed_group() : context.broken);
-    return true;
+    return false;
   }
   ++context.calls;
   supervisor_.record(operation);
   if (operation.call.kind < Kind::send) {
-    context.last_algorithm = operation.call.algorithm;
     auto& task = static_cast<Task&>(operation);
+    if (context.first != nullptr && !context.last->detached) [[unlikely]] {
+      break_for_concurrent_call(task);
+      return false;
+    }
+    context.last_algorithm = operation.call.algorithm;
     const bool alone = !has_work();
     executor_.enqueue(task);
     // Once the ranks on this core have all arrived, yielding to them would gain nothing.
@@ -252,23 +270,38 @@ bool Endpoint::run(Operation& operation, Caller& caller) {
     };
     if (alone && shared_memory_ && executor_.sprint(task, passes())) {
       shared_memory_->wake_neighbours();
-      return true;
+      return false;
     }
   } else {
     messages_.start(static_cast<Transfer&>(operation));
   }
 
-  if (operation.detached) {
-    if (brief || operation.call.kind >= Kind::send) progress();
-    rouse();
-    hand_over(!brief);
+  if (!operation.detached) return true;
+  if (brief || operation.call.kind >= Kind::send) progress();
+  rouse();
+  hand_over(!brief);
+  return false;
+}
+
+bool Endpoint::run(Operation& operation, Caller& caller) {
+  const bool brief = bytes_of(operation) <= brief_bytes;
+  if (!brief && !operation.detached) caller.before_blocking();
+  Lock lock = acquire(&caller);
+  Context& context = *operation.context;
+  const auto done = [&] { return operation.done.load(std::memory_order_relaxed); };
+  try {
+    if (!start(operation, brief)) return true;
+  } catch (const std::exception&) {
+    break_busy_groups(&context);
+    if (!done()) hub_.finish(operation, context.broken);
     return true;
   }
-  const auto done = [&] { return operation.done.load(std::memory_order_relaxed); };
-  if (attend(lock, caller, Time::max(), done) == Outcome::done) return true;
+  if (attend(lock, caller, Time::max(), done) != Outcome::interrupted) return true;
   if (!done()) {
-    supervisor_.cancel(operation, lost(context, "", {context.rank}, "was interrupted in a call"));
-    after_change();
+    guarded(lock, [&] {
+      supervisor_.cancel(operation, lost(context, "", {context.rank}, "was interrupted in a call"));
+      after_change();
+    });
   }
   return false;
 }
@@ -279,18 +312,27 @@ Endpoint::Outcome Endpoint::wait(Operation& operation, std::optional<Duration> l
   Lock lock = acquire(&caller);
   const auto done = [&] { return operation.done.load(std::memory_order_relaxed); };
   if (done()) return Outcome::done;
-  operation.awaited = true;
-  return attend(lock, caller, limit ? Clock::now() + *limit : Time::max(), done);
+  Supervisor::add_waiter(operation);
+  const Outcome outcome = attend(lock, caller, limit ? Clock::now() + *limit : Time::max(), done);
+  --operation.waiters;
+  return done() ? Outcome::done : outcome;
+}
+
+void Endpoint::start_timeout(Operation& operation, Caller& caller) {
+  const Lock lock = acquire(&caller);
+  Supervisor::add_waiter(operation);
 }
 
 void Endpoint::doze(Operation& operation, Duration limit, Caller& caller) {
   caller.before_blocking();
   std::vector<std::string> warnings;
   {
-    const Lock lock = acquire(&caller);
+    Lock lock = acquire(&caller);
     if (operation.done) return;
-    operation.dozed_on = true;
-    if (!std::exchange(operation.awaited, true)) after_change();
+    if (!std::exchange(operation.dozed_on, true)) {
+      Supervisor::add_waiter(operation);
+      guarded(lock, [&] { after_change(); });
+    }
     warnings = std::exchange(supervisor_.warnings, {});
   }
   if (!warnings.empty() && caller.is_interrupted(warnings)) return;
@@ -299,7 +341,7 @@ void Endpoint::doze(Operation& operation, Duration limit, Caller& caller) {
 }
 
 void Endpoint::poll() {
-  if (const Lock lock(mutex_, std::try_to_lock); lock && has_work()) progress();
+  if (Lock lock(mutex_, std::try_to_lock); lock && has_work()) guarded(lock, [&] { progress(); });
 }
 
 // A thread that naps finds the work by itself, which spares a small call the wake-up.
@@ -326,7 +368,7 @@ void Endpoint::run_progress_thread() {
     if (unattended_.exchange(false)) {
       Lock lock = acquire(nullptr);
       const auto relieved = [this] { return waiters_ > 0 || stopping_ || !has_work(); };
-      if (!relieved()) drive(lock, nullptr, Time::max(), relieved);
+      if (!relieved()) guarded(lock, [&] { drive(lock, nullptr, Time::max(), relieved); });
       naps_left = naps_after_work;
     }
     if (wants_short_naps_.exchange(false)) short_naps_left = naps_after_work;

@@ -52,7 +52,13 @@ std::string name_of(const Context& context, uint32_t rank) {
   return "rank " + std::to_string(rank) + " (" + context.members[rank]->label + ")";
 }
 
-std::string describe(const Task& task) { return describe(task.call, task.detail); }
+std::string describe(const Task& task) {
+  return describe(task.call, task.detail, task.shape.text());
+}
+
+std::string describe(const Transfer& transfer) {
+  return describe(transfer.call, {}, transfer.shape.text());
+}
 
 Failure lost(const Context& context, const std::string& call, const std::vector<uint32_t>& ranks,
              const std::string& what) {
@@ -75,15 +81,18 @@ Failure mismatch(const Context& context, uint32_t sequence, const Testimony& cal
   return {Failure::Type::mismatch, text, {}};
 }
 
-Failure misfit(const Transfer& receive, uint64_t bytes, uint64_t dtype_hash) {
-  const auto* known = std::ranges::find(scalar_names, dtype_hash, hash_text);
+Failure misfit(const Transfer& receive, uint64_t bytes, uint32_t dtype_hash) {
+  const auto hash_of = [](std::string_view name) { return static_cast<uint32_t>(hash_text(name)); };
+  const auto* known = std::ranges::find(scalar_names, dtype_hash, hash_of);
   std::string dtype = known != scalar_names.end() ? std::string(*known) : "another dtype";
-  if (dtype_hash == receive.call.dtype->name.hash) dtype = receive.call.dtype->name.text;
+  if (dtype_hash == hash_of(receive.call.dtype->name.text)) {
+    dtype = receive.call.dtype->name.text;
+    if (bytes == receive.buffer.bytes()) dtype += " in another shape";
+  }
   return {Failure::Type::mismatch,
-          "mismatch: " + describe(receive.call) + " holds " +
-              std::to_string(receive.buffer.bytes()) + " bytes, but " +
-              name_of(*receive.context, receive.context->rank_of(receive.peer)) + " sent " +
-              std::to_string(bytes) + " bytes of " + dtype + "; the message is dropped",
+          "mismatch: " + describe(receive) + " holds " + std::to_string(receive.buffer.bytes()) +
+              " bytes, but " + name_of(*receive.context, receive.context->rank_of(receive.peer)) +
+              " sent " + std::to_string(bytes) + " bytes of " + dtype + "; the message is dropped",
           {}};
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/elements.hpp"
+#include "kernels/float_mode.hpp"
 #include "kernels/kernels.hpp"
 
 namespace plait {
@@ -90,6 +91,7 @@ size_t measure_from(const Pairing pair, size_t at, Products& products, const std
 
 template <class Type>
 void measure(const Pairing& pair, Products& products, const std::byte* kept, std::byte* into) {
+  const DefaultFloatMode mode;
   const size_t rest = measure_from<Type, adasum_width>(pair, 0, products, kept, into);
   measure_from<Type, 1>(pair, rest, products, kept, into);
 }
@@ -112,6 +114,7 @@ size_t blend_from(const Pairing pair, size_t at, const Weights weights, std::byt
 
 template <class Type>
 void blend(const Pairing& pair, Weights weights, std::byte* into) {
+  const DefaultFloatMode mode;
   blend_from<Type, 1>(pair, blend_from<Type, adasum_width>(pair, 0, weights, into), weights, into);
 }
 

@@ -108,6 +108,9 @@ struct Kernels {
   Adasum (*adasum)(Scalar);
   // Copies to `into` and, unless null, to `also`.
   void (*copy)(std::byte* into, std::byte* also, const std::byte* from, size_t bytes, Copying how);
+  // Convert `count` elements to float32, and back.
+  void (*widen_float16)(std::byte* into, const std::byte* from, size_t count);
+  void (*narrow_float16)(std::byte* into, const std::byte* from, size_t count);
 };
 
 // Those that this processor can run, fastest first.

@@ -5,6 +5,7 @@
 
 #include "kernels/adasum.hpp"
 #include "kernels/elements.hpp"
+#include "kernels/float_mode.hpp"
 #include "kernels/kernels.hpp"
 
 namespace plait {
@@ -67,6 +68,7 @@ size_t reduce_from(const Reduction job, size_t at) {
 
 template <class Type, Operator op>
 void reduce(const Reduction& job) {
+  const DefaultFloatMode mode;
   constexpr size_t width = vector_bytes / sizeof(typename Type::Wide);
   size_t at = 0;
   if (job.bytes >= vector_bytes) {
@@ -89,6 +91,7 @@ struct Complex {
 
 template <class T, Operator op>
 void reduce_complex(const Reduction& job) {
+  const DefaultFloatMode mode;
   for (size_t at = 0; at < job.bytes; at += sizeof(Complex<T>)) {
     auto a = read<Complex<T>>(job.sources[0] + at);
     for (size_t operand = 1; operand < job.operands; ++operand) {
@@ -153,6 +156,32 @@ inline Reducer for_booleans(Operator op) {
     case Operator::bxor: return reduce<Boolean, Operator::bxor>;
     default: return nullptr;
   }
+}
+
+template <size_t N>
+size_t widen_from(std::byte* into, const std::byte* from, size_t at, size_t count) {
+  for (; at + N <= count; at += N) {
+    write(into + 4 * at, Float16::widen<N>(read<Vector<uint16_t, N>>(from + 2 * at)));
+  }
+  return at;
+}
+
+inline void widen_float16(std::byte* into, const std::byte* from, size_t count) {
+  const DefaultFloatMode mode;
+  widen_from<1>(into, from, widen_from<vector_bytes / 4>(into, from, 0, count), count);
+}
+
+template <size_t N>
+size_t narrow_from(std::byte* into, const std::byte* from, size_t at, size_t count) {
+  for (; at + N <= count; at += N) {
+    write(into + 2 * at, Float16::narrow<N>(read<Vector<float, N>>(from + 4 * at)));
+  }
+  return at;
+}
+
+inline void narrow_float16(std::byte* into, const std::byte* from, size_t count) {
+  const DefaultFloatMode mode;
+  narrow_from<1>(into, from, narrow_from<vector_bytes / 4>(into, from, 0, count), count);
 }
 
 inline Reducer reducer(Scalar scalar, Operator op) {

@@ -6,6 +6,7 @@
 namespace plait {
 
 extern const Kernels PLAIT_KERNELS;
-const Kernels PLAIT_KERNELS{PLAIT_KERNELS_NAME, reducer, adasum, copy};
+const Kernels PLAIT_KERNELS{PLAIT_KERNELS_NAME, reducer,       adasum, copy,
+                            widen_float16,      narrow_float16};
 
 }  // namespace plait

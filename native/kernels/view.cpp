@@ -66,7 +66,7 @@ void View::append(std::byte* data, size_t item_bytes, std::span<const Axis> axes
   }
   if (box.bytes == 0) return;
   bytes_ += box.bytes;
-  flat_ = boxes_.empty() && box.axes.empty() ? data : nullptr;
+  flat_ = boxes_.empty() && box.axes.empty() && fields_ == nullptr ? data : nullptr;
   boxes_.push_back(std::move(box));
 }
 
@@ -75,7 +75,7 @@ const View::Box& View::box_at(size_t offset) const {
 }
 
 std::byte* View::locate_in_boxes(size_t offset, size_t bytes) const {
-  if (bytes == 0) return nullptr;
+  if (bytes == 0 || fields_ != nullptr) return nullptr;
   const Box& box = box_at(offset);
   const size_t within = (offset - box.start) % box.run_bytes;
   if (within + bytes > box.run_bytes) return nullptr;
@@ -112,13 +112,45 @@ void View::for_each_row(size_t offset, size_t bytes, Move move) const {
   }
 }
 
+// Calls move(memory, position in the range, bytes) for each field, or part of one, in the range.
+template <class Move>
+void View::for_each_field(size_t offset, size_t bytes, Move move) const {
+  const size_t item_bytes = fields_->item_bytes;
+  for_each_row(offset, bytes, [&](Strided memory, size_t at, size_t runs, size_t run_bytes) {
+    for (size_t run = 0; run < runs; ++run) {
+      const size_t first = offset + at + run * run_bytes;
+      std::byte* data = memory.data + static_cast<ptrdiff_t>(run) * memory.stride;
+      for (size_t item = first - first % item_bytes; item < first + run_bytes; item += item_bytes) {
+        for (const auto& [from, to] : fields_->ranges) {
+          const size_t begin = std::max(item + from, first);
+          const size_t end = std::min(item + to, first + run_bytes);
+          if (begin < end) move(data + (begin - first), begin - offset, end - begin);
+        }
+      }
+    }
+  });
+}
+
 void View::pack(size_t offset, size_t bytes, std::byte* into) const {
+  if (fields_ != nullptr) [[unlikely]] {
+    std::fill_n(into, bytes, std::byte{});
+    for_each_field(offset, bytes, [into](const std::byte* field, size_t at, size_t length) {
+      std::memcpy(into + at, field, length);
+    });
+    return;
+  }
   for_each_row(offset, bytes, [into](Strided memory, size_t at, size_t runs, size_t run_bytes) {
     copy_runs({into + at, static_cast<ptrdiff_t>(run_bytes)}, memory, runs, run_bytes);
   });
 }
 
 void View::unpack(size_t offset, size_t bytes, const std::byte* from) const {
+  if (fields_ != nullptr) [[unlikely]] {
+    for_each_field(offset, bytes, [from](std::byte* field, size_t at, size_t length) {
+      std::memcpy(field, from + at, length);
+    });
+    return;
+  }
   auto* packed = const_cast<std::byte*>(from);
   for_each_row(offset, bytes, [packed](Strided memory, size_t at, size_t runs, size_t run_bytes) {
     copy_runs(memory, {packed + at, static_cast<ptrdiff_t>(run_bytes)}, runs, run_bytes);

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace plait {
@@ -13,7 +14,15 @@ class View {
     size_t extent;
     ptrdiff_t stride;
   };
-  static constexpr size_t max_axes = 64;
+  // The bytes of a structured item that belong to its fields.
+  struct Fields {
+    size_t item_bytes = 0;
+    std::vector<std::pair<size_t, size_t>> ranges;  // from where to where; none if all bytes do
+  };
+
+  View() = default;
+  // The gaps between fields may hold other data. They are packed as zeros, and never written.
+  explicit View(const Fields& fields) : fields_(fields.ranges.empty() ? nullptr : &fields) {}
 
   // For a view to which nothing is appended.
   void point_at(std::byte* data, size_t bytes) {
@@ -49,10 +58,13 @@ class View {
   [[nodiscard]] std::byte* locate_in_boxes(size_t offset, size_t bytes) const;
   template <class Move>
   void for_each_row(size_t offset, size_t bytes, Move move) const;
+  template <class Move>
+  void for_each_field(size_t offset, size_t bytes, Move move) const;
 
   std::byte* flat_ = nullptr;
   size_t bytes_ = 0;
   std::vector<Box> boxes_;
+  const Fields* fields_ = nullptr;
 };
 
 }  // namespace plait

@@ -1,9 +1,11 @@
 #include "system/system.hpp"
 
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -40,7 +42,12 @@ OpenFds& open_fds() {
 }  // namespace
 
 void throw_errno(const char* what) {
-  throw std::system_error(errno, std::generic_category(), what);
+  const int error = errno;
+  const char* limit = error == EMFILE   ? " (see `ulimit -n`)"
+                      : error == ENOMEM ? " (see `ulimit -v`)"
+                      : error == EFBIG  ? " (see `ulimit -f`)"
+                                        : "";
+  throw std::system_error(error, std::generic_category(), std::string(what) + limit);
 }
 
 Fd::~Fd() {
@@ -104,10 +111,38 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     }
     ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
   } const blocked;
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
+  try {
+    return std::thread([name, body = std::move(body)] {
+      pthread_setname_np(pthread_self(), name);
+      // The C++ runtime allocates a thread's exception state at first use, and ends the process if
+      // it cannot. That use must not be the report of a failed allocation.
+      [[maybe_unused]] const volatile int in_flight = std::uncaught_exceptions();
+      body();
+    });
+  } catch (const std::system_error& error) {
+    throw std::system_error(error.code(), "starting a thread (see `ulimit -u` and `ulimit -v`)");
+  }
+}
+
+std::string describe_current_exception() {
+  try {
+    throw;
+  } catch (const std::bad_alloc&) {
+    return "ran out of memory";
+  } catch (const std::system_error& error) {
+    return std::string("failed in ") + error.what();
+  } catch (const std::exception& error) {
+    return std::string("failed: ") + error.what();
+  }
+}
+
+bool is_writable(void* address) {
+  // The kernel ORs zero into the word atomically, or says that it cannot.
+  uint32_t nobody_waits = 0;
+  const uintptr_t word = reinterpret_cast<uintptr_t>(address) & ~uintptr_t{3};
+  return syscall(SYS_futex, &nobody_waits, FUTEX_WAKE_OP_PRIVATE, 0, 0, word,
+                 FUTEX_OP(FUTEX_OP_OR, 0, FUTEX_OP_CMP_EQ, 1)) >= 0 ||
+         errno != EFAULT;
 }
 
 void fill_random(std::span<std::byte> bytes) {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <thread>
 #include <utility>
 
@@ -89,6 +90,12 @@ extern uint32_t fork_generation;
 
 // The thread takes no signals: they belong to the application's threads.
 std::thread start_thread(const char* name, std::function<void()> body);
+
+// For a `catch` block: what this process did, as in "ran out of memory".
+std::string describe_current_exception();
+
+// Whether the page may be written. Nothing in it changes.
+bool is_writable(void* address);
 
 void fill_random(std::span<std::byte> bytes);
 

@@ -31,10 +31,15 @@ void ThreadPool::resize(size_t threads) {
   }
 }
 
-void ThreadPool::Job::run(size_t part) const noexcept {
+std::exception_ptr ThreadPool::Job::run(size_t part) const noexcept {
   const size_t grains = round_up(bytes, grain) / grain;
   const auto start_of = [&](size_t i) { return std::min(grains * i / parts * grain, bytes); };
-  call(work, start_of(part), start_of(part + 1), part);
+  try {
+    call(work, start_of(part), start_of(part + 1), part);
+  } catch (...) {
+    return std::current_exception();
+  }
+  return nullptr;
 }
 
 void ThreadPool::run(const Job& job) {
@@ -42,15 +47,19 @@ void ThreadPool::run(const Job& job) {
     helpers_[part - 1].job = job;
     helpers_[part - 1].tell(State::offered);
   }
-  job.run(0);
+  std::exception_ptr error = job.run(0);
   for (size_t part = 1; part < job.parts; ++part) {
+    Helper& helper = helpers_[part - 1];
     State offered = State::offered;
-    if (helpers_[part - 1].state.compare_exchange_strong(offered, State::idle)) job.run(part);
+    if (helper.state.compare_exchange_strong(offered, State::idle)) helper.error = job.run(part);
   }
   unsigned spins = 0;
   for (size_t part = 1; part < job.parts; ++part) {
-    while (helpers_[part - 1].state.load(std::memory_order_acquire) == State::working) spin(spins);
+    Helper& helper = helpers_[part - 1];
+    while (helper.state.load(std::memory_order_acquire) == State::working) spin(spins);
+    if (helper.error) error = std::exchange(helper.error, nullptr);
   }
+  if (error) std::rethrow_exception(error);
 }
 
 void ThreadPool::Helper::tell(State news) {
@@ -62,7 +71,7 @@ void ThreadPool::Helper::serve(size_t part) {
   unsigned spins = 0;
   for (State seen = state; seen != State::dismissed; seen = state) {
     if (seen == State::offered && state.compare_exchange_strong(seen, State::working)) {
-      job.run(part);
+      error = job.run(part);
       state.store(State::idle, std::memory_order_release);
       sleep_at = Clock::now() + helper_sleeps_after;
     } else if (seen == State::idle && spin(spins) && Clock::now() >= sleep_at &&

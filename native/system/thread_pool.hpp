@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
+#include <exception>
 
 #include "system/system.hpp"
 
@@ -28,6 +29,7 @@ class ThreadPool {
   [[nodiscard]] size_t size() const { return helpers_.size() + 1; }
 
   // Calls work(begin, end, part) on ranges that make up `bytes`. `part` is below `size()`.
+  // What a part throws is thrown here, once all parts have ended.
   template <class Work>
   void share(size_t bytes, const Work& work) {
     if (bytes < 2 * grain || helpers_.empty()) {
@@ -48,13 +50,14 @@ class ThreadPool {
     size_t bytes;
     size_t parts;
 
-    void run(size_t part) const noexcept;
+    [[nodiscard]] std::exception_ptr run(size_t part) const noexcept;
   };
 
   enum class State : uint32_t { idle, asleep, offered, working, dismissed };
   struct alignas(128) Helper {
     std::atomic<State> state = State::idle;
     Job job{};
+    std::exception_ptr error;
     std::thread thread;
 
     void tell(State news);

@@ -9,7 +9,7 @@ namespace plait {
 namespace {
 
 // Changes with the wire format, and reads differently in the other byte order.
-constexpr uint64_t protocol = 0x0001'7469'616c'70ff;
+constexpr uint64_t protocol = 0x0002'7469'616c'70ff;
 
 struct Challenge {
   uint64_t protocol;

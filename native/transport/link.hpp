@@ -24,6 +24,8 @@ struct FrameHeader {
   uint16_t kind;
   uint16_t channel;
 
+  // A collective's `amount` has the sender's shape in its high half.
+  [[nodiscard]] uint32_t shape() const { return static_cast<uint32_t>(amount >> 32); }
   [[nodiscard]] bool same_stream(const FrameHeader& other) const {
     return context == other.context && kind == other.kind && channel == other.channel;
   }

@@ -44,9 +44,14 @@ SharedMemory::SharedMemory(uint32_t position, uint32_t neighbours, bool peer_mem
 
 std::unique_ptr<Link> SharedMemory::attach(uint32_t neighbour, ShmHandles handles) {
   struct stat status{};
-  if (neighbour >= neighbours_ || !handles.doorbell || fstat(handles.segment.get(), &status) != 0 ||
+  // The kernel drops the descriptors that the receiver has no room for.
+  if (!handles.doorbell) {
+    errno = EMFILE;
+    throw_errno("taking the file descriptors of shared memory");
+  }
+  if (neighbour >= neighbours_ || fstat(handles.segment.get(), &status) != 0 ||
       static_cast<size_t>(status.st_size) != shm::Segment::bytes_for(neighbours_)) {
-    throw std::runtime_error("it handed over no usable shared memory");
+    throw std::runtime_error("a neighbour's shared memory has another size than its own");
   }
   auto link = std::make_unique<ShmLink>(*this, neighbour, std::move(handles));
   links_.push_back(link.get());

@@ -3,7 +3,9 @@
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
 #include <sys/un.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <stdexcept>
@@ -24,13 +26,33 @@ void avoid_bbr(const Fd& socket) {
   setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, reno.data(), reno.size());
 }
 
+// Probes keep firewalls from forgetting an idle connection, and show that the peer's host is there.
+// The kernel gives up only after ten minutes, so an outage while nobody waits does no harm.
+void keep_alive(const Fd& socket) {
+  const auto set = [&](int level, int option, int value) {
+    setsockopt(socket.get(), level, option, &value, sizeof value);
+  };
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+  set(IPPROTO_TCP, TCP_KEEPIDLE, 1);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, 5);
+  set(IPPROTO_TCP, TCP_KEEPCNT, 120);
+}
+
+ucred credentials_of_peer(const Fd& socket) {
+  ucred credentials{};
+  socklen_t length = sizeof credentials;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &length);
+  return credentials;
+}
+
 Fd open_socket(const SocketAddress& address) {
   Fd opened =
       Fd::open([&] { return socket(address.storage.ss_family, SOCK_STREAM | socket_flags, 0); });
   if (opened && address.storage.ss_family != AF_UNIX) {
     const int on = 1;
     setsockopt(opened.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    avoid_bbr(opened);  // accepted sockets inherit both
+    keep_alive(opened);
+    avoid_bbr(opened);  // accepted sockets inherit all three
   }
   return opened;
 }
@@ -142,11 +164,21 @@ ssize_t receive_with(const Fd& socket, std::span<std::byte> bytes, Handles& hand
   return count;
 }
 
-pid_t pid_of_peer(const Fd& socket) {
-  ucred credentials{};
-  socklen_t length = sizeof credentials;
-  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &length);
-  return credentials.pid;
+pid_t pid_of_peer(const Fd& socket) { return credentials_of_peer(socket).pid; }
+
+bool peer_is_same_user(const Fd& socket) { return credentials_of_peer(socket).uid == geteuid(); }
+
+Duration silence_of_peer(const Fd& socket) {
+  tcp_info state{};
+  socklen_t length = sizeof state;
+  if (getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &state, &length) != 0) return {};
+  if (state.tcpi_state != TCP_ESTABLISHED) return Duration::max();
+  return std::chrono::milliseconds(std::min(state.tcpi_last_ack_recv, state.tcpi_last_data_recv));
+}
+
+void reset_on_close(const Fd& socket) {
+  const linger at_once{1, 0};
+  setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
 }
 
 }  // namespace plait

@@ -36,5 +36,11 @@ ssize_t receive_with(const Fd& socket, std::span<std::byte> bytes, Handles& hand
 
 // As this process numbers it; zero if it cannot see the peer.
 pid_t pid_of_peer(const Fd& socket);
+// For a Unix socket.
+bool peer_is_same_user(const Fd& socket);
+
+// For how long the peer's kernel has sent nothing; the longest time unless TCP is connected.
+Duration silence_of_peer(const Fd& socket);
+void reset_on_close(const Fd& socket);
 
 }  // namespace plait

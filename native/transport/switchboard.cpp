@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <system_error>
 
 namespace plait {
 namespace {
@@ -19,6 +20,15 @@ constexpr Duration stranger_patience = 10s;
 constexpr unsigned max_hang_ups = 100;
 constexpr Duration short_pause = 5ms;
 constexpr Duration long_pause = 100ms;
+
+constexpr Duration descriptor_patience = 300ms;
+
+// A live host's kernel answers a keep-alive probe every second, even if the rank is stopped.
+constexpr Duration host_check_gap = 1s;
+constexpr Duration usual_silence = 3s;
+// A connection is also silent if it is full, or if a firewall drops it. A new one tells.
+constexpr unsigned checks_before_redial = 6;
+constexpr unsigned checks_before_giving_up = 20;
 
 using NoteLength = uint32_t;
 
@@ -59,21 +69,92 @@ int Switchboard::obstacle(uint32_t peer) {
   return obstacles_.contains(peer) ? obstacles_[peer] : 0;
 }
 
-void Switchboard::run() {
-  while (take_requests()) {
-    const Time now = Clock::now();
-    bool posting = false;
-    for (auto& [peer, line] : lines_) {
-      tend(peer, line, now);
-      posting = posting || !line.outbox.empty();
-    }
-    {
-      const std::scoped_lock lock(mutex_);
-      posting_ = posting || !requests_.empty();
-    }
-    poll_once(now);
-    connections_.remove_if([](const Connection& connection) { return connection.finished; });
+bool Switchboard::lacks_descriptors() {
+  const std::scoped_lock lock(mutex_);
+  return lacks_descriptors_since_ && Clock::now() > *lacks_descriptors_since_ + descriptor_patience;
+}
+
+void Switchboard::release_spare_descriptors() {
+  const std::scoped_lock lock(mutex_);
+  for (Doorbell& spare : spare_descriptors_) spare = Doorbell(Fd{});
+}
+
+// `error` is that of the latest try to make a socket.
+void Switchboard::record_descriptors(int error) {
+  const std::scoped_lock lock(mutex_);
+  if (error != EMFILE && error != ENFILE) {
+    lacks_descriptors_since_.reset();
+  } else if (!lacks_descriptors_since_) {
+    lacks_descriptors_since_ = Clock::now();
   }
+}
+
+void Switchboard::run() {
+  for (bool running = true; running;) {
+    try {
+      running = take_requests();
+      if (running) run_once();
+    } catch (const std::exception&) {
+      client_.on_exception();
+      std::this_thread::sleep_for(long_pause);
+      const std::scoped_lock lock(mutex_);
+      running = !stopping_;
+    }
+  }
+}
+
+void Switchboard::run_once() {
+  const Time now = Clock::now();
+  const bool checks_hosts = now >= check_hosts_at_;
+  if (checks_hosts) check_hosts_at_ = now + host_check_gap;
+  bool posting = false;
+  for (auto& [peer, line] : lines_) {
+    if (checks_hosts) check_host(peer, line, now);
+    tend(peer, line, now);
+    posting = posting || !line.outbox.empty();
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    posting_ = posting || !requests_.empty();
+  }
+  connections_.remove_if([](const Connection& connection) { return connection.finished; });
+  poll_once(now);
+  connections_.remove_if([](const Connection& connection) { return connection.finished; });
+}
+
+// A waiter posts several queries a second, which wakes this thread. Checks are counted, not timed,
+// so that a rank that was itself stopped blames nobody.
+void Switchboard::check_host(uint32_t peer, Line& line, Time now) {
+  const auto leads_there = [peer](const Connection& connection) {
+    return !connection.finished && !connection.stranger() && connection.handshake.peer() == peer;
+  };
+  const auto is_heard = [&](const Connection& connection) {
+    return leads_there(connection) && silence_of_peer(connection.socket) < usual_silence;
+  };
+  if (line.gone || setup_.addresses[peer].local || now > line.posted_at + 2 * host_check_gap ||
+      std::ranges::any_of(connections_, is_heard) || lacks_descriptors()) {
+    line.silent_checks = 0;
+  } else if (++line.silent_checks == checks_before_giving_up) {
+    const int error = obstacle(peer);
+    give_up(peer, "its host has not answered for " + std::to_string(checks_before_giving_up) +
+                      " s" +
+                      (error != 0 ? " (" + std::generic_category().message(error) + ")" : ""));
+  } else if (line.silent_checks % checks_before_redial == 0) {
+    for (Connection& connection : connections_) {
+      if (!leads_there(connection) || connection.handshake.purpose() != Purpose::control) continue;
+      reset_on_close(connection.socket);  // a clean end would say that this process has ended
+      drop(connection);
+    }
+  }
+}
+
+// The rest of a note that was sent in part would make no sense on the next connection.
+void Switchboard::drop(Connection& connection) {
+  const uint32_t peer = connection.handshake.peer();
+  Line& line = lines_[peer];
+  if (find(peer, Purpose::control) == &connection) line.outbox_sent = 0;
+  connection.finished = true;
+  line.watched = true;
 }
 
 bool Switchboard::take_requests() {
@@ -84,8 +165,12 @@ bool Switchboard::take_requests() {
     if (request.link) continue;
     const auto length = static_cast<NoteLength>(request.note.size());
     const auto prefix = std::as_bytes(std::span(&length, 1));
-    line.outbox.insert(line.outbox.end(), prefix.begin(), prefix.end());
-    line.outbox.insert(line.outbox.end(), request.note.begin(), request.note.end());
+    std::vector<std::byte> framed(prefix.begin(), prefix.end());
+    framed.insert(framed.end(), request.note.begin(), request.note.end());
+    line.posted_at = Clock::now();
+    // A waiter repeats its query for as long as the peer is stopped.
+    if (line.outbox.empty() || line.outbox.back() != framed)
+      line.outbox.push_back(std::move(framed));
   }
   requests_.clear();
   return !stopping_;
@@ -117,9 +202,14 @@ void Switchboard::tend(uint32_t peer, Line& line, Time now) {
       start_dial(peer, Purpose::control);
     }
   }
-  if (control != nullptr && control->open() && !line.outbox.empty()) {
-    const ssize_t count = send_with(control->socket, line.outbox, {});
-    if (count > 0) line.outbox.erase(line.outbox.begin(), line.outbox.begin() + count);
+  while (control != nullptr && control->open() && !line.outbox.empty()) {
+    const auto rest = std::span(line.outbox.front()).subspan(line.outbox_sent);
+    const ssize_t count = send_with(control->socket, rest, {});
+    if (count < 0 && !would_block(count) && control->error == 0) control->error = errno;
+    if (count > 0) line.outbox_sent += count;
+    if (count < std::ssize(rest)) break;
+    line.outbox.pop_front();
+    line.outbox_sent = 0;
   }
 }
 
@@ -163,8 +253,14 @@ void Switchboard::start_dial(uint32_t peer, Purpose purpose) {
   const PeerAddress& address = setup_.addresses[peer];
   const bool local = static_cast<bool>(address.local);
   Fd socket = dial(local ? address.local : address.tcp);
+  const int error = socket ? 0 : errno;
+  record_descriptors(error);
   if (!socket) {
-    dial_failed(peer, local, errno);
+    dial_failed(peer, local, error);
+    return;
+  }
+  if (local && !peer_is_same_user(socket)) {
+    give_up(peer, "it belongs to another user, and the ranks of one machine must have the same");
     return;
   }
   connections_.push_back({.socket = std::move(socket),
@@ -194,9 +290,13 @@ void Switchboard::accept_all(const Fd& listener, bool local) {
   for (size_t accepted = 0; accepted < max_strangers / 4; ++accepted) {
     Fd socket = accept_from(listener);
     if (!socket) {
-      if (errno != EAGAIN && errno != ECONNABORTED) accept_at_ = Clock::now() + long_pause;
+      const int error = errno;
+      if (error != EAGAIN && error != ECONNABORTED) accept_at_ = Clock::now() + long_pause;
+      if (accepted == 0) record_descriptors(error);
       return;
     }
+    record_descriptors(0);
+    if (local && !peer_is_same_user(socket)) continue;
     if (static_cast<size_t>(std::ranges::count_if(connections_, &Connection::stranger)) >=
         max_strangers) {
       std::ranges::find_if(connections_, &Connection::stranger)->finished = true;
@@ -282,7 +382,7 @@ void Switchboard::read_notes(Connection& connection) {
   const ssize_t count = receive_with(connection.socket, bytes, connection.handles);
   if (would_block(count)) return;
   if (count <= 0) {
-    hung_up(connection, 0);
+    hung_up(connection, count < 0 ? errno : connection.error);
     return;
   }
   std::span<const std::byte> fresh = std::span(bytes).first(count);
@@ -309,6 +409,10 @@ void Switchboard::read_notes(Connection& connection) {
 void Switchboard::hung_up(Connection& connection, int error) {
   const bool was_open = connection.open();
   const uint32_t peer = connection.handshake.peer();
+  if (was_open && !connection.local && error != 0) {
+    drop(connection);  // a firewall may have reset it; if the peer has ended, dialling is refused
+    return;
+  }
   connection.finished = true;
   if (was_open && (lines_[peer].linked || !connection.awaits_handles)) {
     suspect(peer);
@@ -322,7 +426,11 @@ void Switchboard::suspect(uint32_t peer) {
   Line& line = lines_[peer];
   line.watched = true;
   line.retry_at = Clock::now() + short_pause;
-  if (find(peer, std::nullopt) == nullptr && !std::exchange(line.gone, true)) client_.on_gone(peer);
+  if (find(peer, std::nullopt) == nullptr) give_up(peer, {});
+}
+
+void Switchboard::give_up(uint32_t peer, const std::string& fault) {
+  if (!std::exchange(lines_[peer].gone, true)) client_.on_gone(peer, fault);
 }
 
 }  // namespace plait

@@ -5,6 +5,7 @@
 // each, so that a note never queues behind data.
 #pragma once
 
+#include <deque>
 #include <list>
 #include <map>
 #include <mutex>
@@ -33,7 +34,10 @@ class Switchboard {
     virtual void on_neighbour(uint32_t peer, ShmHandles handles) = 0;
     virtual void on_note(uint32_t peer, std::span<const std::byte> note) = 0;
     // Comes after all that the peer sent on any connection but its data socket.
-    virtual void on_gone(uint32_t peer) = 0;
+    // `fault` is empty if the peer's process has ended.
+    virtual void on_gone(uint32_t peer, const std::string& fault) = 0;
+    // Called in a `catch` block.
+    virtual void on_exception() noexcept = 0;
 
    protected:
     ~Client() = default;
@@ -59,6 +63,10 @@ class Switchboard {
   [[nodiscard]] bool all_posted();
   // Why the peer cannot be dialled at present, as an errno, or zero.
   [[nodiscard]] int obstacle(uint32_t peer);
+  // Whether this process has for a while had no file descriptor for a new connection.
+  [[nodiscard]] bool lacks_descriptors();
+  // Frees a few, so that some peers can be told of that.
+  void release_spare_descriptors();
 
  private:
   struct Request {
@@ -74,6 +82,7 @@ class Switchboard {
     Time opened;
     bool awaits_handles = false;
     bool finished = false;
+    int error = 0;  // of a send; a later read only sees the end of the stream
     Handles handles;
     std::vector<std::byte> inbox;
 
@@ -89,12 +98,18 @@ class Switchboard {
     bool linked = false;
     bool gone = false;
     unsigned hang_ups = 0;
+    unsigned silent_checks = 0;  // in a row, of its host
+    Time posted_at;
     Time retry_at;
-    std::vector<std::byte> outbox;
+    std::deque<std::vector<std::byte>> outbox;  // notes, each after its length
+    size_t outbox_sent = 0;                     // bytes of the first
   };
 
   void request(Request request);
   void run();
+  void run_once();
+  void check_host(uint32_t peer, Line& line, Time now);
+  void record_descriptors(int error);
   bool take_requests();
   void tend(uint32_t peer, Line& line, Time now);
   void poll_once(Time now);
@@ -109,21 +124,26 @@ class Switchboard {
   void take_handles(Connection& connection);
   void read_notes(Connection& connection);
   void hung_up(Connection& connection, int error);
+  void drop(Connection& connection);
   void suspect(uint32_t peer);
+  void give_up(uint32_t peer, const std::string& fault);
 
   Client& client_;
   Setup setup_;
   Doorbell doorbell_;
 
-  std::mutex mutex_;  // guards the next four
+  std::mutex mutex_;  // guards the next six
   std::vector<Request> requests_;
   std::map<uint32_t, int> obstacles_;
+  std::array<Doorbell, 2> spare_descriptors_;
+  std::optional<Time> lacks_descriptors_since_;
   bool posting_ = false;
   bool stopping_ = false;
 
   std::map<uint32_t, Line> lines_;
   std::list<Connection> connections_;
   Time accept_at_;
+  Time check_hosts_at_;
   std::thread thread_;
 };
 

@@ -127,12 +127,20 @@ Ticket TcpLink::send(const FrameHeader& header, const std::byte* payload) {
                    iovec{const_cast<std::byte*>(padding.data()), head.wire.tail()}};
   size_t written = backlog_.empty() ? transmit(parts) : 0;
   if (written == parts[0].iov_len + parts[1].iov_len + parts[2].iov_len) return 0;
-  Remainder& rest = backlog_.emplace_back(Remainder{header, {}, 0});
-  for (const iovec& part : parts) {
-    const auto* bytes = static_cast<const std::byte*>(part.iov_base);
-    const size_t skipped = std::min(written, part.iov_len);
-    rest.bytes.insert(rest.bytes.end(), bytes + skipped, bytes + part.iov_len);
-    written -= skipped;
+  const bool is_begun = written > 0;
+  try {
+    Remainder rest{header, {}, 0};
+    for (const iovec& part : parts) {
+      const auto* bytes = static_cast<const std::byte*>(part.iov_base);
+      const size_t skipped = std::min(written, part.iov_len);
+      rest.bytes.insert(rest.bytes.end(), bytes + skipped, bytes + part.iov_len);
+      written -= skipped;
+    }
+    backlog_.push_back(std::move(rest));
+  } catch (const std::bad_alloc&) {
+    // The peer would take the next frame for the rest of this one.
+    if (is_begun) shutdown(socket_.get(), SHUT_RDWR);
+    throw;
   }
   return ++queued_;
 }

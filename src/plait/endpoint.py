@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 from plait import _engine, hosts, logs
@@ -12,6 +13,15 @@ from plait.knowledge import Knowledge
 from plait.settings import Settings
 
 _FIRST_GROUP = 1
+
+
+def _too_limited_to_share(cards: Sequence[hosts.Card]) -> hosts.Card | None:
+    """The kernel holds even anonymous shared memory to the limit on a file's size."""
+    ranks_on = Counter(card.host for card in cards)
+    for card in cards:
+        if ranks_on[card.host] > 1 and card.file_limit < _engine.segment_bytes(ranks_on[card.host]):
+            return card
+    return None
 
 
 class Endpoint:
@@ -27,19 +37,27 @@ class Endpoint:
         self, rank: int, size: int, key: bytes, cards: Sequence[bytes], knowledge: Knowledge
     ) -> Group:
         """Take every rank's card and the job's key. No connection is made until one is needed."""
-        everyone = [hosts.Card.decode(card) for card in cards]
+        everyone = hosts.decode_cards(cards)
         own = everyone[rank]
-        needs_tcp = not own.socket_name or not hosts.on_one_host(everyone)
+        if self._settings.shares_memory and (limited := _too_limited_to_share(everyone)):
+            if everyone.index(limited) == rank:
+                logs.warn(
+                    f"rank {rank} may make no file over {limited.file_limit} bytes (`ulimit -f`), "
+                    "which is too little for shared memory; the job uses TCP, which is slower"
+                )
+            self._settings = self._settings._replace(transport="tcp")
+        shares_memory = self._settings.shares_memory
+        needs_tcp = not shares_memory or not hosts.on_one_host(everyone)
         crowded = hosts.is_crowded(own, everyone)
         # Threads that wait for each other's core would only slow a call.
-        threads = min(self._settings.threads, own.cores.bit_count())
+        threads = min(self._settings.threads, hosts.most_threads(own, everyone))
         self._engine.join(
             rank=rank,
             key=key,
             cards=[
                 (
                     f"host {card.hostname}, pid {card.pid}",
-                    card.socket_name if card.host == own.host else "",
+                    card.socket_name if shares_memory and card.host == own.host else "",
                     card.ip if needs_tcp else "",
                     card.port,
                 )
@@ -47,6 +65,7 @@ class Endpoint:
             ],
             peer_memory=self._settings.peer_memory == "auto",
             crowded=crowded,
+            throttled=hosts.is_throttled(own, everyone),
             trace=bool(self._settings.trace),
             transport=self._settings.network,
             threads=threads,
@@ -64,4 +83,4 @@ class Endpoint:
         return Group(job, _FIRST_GROUP, range(size), range(size))
 
     def close(self) -> None:
-        self._engine.close(0.0)
+        self._engine.close()

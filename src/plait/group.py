@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
@@ -370,7 +372,11 @@ class Group:
 
     def _refuse_unless_started(self, collectives: int, name: str, error: BaseException) -> None:
         """`collectives` is the context's count from before the call that failed."""
-        if self._context.collectives == collectives:
+        if self._context.collectives != collectives:
+            return
+        if not isinstance(error, Exception):  # such as Ctrl-C, which also breaks a call that waits
+            self._context.abort([self.rank], "was interrupted in a call")
+        else:
             reason = f"refused {name}: {str(error) or type(error).__name__}"
             self._context.refuse(reason.encode(errors="replace").decode())
 
@@ -442,16 +448,27 @@ class Group:
         self._context.abort([self.rank], "aborted the group")
 
     def close(self) -> None:
-        """Finish the calls in flight, cancel unmatched receives, and leave the group."""
+        """Finish the calls in flight, cancel unmatched receives, and leave the group.
+
+        Then raise the error of a dropped request that has failed, if there is one.
+        """
         self._job.close(self._context, finish=True)
         request.release_finished()
+        self._context.raise_unreported(held_too=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
-        self._job.close(self._context, finish=error is None)
+        if error is None:
+            self.close()
+        else:
+            is_clean_exit = isinstance(error, SystemExit) and not error.code
+            self._job.close(self._context, finish=False, failed=not is_clean_exit)
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if hasattr(self, "_job") and not finalizing():
+        if not hasattr(self, "_job") or finalizing():
+            return
+        # With no caller the program has ended, and the exit handler knows better how.
+        if sys._getframe().f_back or _thread.get_native_id() != os.getpid():
             self._job.close(self._context, finish=False)

@@ -2,6 +2,8 @@
 
 import math
 import os
+import resource
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -84,27 +86,32 @@ class Card(NamedTuple):
     boot_time: str = ""
     """It is also the `machine` of a rank that cannot read the boot id."""
     quotas: tuple[Quota, ...] = ()
+    file_limit: int = sys.maxsize
 
     @classmethod
     def of_this_process(cls, socket_name: str, ip: str, port: int) -> "Card":
         booted = _boot_time()
         place = os.uname().nodename, os.getpid(), _boot_id() or booted, _network_namespace()
         cores = sum(1 << core for core in os.sched_getaffinity(0))
-        return cls(*place, cores, socket_name, ip, port, booted, cpu_quotas())
+        file_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        file_limit = sys.maxsize if file_limit == resource.RLIM_INFINITY else file_limit
+        return cls(*place, cores, socket_name, ip, port, booted, cpu_quotas(), file_limit)
 
     def encode(self) -> bytes:
         quotas = " ".join(f"{group:x}:{cores}" for group, cores in self.quotas)
-        fields = (f"{field:x}" if isinstance(field, int) else str(field) for field in self[:-1])
-        return "\0".join([*fields, quotas]).encode(errors="replace")
+        fields = (f"{field:x}" if isinstance(field, int) else str(field) for field in self[:-2])
+        return "\0".join([*fields, quotas, f"{self.file_limit:x}"]).encode(errors="replace")
 
     @classmethod
     def decode(cls, data: bytes) -> "Card":
         try:
-            *fields, booted, quotas = data.decode().split("\0")
+            *fields, booted, quotas, file_limit = data.decode().split("\0")
             hostname, pid, machine, network, cores, name, ip, port = fields
             place = hostname, int(pid, 16), machine, int(network, 16), int(cores, 16)
             limits = tuple(map(_decode_quota, quotas.split()))
-            return cls(*place, name, ip, int(port, 16) & 0xFFFF, booted, limits)
+            return cls(
+                *place, name, ip, int(port, 16) & 0xFFFF, booted, limits, int(file_limit, 16)
+            )
         except ValueError:
             raise Error("init: a rank sent an address that cannot be read") from None
 

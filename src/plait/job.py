@@ -11,6 +11,7 @@ from plait import _engine, hosts
 from plait.calls.dispatch import Dispatcher
 from plait.calls.programs import Place
 from plait.cost.tuning import Shape, most_per_host
+from plait.errors import Error
 from plait.knowledge import Knowledge
 from plait.settings import Settings
 from plait.topology import Topology
@@ -52,6 +53,8 @@ class Job:
         self._cards = cards
         self._topology = knowledge.topology or self.assumed_topology(range(len(cards)))
         self._open: list[_engine.Context] = []
+        self._closed_with_requests: list[_engine.Context] = []
+        self._is_exiting = False
         atexit.register(self._close_at_exit)
 
     def open(self, identity: int, members: Sequence[int]) -> tuple[_engine.Context, Dispatcher]:
@@ -85,8 +88,11 @@ class Job:
     def is_open(self, context: _engine.Context) -> bool:
         return context in self._open
 
-    def close(self, context: _engine.Context, *, finish: bool) -> None:
-        """With `finish`, wait for the group's calls in flight. The last group ends the job."""
+    def close(self, context: _engine.Context, *, finish: bool, failed: bool = False) -> None:
+        """With `finish`, wait for the group's calls in flight. The last group ends the job.
+
+        Peers take the end of a rank that has `failed` for a death.
+        """
         try:
             self._open.remove(context)
         except ValueError:
@@ -94,18 +100,37 @@ class Job:
         try:
             context.close(finish)
         finally:
+            closed = self._closed_with_requests + ([] if failed else [context])
+            self._closed_with_requests = [each for each in closed if each.has_unreported]
             if not self._open and not self._endpoint.inherited_by_fork:
-                self._leave()
+                self._leave(failed)
 
-    def _leave(self) -> None:
-        atexit.unregister(self._close_at_exit)
-        self._endpoint.close(min(self.settings.timeout, _LINGER_SECONDS))
+    def _leave(self, failed: bool) -> None:
+        if not self._closed_with_requests:
+            atexit.unregister(self._close_at_exit)
+        linger = min(self.settings.timeout, _LINGER_SECONDS)
+        try:
+            self._endpoint.leave(linger, is_normal=not failed)
+        finally:
+            if self._is_exiting and not failed:
+                self._endpoint.close_at_exit()
+            else:
+                self._endpoint.close()
         if self.settings.trace:
             from plait import trace
 
             trace.write(self._endpoint, self.settings.trace, self._rank)
 
     def _close_at_exit(self) -> None:
+        self._is_exiting = True
         failed = hasattr(sys, "last_value")
         while self._open:
-            self.close(self._open[-1], finish=not failed)
+            self.close(self._open[-1], finish=not failed, failed=failed)
+        if failed or self._endpoint.inherited_by_fork:
+            return
+        for context in self._closed_with_requests:
+            try:
+                context.raise_unreported(held_too=True)
+            except Error as error:
+                sys.excepthook(type(error), error.with_traceback(None), None)
+                _engine.fail_at_exit()

@@ -66,7 +66,9 @@ class Survivors:
         self, kind: str, data: object, peer: int, tag: int, patience: float
     ) -> _engine.Operation:
         operand = Operand(data, "x", writable=kind == "recv")
-        return self._calls.transfer(kind, operand, peer, tag, patience, detached=True)
+        operation = self._calls.transfer(kind, operand, peer, tag, patience, detached=True)
+        operation.start_timeout()
+        return operation
 
     def _heard(self, rank: int, receive: _engine.Operation) -> bool:
         try:

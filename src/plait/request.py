@@ -35,7 +35,8 @@ class Request(Generic[Result]):
     """What a call with ``async_op=True`` returns. The call advances whether or not it is awaited.
 
     Leave the call's arrays alone until it is done. Dropping a request does not cancel it:
-    its arrays are then held until a later asynchronous call, or `close`, finds it done.
+    its arrays are then held until a later asynchronous call, or `close`, finds it done. If it
+    fails, the group's next call, `close` or the exit raises its error.
     """
 
     __slots__ = ("__weakref__", "_group", "_operation", "_result")
@@ -69,6 +70,7 @@ class Request(Generic[Result]):
 
     def __del__(self, orphans: deque[tuple[_engine.Operation, object]] = _orphans) -> None:
         if not self._operation.done():
+            self._operation.drop()
             orphans.append((self._operation, self._group))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.cases import assert_usable
 from support.errors import raises
-from support.process import signal_after
+from support.process import signal_after, until
 
 import plait
 
@@ -85,3 +85,45 @@ def test_after_abort_other_groups_work_and_shrink_makes_a_new_one(launch, transp
         assert_usable(renewed)
 
     launch(3, transport).run(work)
+
+
+def test_ctrl_c_before_a_call_reaches_the_engine_is_an_interruption_too(launch):
+    class Interrupting:
+        def __dlpack__(self, **_):
+            raise KeyboardInterrupt
+
+    def work(g):
+        if g.rank == 0:
+            with raises(KeyboardInterrupt):
+                g.allreduce(Interrupting())
+        else:
+            with raises(plait.PeerError, "interrupted", ranks=[0]):
+                g.allreduce(np.ones(1))
+
+    launch(2).run(work)
+
+
+@pytest.mark.parametrize("second", ["thread", "signal handler"])
+def test_two_collectives_that_block_at_once_break_the_group(launch, transport, second):
+    def both(g):
+        refusals = []
+
+        def intrude(*_):
+            with raises(plait.UsageError, "another thread", "subgroup") as caught:
+                g.allreduce(np.full(1, 100.0))
+            refusals.append(caught)
+
+        signal.signal(signal.SIGUSR1, intrude)
+        timer = threading.Timer(0.3, intrude)
+        timer.start() if second == "thread" else signal_after(0.3, signal.SIGUSR1)
+        with raises(plait.PeerError, "another thread", ranks=[0]):
+            g.allreduce(np.ones(1))
+        until(lambda: refusals)
+
+    def late(g):
+        with raises(plait.PeerError, "another thread", ranks=[0]):
+            g.allreduce(np.full(1, 100.0))
+
+    job = launch(2, transport)
+    job.run(both, ranks=[0])
+    job.run(late, ranks=[1])

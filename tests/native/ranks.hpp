@@ -130,7 +130,9 @@ inline void on_every_transport(const std::function<void(Endpoint&, uint32_t)>& w
       }
       endpoints[rank]->join(membership);
       work(*endpoints[rank], rank);
-      endpoints[rank]->close(patience, caller);
+      endpoints[rank]->flush(patience, caller);
+      endpoints[rank]->announce_end(true, caller);
+      endpoints[rank]->close(caller);
     });
   }
 }

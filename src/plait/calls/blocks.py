@@ -10,10 +10,11 @@ from typing import Any
 
 from plait import _engine
 from plait.calls import options
-from plait.calls.operands import Operand
+from plait.calls.operands import FLAT, ComparedShape, Operand
 from plait.errors import UsageError
 
 _MASK = (1 << 64) - 1
+_ANY_ROWS = -1
 
 
 class Blocks:
@@ -28,6 +29,7 @@ class Blocks:
         "in_place",
         "lengths",
         "read_only",
+        "shape",
         "source",
         "target",
     )
@@ -40,6 +42,8 @@ class Blocks:
         self.data = data
         self.count = count
         """Elements in a block; in an uneven call, in the longest block that all ranks know."""
+        self.shape = FLAT
+        """What the ranks compare, beside the count."""
         self.in_place = False
         """Whether the buffers overlap in the one way that the collective's in-place form has."""
         self.read_only = False
@@ -55,6 +59,13 @@ class Blocks:
             return None
         item = self.data.dtype.itemsize
         return [[0, *itertools.accumulate(n * item for n in side)] for side in self.lengths]
+
+    def compare_shape(self, operand: Operand) -> None:
+        self.shape = operand.compared_shape()
+        if isinstance(self.shape, int):
+            shapes = operand.squeezed_shapes()
+            more = f" and {len(shapes) - 64} more, hash {self.shape:x}" * (len(shapes) > 64)
+            self.detail = f"{self.detail or f'count={self.count}'}, shapes={shapes[:64]}{more}"
 
     def declare(self, label: str, numbers: Sequence[int]) -> None:
         """Add numbers that all ranks must agree on."""
@@ -90,7 +101,23 @@ def _rows(operand: Operand) -> tuple[int, tuple[int, ...]]:
     return (operand.shape[0], operand.shape[1:]) if operand.shape else (1, ())
 
 
+def _with_rows(operand: Operand, rows: int) -> ComparedShape:
+    """The shape to compare where the ranks' arrays differ in axis 0 alone."""
+    return (rows, *operand.shape[1:]) if len(operand.shape) > 1 else FLAT
+
+
+def _check_equal_parts(operand: Operand | None, size: int) -> None:
+    """A list of one array a rank is surely meant to be cut where its arrays end."""
+    if operand and len(operand.arrays) == size and len({a.size for a in operand.arrays}) > 1:
+        lengths = _abridged([array.size for array in operand.arrays])
+        raise UsageError(
+            f"{operand.name} has one array a rank, with the unequal lengths {lengths}, "
+            "but the ranks' parts are equal; pass the counts"
+        )
+
+
 def _equal_rows(operand: Operand, size: int) -> list[int]:
+    _check_equal_parts(operand, size)
     rows, _ = _rows(operand)
     if rows % size:
         raise UsageError(
@@ -150,6 +177,8 @@ def whole(x: Any, out: Any, *, has_input: bool = True, has_output: bool = True) 
     blocks.in_place = bool(source and target and (out is None or source.is_part_of(target, 0)))
     if len(blocks.data.arrays) > 1:
         blocks.declare("fused counts", [array.size for array in blocks.data.arrays])
+    if source:
+        blocks.compare_shape(source)
     return blocks
 
 
@@ -179,7 +208,14 @@ def gathered(
     shape = (size, *source.shape) if stack else (sum(shares), *row_shape)
     target = _output(out, source, shape) if has_output else None
     row = math.prod(row_shape)
-    return _per_rank(source, target, [n * row for n in shares], rank, gathers=True)
+    blocks = _per_rank(source, target, [n * row for n in shares], rank, gathers=True)
+    if counts is None:
+        _check_equal_parts(target, size)
+    if min(shares) == max(shares):
+        blocks.compare_shape(source)
+    else:
+        blocks.shape = _with_rows(source, max(shares))
+    return blocks
 
 
 def scattered(x: Any, out: Any, counts: Any, rank: int, size: int) -> Blocks:
@@ -190,7 +226,9 @@ def scattered(x: Any, out: Any, counts: Any, rank: int, size: int) -> Blocks:
     row_shape = _rows(source)[1]
     target = _output(out, source, (shares[rank], *row_shape))
     row = math.prod(row_shape)
-    return _per_rank(source, target, [n * row for n in shares], rank, gathers=False)
+    blocks = _per_rank(source, target, [n * row for n in shares], rank, gathers=False)
+    blocks.compare_shape(source)
+    return blocks
 
 
 def dealt_to(out: Any, counts: Any, rank: int, size: int) -> Blocks:
@@ -218,7 +256,10 @@ def pieces(x: Any, out: Any, given: int, taken: int) -> Blocks:
         count = source.count // given
         rows, row_shape = _rows(source)
         shape = (rows // given * taken, *row_shape) if rows % given == 0 else (count * taken,)
-        return Blocks(source, _output(out, source, shape) if taken else None, count)
+        blocks = Blocks(source, _output(out, source, shape) if taken else None, count)
+        if rows % given == 0:
+            blocks.shape = _with_rows(source, rows // given)
+        return blocks
     if out is None:
         raise UsageError("a rank that holds no piece before needs out=, for the length and dtype")
     target = Operand(out, "out", writable=bool(taken))
@@ -233,7 +274,10 @@ def exchanged(x: Any, out: Any, send_counts: Any, recv_counts: Any, rank: int, s
     source = Operand(x, "x", writable=False)
     if send_counts is None and recv_counts is None:
         _equal_rows(source, size)
-        return Blocks(source, _output(out, source, source.shape), source.count // size)
+        blocks = Blocks(source, _output(out, source, source.shape), source.count // size)
+        _check_equal_parts(blocks.target, size)
+        blocks.compare_shape(source)
+        return blocks
     if send_counts is None or recv_counts is None:
         raise UsageError("an uneven alltoall needs both send_counts and recv_counts")
     sent = _given_rows(send_counts, "send_counts", source, size)
@@ -248,5 +292,6 @@ def exchanged(x: Any, out: Any, send_counts: Any, recv_counts: Any, rank: int, s
     row = math.prod(row_shape)
     sent, received = [n * row for n in sent], [n * row for n in received]
     blocks.lengths = (sent, received)
+    blocks.shape = _with_rows(source, _ANY_ROWS)
     blocks.detail, blocks.detail_hash, blocks.balance = _engine.exchange_terms(rank, sent, received)
     return blocks

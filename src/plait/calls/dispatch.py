@@ -9,7 +9,8 @@ import numpy as np
 from plait import _engine
 from plait.calls import options, programs
 from plait.calls.blocks import Blocks
-from plait.calls.operands import Operand, engine_dtype
+from plait.calls.dtypes import engine_dtype
+from plait.calls.operands import Operand
 from plait.cost.candidate import BuiltIn, Candidate, multicasts
 from plait.cost.candidates import laid, named
 from plait.cost.choice import Choice, choose
@@ -21,6 +22,7 @@ from plait.topology import Topology
 
 KIND = {name: number for number, name in enumerate(_engine.KINDS)}
 
+_FULL_PRECISION, _BFLOAT16, _FLOAT16 = range(3)
 _MAX_TAG = (1 << 32) - 1
 _FIRST_ADASUM = _engine.OPERATORS.index("adasum")
 _MAX_TENSORS = 1 << 15  # their dot products travel in one frame
@@ -42,7 +44,7 @@ class Dispatcher:
         self._context = context
         self.place = place
         self._routes: dict[
-            tuple[str, bool, int, str | None], list[tuple[int, int, programs.Runnable]]
+            tuple[str, int, int, str | None], list[tuple[int, int, programs.Runnable]]
         ] = {}
 
     def collective(
@@ -58,7 +60,7 @@ class Dispatcher:
         source, target = blocks.source, blocks.target
         dtype = engine_dtype(blocks.data.dtype)
         if op < _FIRST_ADASUM:
-            runnable = self._runnable(name, blocks, dtype.is_half, root, algorithm)
+            runnable = self._runnable(name, blocks, dtype.precision, root, algorithm)
         else:
             runnable = self._adasum(name, blocks, _engine.OPERATORS[op], algorithm)
         inputs = source.arrays if source else ()
@@ -78,6 +80,7 @@ class Dispatcher:
             outputs,
             dtype,
             blocks.count,
+            blocks.shape,
             op,
             root,
             blocks.detail,
@@ -96,6 +99,7 @@ class Dispatcher:
             data.arrays,
             engine_dtype(data.dtype),
             data.count,
+            data.compared_shape(),
             peer,
             options.integer(tag, "tag", 0, _MAX_TAG),
             options.timeout(timeout),
@@ -103,7 +107,7 @@ class Dispatcher:
         )
 
     def _runnable(
-        self, name: str, blocks: Blocks, half: bool, root: int, algorithm: object
+        self, name: str, blocks: Blocks, precision: int, root: int, algorithm: object
     ) -> programs.Runnable:
         uneven = blocks.lengths is not None
         block_bytes = blocks.count * blocks.data.dtype.itemsize
@@ -119,12 +123,12 @@ class Dispatcher:
         if isinstance(algorithm, BuiltIn | Schedule):
             runnable = programs.runnable(algorithm, name, root, self.place, bulk)
         elif algorithm is None or isinstance(algorithm, str):
-            runnable = self._routed(name, half, root, algorithm, block_bytes)
+            runnable = self._routed(name, precision, root, algorithm, block_bytes)
         else:
             raise UsageError(f"algorithm must be a name or a Schedule, not {algorithm!r}")
         if uneven and not runnable.uneven:
             if algorithm is None:
-                return self._routed(name, half, root, "direct", block_bytes)
+                return self._routed(name, precision, root, "direct", block_bytes)
             raise UsageError(f"the {name} algorithm {runnable.name!r} cannot take uneven counts")
         return runnable
 
@@ -145,41 +149,48 @@ class Dispatcher:
             )
         return self._candidates[key]
 
-    def _choose(self, name: str, half: bool, root: int, block_bytes: int, shape: Shape) -> Choice:
+    def _choose(
+        self, name: str, precision: int, root: int, block_bytes: int, shape: Shape
+    ) -> Choice:
         return choose(
             name,
             self.topology,
             block_bytes,
             shape=shape,
-            half=half,
+            half=precision != _FULL_PRECISION,
+            widens=precision == _FLOAT16,
             root=root,
             schedules=self.schedules,
         )
 
     def _routed(
-        self, name: str, half: bool, root: int, algorithm: str | None, block_bytes: int
+        self, name: str, precision: int, root: int, algorithm: str | None, block_bytes: int
     ) -> programs.Runnable:
         """The engine learns the route too, and then runs such calls by itself."""
-        for least, most, runnable in self._routes.get((name, half, root, algorithm), ()):
+        for least, most, runnable in self._routes.get((name, precision, root, algorithm), ()):
             if least <= block_bytes <= most:
                 return runnable
         bulk, fallback = block_bytes >= BULK_FROM_BYTES, None
         if algorithm is None:
-            candidate, least, most = self._choose(name, half, root, block_bytes, self.shape)
+            candidate, least, most = self._choose(name, precision, root, block_bytes, self.shape)
         else:
             candidate, least, most = self._named(name, algorithm, root), 0, ANY_SIZE
         if algorithm is None and multicasts(candidate):
-            other = self._choose(name, half, root, block_bytes, self.shape._replace(multicast=None))
+            other = self._choose(
+                name, precision, root, block_bytes, self.shape._replace(multicast=None)
+            )
             least, most = max(least, other.least), min(most, other.most)
             fallback = programs.runnable(other.candidate, name, root, self.place, bulk)
         least, most = (
             (max(least, BULK_FROM_BYTES), most) if bulk else (least, min(most, BULK_FROM_BYTES - 1))
         )
         runnable = programs.runnable(candidate, name, root, self.place, bulk, fallback)
-        self._routes.setdefault((name, half, root, algorithm), []).append((least, most, runnable))
+        self._routes.setdefault((name, precision, root, algorithm), []).append(
+            (least, most, runnable)
+        )
         # The engine would run it in place without asking whether it can.
         if runnable.in_place or COLLECTIVES[name].per_rank:
             self._context.add_route(
-                KIND[name], half, root, least, most, runnable.program, algorithm or ""
+                KIND[name], precision, root, least, most, runnable.program, algorithm or ""
             )
         return runnable

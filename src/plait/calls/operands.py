@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from plait import _engine
-from plait.calls import tensors
+from plait.calls import dlpack, tensors
 from plait.errors import UsageError
 
 Array = np.ndarray[Any, Any]
+ComparedShape = tuple[int, ...] | int
+"""An array's shape, or a hash of several. The engine leaves out axes of length 1."""
+
+FLAT: ComparedShape = ()
+_ARITHMETIC_HOOKS = ("__array_ufunc__", "__array_function__", "__array_wrap__")
 
 
 class Operand:
@@ -60,6 +64,22 @@ class Operand:
         _engine.advise_huge_pages(made.arrays[0])  # as NumPy does for its own
         return made
 
+    def squeezed_shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(n for n in array.shape if n != 1) for array in self.arrays]
+
+    def compared_shape(self) -> ComparedShape:
+        """A list of equal arrays counts as their stack, and one of flat arrays as flat."""
+        if len(self.arrays) == 1:
+            return tuple(self.arrays[0].shape)
+        if all(array.ndim < 2 for array in self.arrays):
+            return FLAT
+        shapes = self.squeezed_shapes()
+        if all(len(shape) < 2 for shape in shapes):
+            return FLAT
+        if len(set(shapes)) == 1:
+            return (len(shapes), *shapes[0])
+        return hash(tuple(shapes)) & 0xFFFF_FFFF | 1  # that of integers is the same everywhere
+
     def is_flat(self) -> bool:
         return len(self.arrays) == 1 and self.arrays[0].flags.c_contiguous
 
@@ -79,19 +99,16 @@ class Operand:
         return contiguous and byte_bounds(part)[0] == byte_bounds(array)[0] + offset * part.itemsize
 
 
-@lru_cache(maxsize=256)
-def engine_dtype(dtype: np.dtype[Any]) -> _engine.DType:
-    return _engine.register_dtype(dtype, str(dtype))
-
-
 def _is_plain(value: Any) -> bool:
     """A shortcut for long lists: `_as_array` would return it as it is."""
     return type(value) is np.ndarray and value.flags.carray and not value.dtype.hasobject
 
 
 def _as_array(value: Any, name: str, writable: bool) -> Array:
-    if isinstance(value, np.ndarray):
-        array = np.asarray(value)
+    if type(value) is np.ndarray:
+        array = value
+    elif isinstance(value, np.ndarray):
+        array = _without_subclass(value, name)
     elif tensors.is_tensor(value):
         array = tensors.as_array(value, name, writable=writable)
     else:
@@ -101,10 +118,30 @@ def _as_array(value: Any, name: str, writable: bool) -> Array:
     if writable:
         flags = array.flags
         if not flags.writeable:
-            raise UsageError(f"{name} is read-only, but the call writes to it; pass out= instead")
+            advice = "a writable array" if name.startswith("out") else "out= or a copy"
+            raise UsageError(f"{name} is read-only, but the call writes to it; pass {advice}")
         if not flags.forc and _overlaps_itself(array):
             raise UsageError(f"{name} has elements that share memory, so it cannot hold a result")
     return array
+
+
+def _without_subclass(value: Array, name: str) -> Array:
+    """Only the elements travel, so a subclass that adds a mask, a unit or the like is refused."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise UsageError(
+            f"{name} is a masked array, and its mask would be lost; "
+            "pass .filled(value), or .data and .mask in calls of their own"
+        )
+    own = [kind for kind in type(value).__mro__ if kind.__module__.split(".")[0] != "numpy"][:-1]
+    hooks = any(hook in vars(kind) for kind in own for hook in _ARITHMETIC_HOOKS)
+    slots = any(vars(kind).get("__slots__") for kind in own)
+    has_state = own and vars(value) if hasattr(value, "__dict__") else False
+    if hooks or slots or (has_state and not isinstance(value, np.memmap | np.matrix)):
+        raise UsageError(
+            f"{name} is a {type(value).__name__}, which holds more than its elements, such as a "
+            f"unit; if the elements alone will do, pass np.asarray({name})"
+        )
+    return np.asarray(value)
 
 
 def _import_foreign(value: Any, name: str) -> Array:
@@ -113,9 +150,9 @@ def _import_foreign(value: Any, name: str) -> Array:
         array.flags.writeable = False  # it is a copy, so a result written to it would be lost
         return array
     try:
-        return (
-            np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
-        )
+        if hasattr(value, "__dlpack__"):
+            return dlpack.as_array(value)
+        return np.asarray(memoryview(value))
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise UsageError(
             f"{name} must be a CPU array with the buffer protocol or DLPack, "

@@ -6,7 +6,8 @@ import operator
 from typing import Any
 
 from plait import _engine, settings
-from plait.calls.operands import Operand, engine_dtype
+from plait.calls.dtypes import engine_dtype
+from plait.calls.operands import Operand
 from plait.errors import UsageError
 
 

@@ -95,10 +95,11 @@ def adasum(op: str, hosts: tuple[int, ...], place: Place, bulk: bool) -> Runnabl
     return Runnable(lowered, "vhdd", True, False, True)
 
 
-def resharding(program: Program, method: str, place: Place) -> _engine.Program:
+def resharding(program: Program, method: str, place: Place, divisor: int) -> _engine.Program:
+    """An average divides by `divisor`, or if that is 0 by its number of terms."""
     # Ranks have boxes of different sizes, so no size can guide the tuning.
     tuning = tune("reshard", TO_ALL if method == "direct" else PLAIN, place.shape, 1, bulk=True)
-    return _to_engine(method, 0, program, 1, tuning, place, rounds_once=True)
+    return _to_engine(method, 0, program, 1, tuning, place, rounds_once=True, divisor=divisor)
 
 
 def _lower(candidate: Candidate, digest: int, place: Place, bulk: bool) -> _engine.Program:
@@ -123,6 +124,7 @@ def _to_engine(
     *,
     rounds_once: bool = False,
     keeps_scratch: bool = False,
+    divisor: int = 0,
 ) -> _engine.Program:
     slice_bytes = min(tuning.slice_bytes, place.slice_bytes or tuning.slice_bytes)
     if width * slice_bytes > _engine.MAX_FRAME_BYTES:
@@ -139,4 +141,5 @@ def _to_engine(
         cold_from_bytes=tuning.cold_from_bytes,
         rounds_once=rounds_once,
         keeps_scratch=keeps_scratch,
+        divisor=divisor,
     )

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from plait import _engine
+from plait.calls.dtypes import engine_dtype, named_dtype
 from plait.errors import UsageError
 
 
@@ -22,23 +23,17 @@ def is_tensor(value: object) -> bool:
 
 @cache
 def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    name = str(dtype).removeprefix("torch.")
-    if name == "bfloat16" or name.startswith("float8"):
-        import ml_dtypes
-
-        known: type[np.generic] = getattr(ml_dtypes, name)
-        return np.dtype(known)
-    if hasattr(np, name):
-        return np.dtype(name)
-    return np.dtype([(name, f"V{dtype.itemsize}")])
+    return named_dtype(str(dtype).removeprefix("torch."), dtype.itemsize)
 
 
 @cache
 def _admit_to_fast_path(tensor_type: type, dtype: Any) -> None:
     torch = sys.modules["torch"]
+    if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # from torch 2.12
+        storage_at = torch._C._construct_storage_from_data_pointer
+        _engine.enable_pins(torch.UntypedStorage, storage_at, torch.device("cpu"))
     if tensor_type in (torch.Tensor, torch.nn.Parameter):  # a subclass may keep its data elsewhere
-        known = _numpy_dtype(dtype)
-        _engine.register_tensor(tensor_type, dtype, _engine.register_dtype(known, str(known)))
+        _engine.register_tensor(tensor_type, dtype, engine_dtype(_numpy_dtype(dtype)))
 
 
 def as_array(tensor: Any, name: str, *, writable: bool) -> np.ndarray[Any, Any]:
@@ -55,16 +50,30 @@ def as_array(tensor: Any, name: str, *, writable: bool) -> np.ndarray[Any, Any]:
         if writable:
             raise UsageError(f"{name} is a lazily conjugated view; call .resolve_conj() first")
         tensor = tensor.resolve_conj().resolve_neg()
-    address = tensor.data_ptr()
-    if address == 0 and tensor.numel():
+    address, shape, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
+    # The storage is the owner, since a tensor can be pointed at another while the call runs.
+    storage = tensor.untyped_storage()
+    if count := tensor.numel():
+        _check_memory(tensor, name, address, storage.nbytes())
+    tensor_type: type = type(tensor)
+    _admit_to_fast_path(tensor_type, tensor.dtype)
+    array = _engine.array_at(address, _numpy_dtype(tensor.dtype), shape, strides, storage)
+    # Torch has no read-only tensors, but makes tensors of read-only memory.
+    if writable and count and not storage.resizable() and not _engine.is_writable(address):
+        array.flags.writeable = False
+    return array
+
+
+def _check_memory(tensor: Any, name: str, address: int, storage_bytes: int) -> None:
+    offset, item_bytes = tensor.storage_offset(), tensor.element_size()
+    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if (needed := (offset + reach + 1) * item_bytes) > storage_bytes:
+        raise UsageError(
+            f"{name} has no memory of its own: it needs {needed} bytes of a storage that has been "
+            f"freed or resized to {storage_bytes}"
+        )
+    if address in (0, offset * item_bytes):
         raise UsageError(
             f"{name} is a {type(tensor).__name__} with no memory of its own; "
             "for a DTensor, pass .to_local()"
         )
-    tensor_type: type = type(tensor)
-    _admit_to_fast_path(tensor_type, tensor.dtype)
-    # The storage is the owner, since a tensor can be pointed at another while the call runs.
-    owner = tensor.untyped_storage()
-    return _engine.array_at(
-        address, _numpy_dtype(tensor.dtype), tensor.shape, tensor.stride(), owner
-    )

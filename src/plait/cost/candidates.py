@@ -78,13 +78,17 @@ def named(
     raise UsageError(f"{collective} has no algorithm {name!r}; choose from {valid}")
 
 
+def stores_partial_results(candidate: Candidate) -> bool:
+    facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
+    return candidate.definition.reduces and not facts.rounds_once
+
+
 def objection(candidate: Candidate, *, must_round_once: bool) -> str:
     """Why plait does not choose it whatever its price, if there is a reason."""
-    facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
     if isinstance(candidate, Schedule) and not candidate.proof.identical_bits:
         return "its ranks may get different bits, so it runs only when it is named"
     if must_round_once and candidate.definition.reduces:
-        return "" if facts.rounds_once else "it would round half precision more than once"
+        return "it would round half precision more than once" * stores_partial_results(candidate)
     if isinstance(candidate, BuiltIn) and candidate.algorithm.traits.streams == "from all":
         to_leaders = multicasts(candidate) and candidate.collective == "broadcast"
         ends = max(candidate.hosts) + 1 if to_leaders else candidate.size

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.cost.candidate import Candidate
-from plait.cost.candidates import candidates, objection
+from plait.cost.candidates import candidates, objection, stores_partial_results
 from plait.cost.model import Profile
 from plait.cost.tuning import ANY_SIZE, Shape
 from plait.schedule import Schedule
@@ -32,15 +32,19 @@ def choose(
     *,
     shape: Shape,
     half: bool = False,
+    widens: bool = False,
     root: int = 0,
     schedules: Sequence[Schedule] = (),
 ) -> Choice:
+    """`half` is for float16 and bfloat16. `widens` says that partial results travel as float32."""
     fitting = tuple(s for s in schedules if (s.collective, s.size) == (collective, topology.size))
     # On a regular topology, one root's crossovers serve for all.
     priced_root = 0 if topology.is_regular and not fitting else root
     must_round_once = half and shape.one_machine
     least = 0
-    for most, index in _table(collective, topology, shape, must_round_once, priced_root, fitting):
+    widens = widens and not must_round_once
+    table = _table(collective, topology, shape, must_round_once, widens, priced_root, fitting)
+    for most, index in table:
         if block_bytes <= most:
             every = candidates(collective, topology, root, fitting, shape.multicast)
             return Choice(every[index], least, most)
@@ -54,6 +58,7 @@ def _table(
     topology: Topology,
     shape: Shape,
     must_round_once: bool,
+    widens: bool,
     root: int,
     schedules: tuple[Schedule, ...],
 ) -> list[tuple[int, int]]:
@@ -64,7 +69,8 @@ def _table(
     times = np.full((len(every), len(_BLOCK_BYTES)), np.inf)
     for index, candidate in enumerate(every):
         if not objection(candidate, must_round_once=must_round_once):
-            parts = Profile(candidate, topology, shape).parts(_BLOCK_BYTES)
+            growth = 2 if widens and stores_partial_results(candidate) else 1
+            parts = Profile(candidate, topology, shape).parts(growth * _BLOCK_BYTES)
             times[index] = parts.sum(0) * (1 + _TIE * index)
     winners = times.argmin(0)
     table = []

@@ -154,17 +154,20 @@ def _receive(rank: int, connection: Connection, process: subprocess.Popen[bytes]
 def serve(descriptor: int) -> None:
     """Be one rank: read the task, join the group, work, and report."""
     os.set_inheritable(descriptor, False)
-    pid = os.getpid()
+    pid, group = os.getpid(), None
     with Connection(descriptor) as connection, contextlib.ExitStack() as groups:
         try:
             work, args, settings, sys.argv = pickle.loads(connection.recv_bytes())
             group = init(**settings)
-            groups.callback(group.close)  # after the report, so a cause arrives before its effects
-            report = shipping.dumps((work(group, *args), None, ""))
+            value = work(group, *args)
+            if os.getpid() == pid:
+                group.close()  # which may raise the error of a dropped request
+            report = shipping.dumps((value, None, ""))
         except BaseException as error:
             if os.getpid() != pid:  # a child that the work forked does not speak for the rank
-                groups.pop_all()
                 raise
+            if group:  # it is closed after the report, so that a cause arrives before its effects
+                groups.callback(group.__exit__, type(error), error, None)
             report = shipping.dumps((None, shipping.portable(error), traceback.format_exc()))
         if os.getpid() == pid:
             connection.send_bytes(report)

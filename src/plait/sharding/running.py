@@ -13,7 +13,8 @@ import numpy as np
 from plait import _engine
 from plait.calls import options, programs
 from plait.calls.dispatch import KIND
-from plait.calls.operands import Operand, engine_dtype
+from plait.calls.dtypes import engine_dtype
+from plait.calls.operands import FLAT, Operand
 from plait.errors import UsageError
 from plait.group import Group, Seconds
 from plait.schedule.agreement import with_agreement
@@ -33,8 +34,6 @@ class _Call(NamedTuple):
     boxes: tuple[list[Index], list[Index]]
     offsets: list[list[int]]
     op: str | None
-    divisor: int
-    """What is left to divide by, where averages mix with sums."""
     detail: str
 
 
@@ -109,6 +108,7 @@ def _reshard(
         tuple([result[box] for box in call.boxes[1]]),
         engine_dtype(whole.dtype),
         0,
+        FLAT,
         options.reduction(call.op, source) if call.op else 0,
         0,
         call.detail,
@@ -118,8 +118,6 @@ def _reshard(
         options.timeout(timeout),
         False,
     )
-    if target and call.divisor > 1:
-        np.divide(result, call.divisor, out=result)
     return target.given if target else None
 
 
@@ -144,21 +142,20 @@ def _prepare(whole: Plan, place: programs.Place, method: str) -> _Call:
         for blocks in (share.inputs, share.outputs)
     ]
     ops = whole.overlay.ops
-    op, divisor = next(iter(ops.values()), None), 1
+    op, divisor = next(iter(ops.values()), None), 0
     if len(set(ops.values())) > 1:
         if whole.dtype.kind in "biu":
             raise UsageError(f"op 'avg' is not defined for dtype {whole.dtype}")
         op, divisor = (
-            "sum",
+            "avg",
             math.prod(whole.src.mesh[d] for d, each in ops.items() if each == "avg"),
         )
     return _Call(
-        programs.resharding(with_agreement(share.program), method, place),
+        programs.resharding(with_agreement(share.program), method, place, divisor),
         shapes[0],
         shapes[1],
         (given, taken),
         offsets,
         "prod" if op == "product" else op,
-        divisor,
         f"shape={whole.shape}, from {repr(whole.src)[:200]} to {repr(whole.dst)[:200]}",
     )

@@ -1,0 +1,99 @@
+#include "bindings/storage.hpp"
+
+#include <unordered_map>
+
+#include "system/system.hpp"
+
+namespace plait {
+namespace {
+
+// Kept for good.
+struct StorageWords {
+  nb::handle data_ptr;
+  nb::handle nbytes;
+  nb::handle resizable;
+  nb::handle swap;
+} storage_words;
+nb::handle pinnable_type;
+nb::handle storage_at;
+nb::handle cpu_device;
+
+// While a storage is pinned, another owns its memory, and it only points there.
+struct Pinned {
+  nb::object owner;
+  size_t pins;
+};
+std::unordered_map<PyObject*, Pinned>& pinned() {
+  static auto* const storages = new std::unordered_map<PyObject*, Pinned>;  // outlives Python
+  return *storages;
+}
+
+nb::object ask_storage(nb::handle storage, nb::handle method) {
+  PyObject* answer = PyObject_CallMethodNoArgs(storage.ptr(), method.ptr());
+  if (answer == nullptr) throw nb::python_error();
+  return nb::steal(answer);
+}
+
+void enable_pins(nb::handle storage_type, nb::handle constructor, nb::handle device) {
+  pinnable_type = storage_type.inc_ref();
+  storage_at = constructor.inc_ref();
+  cpu_device = device.inc_ref();
+}
+
+}  // namespace
+
+bool storage_holds(nb::handle storage, size_t end) {
+  return end <= nb::cast<size_t>(ask_storage(storage, storage_words.nbytes));
+}
+
+// Memory that torch can resize is its own. Only other memory is worth a system call.
+bool storage_is_writable(nb::handle storage, void* data) {
+  return ask_storage(storage, storage_words.resizable).is(Py_True) || is_writable(data);
+}
+
+bool StoragePin::applies_to(nb::handle owner) {
+  return owner.is_valid() && owner.type().is(pinnable_type);
+}
+
+StoragePin::StoragePin(nb::handle storage) {
+  if (const auto known = pinned().find(storage.ptr()); known != pinned().end()) {
+    ++known->second.pins;
+  } else if (ask_storage(storage, storage_words.resizable).is(Py_True)) {
+    const nb::object owner = storage_at(ask_storage(storage, storage_words.data_ptr), cpu_device,
+                                        ask_storage(storage, storage_words.nbytes));
+    storage.attr(storage_words.swap)(owner);
+    pinned().emplace(storage.ptr(), Pinned{owner, 1});
+  } else {
+    return;
+  }
+  storage_ = nb::borrow(storage);
+}
+
+StoragePin::~StoragePin() {
+  if (!storage_.is_valid()) return;
+  const auto entry = pinned().find(storage_.ptr());
+  if (--entry->second.pins > 0) return;
+  const nb::error_scope pending_error;
+  const nb::object owner = std::move(entry->second.owner);
+  pinned().erase(entry);
+  try {
+    // `share_memory_` moves even a storage that cannot be resized.
+    const nb::object address = ask_storage(owner, storage_words.data_ptr);
+    if (address.equal(ask_storage(storage_, storage_words.data_ptr))) {
+      storage_.attr(storage_words.swap)(owner);
+    }
+  } catch (nb::python_error& error) {
+    owner.inc_ref();  // the storage may still point at its memory
+    error.discard_as_unraisable("unpinning a tensor");
+  }
+}
+
+void bind_storage(nb::module_& module) {
+  const auto word = PyUnicode_InternFromString;
+  storage_words = {word("data_ptr"), word("nbytes"), word("resizable"), word("_swap_data_ptr_")};
+  module.def("enable_pins", enable_pins);
+  module.def("is_writable",
+             [](uintptr_t address) { return is_writable(reinterpret_cast<void*>(address)); });
+}
+
+}  // namespace plait

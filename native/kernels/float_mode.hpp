@@ -1,0 +1,57 @@
+// Results must not depend on the calling thread's flush-to-zero, rounding or trapping mode.
+#pragma once
+
+#include <cstdint>
+
+namespace plait {
+
+// Selects IEEE 754's default mode while it lives. Always inlined, since the kernels are compiled
+// for several instruction sets and must share no code.
+class DefaultFloatMode {
+ public:
+  [[gnu::always_inline]] DefaultFloatMode() : saved_(read()) {
+    if (differs()) [[unlikely]] {
+      write(default_mode);
+    }
+  }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  [[gnu::always_inline]] ~DefaultFloatMode() {
+    if (differs()) [[unlikely]] {
+      write(saved_);
+    }
+  }
+
+ private:
+#ifdef __x86_64__
+  using Register = uint32_t;  // MXCSR
+  static constexpr Register default_mode = 0x1f80;
+  static constexpr Register status_flags = 0x3f;
+
+  [[gnu::always_inline]] static Register read() { return __builtin_ia32_stmxcsr(); }
+  [[gnu::always_inline]] static void write(Register mode) {
+    asm volatile("ldmxcsr %0" : : "m"(mode) : "memory");
+  }
+#else
+  using Register = uint64_t;  // FPCR
+  static constexpr Register default_mode = 0;
+  static constexpr Register status_flags = 0;
+
+  [[gnu::always_inline]] static Register read() {
+    Register mode = 0;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  [[gnu::always_inline]] static void write(Register mode) {
+    asm volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+  }
+#endif
+
+  [[nodiscard, gnu::always_inline]] bool differs() const {
+    return (saved_ & ~status_flags) != default_mode;
+  }
+
+  Register saved_;
+};
+
+}  // namespace plait
