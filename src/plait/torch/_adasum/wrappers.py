@@ -93,6 +93,7 @@ class GradientWatch:
 
     def take(self, parameters: Sequence[Tensor]) -> list[bool]:
         """Whether each one's gradient has been rewritten since the last call."""
+        self._compare()  # compiled autograd runs no callbacks
         rewritten, self._rewritten = self._rewritten, set()
         return [parameter in rewritten for parameter in parameters]
 
