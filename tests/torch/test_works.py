@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from support.commands import run_python
 from support.errors import raises
 from support.process import signal_after, until
 from torch.distributed.tensor import Replicate, distribute_tensor, init_device_mesh
@@ -209,3 +210,66 @@ def test_the_profiler_sees_each_call(ranks):
         return [(event.name, event.input_shapes) for event in events]
 
     assert ranks(2).run(work) == [[("plait:all_reduce", [[5]]), ("plait:all_gather", [[3]])]] * 2
+
+
+def test_a_receive_s_timeout_counts_from_its_wait(ranks):
+    def work(_):
+        hasty, x = dist.new_group(timeout=timedelta(seconds=1)), torch.ones(1) * dist.get_rank()
+        receiving = None if dist.get_rank() else dist.irecv(x, 1, hasty)
+        time.sleep(1.5)
+        if dist.get_rank():
+            dist.send(x, 0, hasty)
+        dist.barrier()
+        assert receiving is None or receiving.wait()
+        return x.item()
+
+    assert ranks(2).run(work) == [1, 1]
+
+
+def start_a_mismatch(kind):
+    x = torch.ones(2 + dist.get_rank(), dtype=torch.int64)
+    if kind == "coalesced":
+        return dist.group.WORLD.allreduce_coalesced([x, torch.ones(1)])
+    return dist.all_reduce(x, getattr(dist.ReduceOp, kind), async_op=True)
+
+
+@pytest.mark.parametrize("kind", ["SUM", "AVG", "coalesced"])
+def test_a_dropped_work_s_failure_is_raised_once(ranks, kind):
+    def work(_):
+        for _ in range(10):
+            start_a_mismatch(kind)
+            with raises(plait.MismatchError, "nobody waited") as caught:
+                dist.barrier()
+            assert isinstance(caught.value, dist.DistBackendError)
+            assert_usable()
+
+            with raises(RuntimeError, "MismatchError"):
+                start_a_mismatch(kind).get_future().wait()
+            assert_usable()
+
+            future = start_a_mismatch(kind).get_future()
+            assert_usable()
+            with raises(RuntimeError, "MismatchError"):
+                future.wait()
+
+        start_a_mismatch(kind)
+        with raises(plait.MismatchError, "nobody waited") as caught:
+            dist.destroy_process_group()
+        assert isinstance(caught.value, dist.DistBackendError)
+        dist.destroy_process_group()
+
+    ranks(2).run(work)
+
+
+DROPS_A_FAILURE = """
+import torch, torch.distributed as dist
+dist.init_process_group("plait")
+dist.all_reduce(torch.ones(2 + dist.get_rank()), async_op=True)
+"""
+
+
+@pytest.mark.processes
+def test_the_exit_raises_a_dropped_work_s_failure(tmp_path):
+    (script := tmp_path / "drops.py").write_text(DROPS_A_FAILURE)
+    finished = run_python("-m", "plait", "run", "-n", "2", script, patience=90)
+    assert finished.returncode != 0 and "MismatchError" in finished.stderr

@@ -12,9 +12,10 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor
 
+from plait.calls import blocks, options
 from plait.errors import UsageError
-from plait.group import Group
-from plait.torch.backend import reductions, sparse
+from plait.group import _NO_OP, Group
+from plait.torch.backend import reductions, shapes, sparse
 from plait.torch.backend.batch import start_each
 
 Tensors: TypeAlias = Sequence[Tensor]
@@ -46,7 +47,15 @@ def allreduce(group: Group, tensors: Tensors, opts: Any, limit: Limit, detach: b
     tensor = only(tensors)
     if tensor.is_sparse:
         return sparse.allreduce(group, tensor, opts.reduceOp, limit)
-    return reductions.run(group.allreduce, tensor, None, opts.reduceOp, limit, detach)
+    return _allreduce(group, tensor, tensor.dtype, opts.reduceOp, limit, detach)
+
+
+def _allreduce(
+    group: Group, x: Tensor | Tensors, dtype: Any, reduce_op: Any, limit: Limit, detach: bool
+) -> Any:
+    if op := reductions.plain_operator(reduce_op, dtype):
+        return group.allreduce(x, op=op, timeout=limit, async_op=detach)
+    return reductions.run(group, "allreduce", blocks.whole(x, None), reduce_op, limit, detach)
 
 
 def adasum(group: Group, tensors: Any, op: str, opts: Any, limit: Limit, detach: bool) -> Any:
@@ -60,16 +69,14 @@ def allreduce_coalesced(
     for tensor in tensors:
         by_dtype.setdefault(tensor.dtype, []).append(tensor)
 
-    def start(group: Group, fused: Tensors, detach: bool) -> Any:
-        return reductions.run(group.allreduce, fused, None, opts.reduceOp, limit, detach)
-
-    return start_each(group, "allreduce", start, [(fused,) for fused in by_dtype.values()], detach)
+    rows = [(fused, dtype, opts.reduceOp, limit) for dtype, fused in by_dtype.items()]
+    return start_each(group, "allreduce", _allreduce, rows, detach)
 
 
 def reduce(group: Group, tensors: Tensors, opts: Any, limit: Limit, detach: bool) -> Any:
-    return reductions.run(
-        group.reduce, only(tensors), None, opts.reduceOp, limit, detach, root=opts.rootRank
-    )
+    root = options.rank(opts.rootRank, "root", group.size)
+    data = blocks.whole(only(tensors), None, has_output=group.rank == root)
+    return reductions.run(group, "reduce", data, opts.reduceOp, limit, detach, root)
 
 
 def broadcast(group: Group, tensors: Tensors, opts: Any, limit: Limit, detach: bool) -> Any:
@@ -79,8 +86,11 @@ def broadcast(group: Group, tensors: Tensors, opts: Any, limit: Limit, detach: b
 def allgather(
     group: Group, outs: Sequence[Tensors], xs: Tensors, _opts: Any, limit: Limit, detach: bool
 ) -> Any:
-    counts = _counts(only(outs), group.size)
-    return group.allgather([only(xs)], out=outs[0], counts=counts, timeout=limit, async_op=detach)
+    x, counts = only(xs), _counts(only(outs), group.size)
+    data = blocks.gathered([x], outs[0], counts, False, group.rank, group.size)
+    assert data.target is not None
+    shapes.compare_list(data, x, data.target, group.rank)
+    return group._run("allgather", data, _NO_OP, 0, None, limit, detach)
 
 
 def all_gather_single(
@@ -108,34 +118,47 @@ def allgather_coalesced(
 def gather(
     group: Group, outs: Sequence[Tensors], xs: Tensors, opts: Any, limit: Limit, detach: bool
 ) -> Any:
-    x, root = only(xs), opts.rootRank
-    out = _all_like(outs, x, group.size) if group.rank == root else None
-    return group.gather([x], out=out, root=root, timeout=limit, async_op=detach)
+    x, root = only(xs), options.rank(opts.rootRank, "root", group.size)
+    is_root = group.rank == root
+    out = _all_like(outs, x, group.size) if is_root else []
+    data = blocks.gathered([x], out, None, False, group.rank, group.size, has_output=is_root)
+    data.shape = shapes.common([x, *out])
+    return group._run("gather", data, _NO_OP, root, None, limit, detach)
 
 
 def scatter(
     group: Group, outs: Tensors, xs: Sequence[Tensors], opts: Any, limit: Limit, detach: bool
 ) -> Any:
-    out, root = only(outs), opts.rootRank
-    x = _all_like(xs, out, group.size) if group.rank == root else None
-    return group.scatter(x, out=out, root=root, timeout=limit, async_op=detach)
+    out, root = only(outs), options.rank(opts.rootRank, "root", group.size)
+    if group.rank == root:
+        x = _all_like(xs, out, group.size)
+        data = blocks.scattered(x, out, None, group.rank, group.size)
+    else:
+        x, data = [], blocks.dealt_to(out, None, group.rank, group.size)
+    data.shape = shapes.common([out, *x])
+    return group._run("scatter", data, _NO_OP, root, None, limit, detach)
 
 
 def reduce_scatter(
     group: Group, outs: Tensors, xs: Sequence[Tensors], opts: Any, limit: Limit, detach: bool
 ) -> Any:
-    counts = _counts(only(xs), group.size)
-    return reductions.run(
-        group.reduce_scatter, xs[0], only(outs), opts.reduceOp, limit, detach, counts=counts
-    )
+    out, counts = only(outs), _counts(only(xs), group.size)
+    data = blocks.scattered(xs[0], out, counts, group.rank, group.size)
+    assert data.source is not None
+    shapes.compare_list(data, out, data.source, group.rank)
+    return reductions.run(group, "reduce_scatter", data, opts.reduceOp, limit, detach)
 
 
 def reduce_scatter_single(
     group: Group, out: Tensor, x: Tensor, opts: Any, limit: Limit, detach: bool
 ) -> Any:
+    x = shapes.concatenated(x, group.size)
     # Torch cuts the flattened input, whatever the length of axis 0.
     source = x if x.ndim and x.shape[0] % group.size == 0 else [x]
-    return reductions.run(group.reduce_scatter, source, out, opts.reduceOp, limit, detach)
+    if op := reductions.plain_operator(opts.reduceOp, x.dtype):
+        return group.reduce_scatter(source, op=op, out=out, timeout=limit, async_op=detach)
+    data = blocks.scattered(source, out, None, group.rank, group.size)
+    return reductions.run(group, "reduce_scatter", data, opts.reduceOp, limit, detach)
 
 
 def reduce_scatter_single_coalesced(
@@ -155,9 +178,10 @@ def alltoall(
     group: Group, outs: Tensors, xs: Tensors, _opts: Any, limit: Limit, detach: bool
 ) -> Any:
     sent, received = _counts(xs, group.size), _counts(outs, group.size)
-    return group.alltoall(
-        xs, out=outs, send_counts=sent, recv_counts=received, timeout=limit, async_op=detach
-    )
+    data = blocks.exchanged(xs, outs, sent, received, group.rank, group.size)
+    shapes.common([xs[group.rank], outs[group.rank]])
+    data.shape = shapes.of_rows([*xs, *outs])
+    return group._run("alltoall", data, _NO_OP, 0, None, limit, detach)
 
 
 def all_to_all_single(
@@ -171,12 +195,13 @@ def all_to_all_single(
     detach: bool,
 ) -> Any:
     if not len(out_splits) and not len(in_splits):
+        x = shapes.concatenated(x, group.size)
         return group.alltoall(x, out=out, timeout=limit, async_op=detach)
     shape, out_shape = x.shape or (1,), out.shape or (1,)
     sent = _shares(shape[0], in_splits, "input", group.size)
     received = _shares(out_shape[0], out_splits, "output", group.size)
     source: Tensor | Tensors = x
-    if shape[1:] != out_shape[1:]:  # the two sides' rows differ, so count elements
+    if math.prod(shape[1:]) != math.prod(out_shape[1:]):  # so the counts cannot be in rows
         source, sent = [x], [share * math.prod(shape[1:]) for share in sent]
         received = [share * math.prod(out_shape[1:]) for share in received]
     return group.alltoall(

@@ -12,9 +12,7 @@ import torch
 
 from plait.errors import Error
 from plait.torch.backend.batch import Pending
-from plait.torch.backend.threads import Line, pool
-
-_DOZE_SECONDS = 0.1  # between looks at whether Python is ending
+from plait.torch.backend.threads import DOZE_SECONDS, Line, pool
 
 
 class _ThreadState(threading.local):
@@ -44,7 +42,7 @@ class Promise:
         self.future: torch.futures.Future[Any] = self._trigger.then(value)
 
     def doze(self) -> None:
-        while self._pending and not self._pending._doze(_DOZE_SECONDS) and not pool.stopping:
+        while self._pending and not self._pending._doze(DOZE_SECONDS) and not pool.stopping:
             pass
 
     def fulfil(self) -> None:

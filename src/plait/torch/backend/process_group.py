@@ -13,7 +13,7 @@ from torch._C import _distributed_c10d as c10d
 
 from plait.errors import Error, UsageError
 from plait.group import Group
-from plait.torch.backend import calls, monitored_barrier, profiling
+from plait.torch.backend import calls, monitored_barrier, profiling, staging
 from plait.torch.backend.batch import Batch, Pending
 from plait.torch.backend.errors import for_torch
 from plait.torch.backend.futures import Futures
@@ -23,10 +23,12 @@ from plait.torch.backend.work import Work
 
 _ZERO = timedelta(0)
 _FINISHED = Work(None, [], None)  # of every blocking call, whose caller only waits for it
+_unwritten = staging.unwritten
 _is_profiling = torch.autograd._profiler_enabled
 
 
 def _give_up(error: BaseException, record: object) -> None:
+    staging.write_finished()  # nothing may be written after its call has raised
     if record is not None:
         profiling.end(record)
     if isinstance(error, Error):
@@ -57,6 +59,8 @@ def _collective(start: Callable[..., Any], event: str, options_type: type, *dept
             else:
                 start(group, *args, limit, False)
                 work = _FINISHED
+                if _unwritten:
+                    staging.write_finished()
         except BaseException as error:
             group._refuse_unless_started(before, event, error)
             _give_up(error, record)
@@ -188,7 +192,12 @@ class ProcessGroup(dist.ProcessGroup):
         self.group.abort()
 
     def shutdown(self) -> None:
-        self.group.close()
+        try:
+            self.group.close()
+        except Error as error:
+            raise for_torch(error) from None
+        finally:
+            staging.write_finished()
 
     def get_group_store(self) -> dist.Store:
         return self._store

@@ -1,15 +1,23 @@
-"""Torch's reduction operators, and its dtypes that the engine moves but does not reduce."""
+"""Torch's reduction operators, and the reductions that the engine cannot do by itself."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from plait.calls.blocks import Blocks
+from plait.calls.operands import Array, Operand
+from plait.calls.tensors import as_array
 from plait.errors import UsageError
+from plait.group import Group
+from plait.torch.backend import averages
+from plait.torch.backend.staging import Staged
 
 Data: TypeAlias = Tensor | Sequence[Tensor]
 
@@ -39,37 +47,83 @@ def operator_of(reduce_op: Any) -> tuple[str, Tensor | float | None]:
     return _PLAIN_OPERATORS[number], None
 
 
+def plain_operator(reduce_op: Any, dtype: torch.dtype) -> str | None:
+    """plait's name for the operator, if a group's own call does all that torch asks."""
+    op = _PLAIN_OPERATORS.get(reduce_op.op.value)
+    return None if dtype in _WIDER or (op == "avg" and not dtype.is_floating_point) else op
+
+
 def run(
-    call: Callable[..., Any],
-    x: Data,
-    out: Data | None,
+    group: Group,
+    name: str,
+    data: Blocks,
     reduce_op: Any,
     limit: float | None,
     detach: bool,
-    **options: Any,
+    root: int = 0,
 ) -> Any:
-    """Make one of a group's reducing calls. Without `out` it is in place."""
-    op = _PLAIN_OPERATORS.get(reduce_op.op.value)
-    dtype = (x if isinstance(x, Tensor) else x[0]).dtype
-    if op and dtype not in _WIDER and not options:
-        return call(x, op=op, out=out, timeout=limit, async_op=detach)
-
+    """Make any reducing call. `data` has the caller's own tensors."""
+    assert data.source is not None
     op, factor = operator_of(reduce_op)
-    target = x if out is None else out
-    if dtype not in _WIDER:
-        if factor is not None:
-            x, out = _each(x, lambda tensor: scaled(tensor, factor)), target
-        return call(x, op=op, out=out, timeout=limit, async_op=detach, **options)
+    tensors = _listed(data.source.given)
+    dtype, numpy_dtype = tensors[0].dtype, data.source.dtype
+    label = f"{op} of {dtype}"
+    if op == "avg" and numpy_dtype.kind in "iu":
+        values = np.concatenate([array.ravel() for array in data.source.arrays])
+        terms, op = averages.to_terms(values, group.size), "sum"
 
-    # Narrowing needs Python, so the call blocks: then no result depends on somebody's waiting.
-    if (other := _listed(target)[0].dtype) != dtype:
-        raise UsageError(f"the output has dtype {other}, but the input has {dtype}")
-    source = _each(x, lambda tensor: scaled(tensor.detach().to(_WIDER[dtype]), factor))
-    wide = _each(target, lambda tensor: torch.empty_like(tensor, dtype=_WIDER[dtype]))
-    if call(source, op=op, out=wide, timeout=limit, **options) is not None:
-        for narrow, result in zip(_listed(target), _listed(wide), strict=True):
-            overwrite(narrow, result)
-    return None
+        def result_of(sums: Array) -> Array:
+            return averages.from_sums(sums, group.size, numpy_dtype)
+
+    elif dtype in _WIDER:
+        wide = torch.cat([tensor.detach().to(_WIDER[dtype]).reshape(-1) for tensor in tensors])
+        terms = scaled(wide, factor).numpy()[:, None]
+
+        def result_of(sums: Array) -> Array:
+            return as_array(torch.from_numpy(sums[:, 0]).to(dtype), "the result", writable=False)
+
+    else:
+        if factor is not None:
+            data.source = Operand([scaled(each, factor) for each in tensors], "x", writable=False)
+            data.in_place = False
+        return group._run(name, data, op, root, None, limit, detach)
+
+    staged, sums = _staged(data, terms, label)
+    request = group._run(name, staged, op, root, None, limit, detach)
+    if (target := data.target) is None:
+        return request
+    if detach:
+        return Staged(request, lambda: _fill(target, result_of(sums)))
+    return _fill(target, result_of(sums))
+
+
+def _staged(data: Blocks, terms: Array, label: str) -> tuple[Blocks, Array]:
+    """The same call on `terms`, which has a row for each element, and the rows of its result."""
+    width = terms.shape[1]
+    source, sums, target = Operand(terms, "x", writable=True), terms, None
+    if data.target is data.source:
+        target = source
+    elif data.target is not None:
+        sums = np.zeros((data.target.count, width), terms.dtype)
+        target = Operand(sums, "out", writable=True)
+    staged = Blocks(source, target, data.count * width)
+    staged.in_place, staged.shape = target is source, data.shape
+    if data.lengths is not None:
+        inputs, outputs = ([length * width for length in side] for side in data.lengths)
+        staged.lengths = inputs, outputs
+    # The ranks must agree on what they were asked, which the copies no longer show.
+    staged.detail = f"{label}, {data.detail or f'count={data.count}'}"
+    staged.detail_hash = zlib.crc32(label.encode()) ^ data.detail_hash
+    return staged, sums
+
+
+def _fill(target: Operand, values: Array) -> None:
+    now = Operand(target.given, "out", writable=True)  # its memory may have moved meanwhile
+    if (now.count, now.dtype) != (target.count, target.dtype):
+        raise UsageError("the output tensor was resized while the call was under way")
+    start = 0
+    for array in now.arrays:
+        array[...] = values[start : (start := start + array.size)].reshape(array.shape)
 
 
 def scaled(tensor: Tensor, factor: Tensor | float | None) -> Tensor:
@@ -78,16 +132,6 @@ def scaled(tensor: Tensor, factor: Tensor | float | None) -> Tensor:
     if not tensor.is_floating_point() and not tensor.is_complex():
         raise UsageError(f"PREMUL_SUM needs floating-point tensors, not {tensor.dtype}")
     return tensor.detach() * float(factor)
-
-
-def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Also if it is a parameter, or was made in inference mode."""
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(values)
-
-
-def _each(data: Data, change: Callable[[Tensor], Tensor]) -> Data:
-    return change(data) if isinstance(data, Tensor) else [change(tensor) for tensor in data]
 
 
 def _listed(data: Data) -> Sequence[Tensor]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from plait.calls.tensors import as_array
 from plait.errors import MismatchError, UsageError
 from plait.group import Group
-from plait.torch.backend import reductions
+from plait.torch.backend import averages, reductions
 
 _HEADER = np.dtype([("entries", "i8"), ("terms", "S248")])
 
@@ -24,7 +26,7 @@ def allreduce(group: Group, tensor: Tensor, reduce_op: Any, limit: float | None)
         raise UsageError(f"the tensor is on the device {tensor.device}; copy it with .cpu()")
     own = tensor.detach().coalesce()
     values = reductions.scaled(own.values(), factor)
-    if op == "avg" and not values.is_floating_point():
+    if op == "avg" and values.dtype == torch.bool:
         raise UsageError(f"op 'avg' is not defined for dtype {values.dtype}")
 
     terms = f"op={op}, {own.dtype}, sparse_dim={own.sparse_dim()}, shape={tuple(own.shape)}"
@@ -36,5 +38,27 @@ def allreduce(group: Group, tensor: Tensor, reduce_op: Any, limit: float | None)
     counts = headers["entries"]
     indices = group.allgather(own.indices().t(), counts=counts, timeout=limit).t()
     values = group.allgather(values, counts=counts, timeout=limit)
-    total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
-    reductions.overwrite(tensor, total / group.size if op == "avg" else total)
+    if op == "avg" and not (values.is_floating_point() or values.is_complex()):
+        total = _integer_average(indices, values, own.shape, group.size)
+    else:
+        total = _summed(indices, values, own.shape)
+        total = total / group.size if op == "avg" else total
+    # It may be a parameter, or have been made in inference mode.
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(total)
+
+
+def _summed(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
+
+
+def _integer_average(indices: Tensor, values: Tensor, shape: Sequence[int], ranks: int) -> Tensor:
+    array = as_array(values, "the values", writable=False)
+    terms = averages.to_terms(array.ravel(), ranks)
+    width = terms.shape[1]
+    sums = _summed(indices, torch.from_numpy(terms).view(*values.shape, width), (*shape, width))
+    average = averages.from_sums(sums.values().numpy().reshape(-1, width), ranks, array.dtype)
+    entries = torch.from_numpy(average).view(sums.values().shape[:-1])
+    return torch.sparse_coo_tensor(
+        sums.indices(), entries, shape, is_coalesced=True, check_invariants=False
+    )

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
+DOZE_SECONDS = 0.1  # between looks at whether Python is ending
+
 
 class _Pool:
     def __init__(self) -> None:
@@ -60,6 +62,9 @@ class Line:
     """Calls that finish in order, so that one sleeping thread serves any number of them."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._waiting: collections.deque[Awaited] = collections.deque()
         self._lock = threading.Lock()
 
