@@ -88,6 +88,21 @@ def test_averaged_gradients_are_refused(ranks, backend):
     ranks(2, backend).run(work)
 
 
+def test_ddp_under_compiled_autograd_is_refused(ranks):
+    def work(_):
+        from torch._dynamo import compiled_autograd, config
+
+        with config.patch(optimize_ddp="python_reducer"):
+            wrapped = DistributedDataParallel(model := zeros())
+            optimizer = adasum_sgd(model)
+            with compiled_autograd._enable(torch.compile(backend="eager")):
+                backward(wrapped)
+        with raises(plait.UsageError, "plain average"):
+            optimizer.step()
+
+    ranks(2).run(work)
+
+
 def test_a_late_wrapper_and_a_thawed_parameter_are_noticed(ranks):
     def work(_):
         optimizer = adasum_sgd(model := zeros().requires_grad_(False))
@@ -147,6 +162,10 @@ def test_sharded_models_are_refused(ranks):
             optimizer.param_groups[0]["params"] = list(wrapped.parameters())  # as accelerate does
             with raises(plait.UsageError, "FSDP"):
                 optimizer.step()
+        optimizer = adasum_sgd(model := zeros())
+        backward(fully_shard(model, mesh=init_device_mesh("cpu", (2,))))
+        with raises(plait.UsageError, "FSDP has put"):
+            optimizer.step()
         with raises(plait.UsageError, "ZeroRedundancyOptimizer"):
             AdasumOptimizer(ZeroRedundancyOptimizer(zeros().parameters(), torch.optim.SGD, lr=1))
 

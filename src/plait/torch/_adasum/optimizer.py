@@ -137,10 +137,13 @@ class AdasumOptimizer(Optimizer):
         group, parameters = self._adasum.group, self._parameters()
         if group.size() == 1 or not parameters:
             return
-        own = self._watch.take(parameters)
+        own = [*self._watch.take(parameters), any(p.grad is not None for p in parameters)]
         flags = torch.tensor(own, dtype=torch.uint8, device=parameters[0].device)
         dist.all_reduce(flags, dist.ReduceOp.MAX, group)
-        rewritten = list(itertools.compress(parameters, flags.tolist()))
+        *is_rewritten, has_gradients = flags.tolist()
+        if not has_gradients and any(parameter.requires_grad for parameter in parameters):
+            wrappers.refuse_if_replaced()
+        rewritten = list(itertools.compress(parameters, is_rewritten))
         if wrappers.have_equal_gradients(rewritten, group):
             raise UsageError(wrappers.AVERAGED)
 

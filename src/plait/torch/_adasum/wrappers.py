@@ -36,6 +36,19 @@ def refuse_sharded(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
             )
 
 
+def refuse_if_replaced() -> None:
+    """For a step in which no rank has a gradient, as after `fully_shard` replaces parameters."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    sharded = _if_loaded("torch.distributed.fsdp", "FSDPModule")
+    for module in list(_module_state_mapping):
+        if isinstance(module, sharded) and any(p.grad is not None for p in module.parameters()):
+            raise UsageError(
+                f"{_NEEDS} its parameters have no gradients, while those that FSDP has put in "
+                "their place do. Train the model unwrapped, or use a plain optimizer"
+            )
+
+
 def _if_loaded(module: str, name: str) -> Any:
     """A class for `isinstance`. Nobody has an instance unless its module has been imported."""
     return getattr(sys.modules.get(module), name, ())
