@@ -12,6 +12,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.testing._internal.two_tensor import TwoTensor
 
 import plait
+import plait.torch
 
 
 def on_root(tensors):
@@ -45,6 +46,7 @@ CALLS = {
     "coalesced": lambda x: dist.group.WORLD.allreduce_coalesced(pair(x)).wait(),
     "functional": lambda x: functional.all_reduce(x, "sum", dist.group.WORLD).wait(),
     "reduce": lambda x: dist.reduce(x, 0),
+    "adasum": lambda x: plait.torch.adasum(pair(x)),
     "broadcast": lambda x: dist.broadcast(x, 0),
     "all_gather": lambda x: dist.all_gather(pair(x), x),
     "all_gather to flat": lambda x: dist.all_gather(pair(flat(x, 1)), x),

@@ -46,17 +46,23 @@ class AdasumState:
         return group
 
     def start(
-        self, flat: Tensor, sizes: Sequence[int], *, detach: bool = False
+        self, flat: Tensor, sizes: Sequence[int | torch.Size], *, detach: bool = False
     ) -> dist.Work | None:
-        """Combine the tensors that lie in `flat`, in place. Only plait's group can be detached."""
+        """Combine the tensors that lie in `flat`, in place. Only plait's group can be detached.
+
+        `sizes` has each one's length, or its shape, which plait's group then compares.
+        """
+        lengths = [size.numel() if isinstance(size, torch.Size) else size for size in sizes]
         if flat.dtype not in FLOATS:
             raise UsageError(f"Adasum is not defined for dtype {flat.dtype}")
         if not isinstance(group := self.group, ProcessGroup):
-            foreign.run(flat, tuple(sizes), group)
+            foreign.run(flat, tuple(lengths), group)
             return None
         whole, parts, start = as_array(flat, "a tensor", writable=True), [], 0
-        for size in sizes:  # NumPy's views are much quicker to make than torch's
-            parts.append(whole[start : (start := start + size)])
+        for size, length in zip(sizes, lengths, strict=True):
+            # NumPy's views are much quicker to make than torch's.
+            part = whole[start : (start := start + length)]
+            parts.append(part.reshape(size) if isinstance(size, torch.Size) else part)
         options = c10d.AllreduceOptions()
         options.asyncOp = detach
         work: dist.Work = group.adasum(parts, self.op, options)
@@ -77,8 +83,9 @@ def adasum(
             raise UsageError(f"Adasum takes dense floats, not {tensor.layout} of {tensor.dtype}")
         kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor.detach())
     for alike in kinds.values():
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+        state.start(flat, [tensor.shape for tensor in alike])
         sizes = [tensor.numel() for tensor in alike]
-        state.start(flat := torch.cat([tensor.reshape(-1) for tensor in alike]), sizes)
         for tensor, part in zip(alike, flat.split(sizes), strict=True):
             tensor.copy_(part.view_as(tensor))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,11 +47,11 @@ def allreduce(group: Group, tensor: Tensor, reduce_op: Any, limit: float | None)
         tensor.copy_(total)
 
 
-def _summed(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+def _summed(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
     return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
 
 
-def _integer_average(indices: Tensor, values: Tensor, shape: Sequence[int], ranks: int) -> Tensor:
+def _integer_average(indices: Tensor, values: Tensor, shape: tuple[int, ...], ranks: int) -> Tensor:
     array = as_array(values, "the values", writable=False)
     terms = averages.to_terms(array.ravel(), ranks)
     width = terms.shape[1]
