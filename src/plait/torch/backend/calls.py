@@ -197,7 +197,7 @@ def all_to_all_single(
     if not len(out_splits) and not len(in_splits):
         x = shapes.concatenated(x, group.size)
         return group.alltoall(x, out=out, timeout=limit, async_op=detach)
-    shape, out_shape = x.shape or (1,), out.shape or (1,)
+    shape, out_shape = shapes.of(x, "the input") or (1,), shapes.of(out, "the output") or (1,)
     sent = _shares(shape[0], in_splits, "input", group.size)
     received = _shares(out_shape[0], out_splits, "output", group.size)
     source: Tensor | Tensors = x

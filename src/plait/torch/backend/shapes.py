@@ -17,6 +17,12 @@ from plait.errors import UsageError
 _ANY_ROWS = -1
 
 
+def of(tensor: Tensor, name: str) -> tuple[int, ...]:
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        raise UsageError(f"{name} is a sparse or nested tensor; make it dense first")
+    return tensor.shape
+
+
 def _squeezed(tensor: Tensor) -> tuple[int, ...]:
     return tuple(length for length in tensor.shape if length != 1)
 
@@ -52,7 +58,7 @@ def of_rows(tensors: Sequence[Tensor]) -> ComparedShape:
 
 def concatenated(x: Tensor, size: int) -> Tensor:
     """An input with a block for each rank. Some ranks may stack the blocks, and others not."""
-    if x.ndim < 3 or x.is_nested or x.layout is not torch.strided:
+    if len(of(x, "the input")) < 3:
         return x
     shape = _squeezed(x)
     return x.reshape(size * shape[1], *shape[2:]) if len(shape) > 2 and shape[0] == size else x
