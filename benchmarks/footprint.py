@@ -11,7 +11,7 @@ import numpy as np
 
 import plait
 from plait.cost.choice import choose
-from plait.cost.tuning import Shape
+from plait.cost.tuning import Platform
 from plait.schedule.collectives import COLLECTIVES
 from plait.topology import Topology
 
@@ -68,7 +68,7 @@ def choosing() -> str:
     for topology in Topology.cluster(1024), Topology.cluster(128, 8):
         for collective in COLLECTIVES:
             start = time.perf_counter()
-            choose(collective, topology, 8, shape=Shape.of(topology))
+            choose(collective, topology, 8, platform=Platform.of(topology))
             times.append(((time.perf_counter() - start) * 1e3, collective))
     return "median {:.0f} ms, at most {:.0f} ms ({})".format(sorted(times)[10][0], *max(times))
 

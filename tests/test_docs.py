@@ -12,7 +12,8 @@ import pytest
 from support.commands import run_isolated, run_python
 
 import plait
-from plait import _engine, settings
+from plait import _engine
+from plait.runtime import settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

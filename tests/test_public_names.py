@@ -11,7 +11,8 @@ from pathlib import Path
 
 import typer.main
 
-from plait import cli, settings
+from plait import cli
+from plait.runtime import settings
 
 HERE = Path(__file__).parent
 REFERENCE = (HERE.parent / "docs" / "reference.md").read_text(encoding="utf-8")

@@ -3,12 +3,11 @@
 import os
 
 from plait.errors import Error, MismatchError, PeerError, ScheduleError, Timeout, UsageError
-from plait.group import Group
 from plait.launch import init, spawn
 from plait.request import Request
+from plait.runtime.group import Group
 from plait.schedule import Schedule
-
-__version__ = "0.1.0"
+from plait.utils.version import __version__ as __version__
 
 
 def load_schedule(path: str | os.PathLike[str]) -> Schedule:

@@ -11,7 +11,7 @@ from plait.cost.candidates import candidates, objection
 from plait.cost.choice import choose
 from plait.cost.model import Profile
 from plait.cost.rings import fast_order
-from plait.cost.tuning import Shape
+from plait.cost.tuning import Platform
 from plait.schedule import Schedule
 from plait.topology import Topology
 
@@ -30,7 +30,7 @@ def test_the_choice_is_the_cheapest_at_every_size(name, collective):
         if not objection(each, must_round_once=False)
     }
     for at, block in enumerate(blocks):
-        chosen, least, most = choose(collective, topology, block, shape=Shape.of(topology))
+        chosen, least, most = choose(collective, topology, block, platform=Platform.of(topology))
         assert least <= block <= most
         assert times[chosen.name][at] <= 1.02 * min(each[at] for each in times.values())
 
@@ -44,7 +44,10 @@ def test_a_large_group_is_chosen_for_from_a_few_programs(monkeypatch):
 
     monkeypatch.setattr(algorithms.Algorithm, "program", counted)
     topology = Topology.cluster(512, 8)
-    assert choose("allreduce", topology, 8, shape=Shape.of(topology)).candidate.name == "doubling"
+    assert (
+        choose("allreduce", topology, 8, platform=Platform.of(topology)).candidate.name
+        == "doubling"
+    )
     assert 0 < len(built) < 50
 
 

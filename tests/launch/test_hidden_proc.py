@@ -6,11 +6,14 @@ import sys
 
 import pytest
 
-from plait import hosts
+from plait.runtime import hosts
 
 pytestmark = pytest.mark.processes
 HIDE = "mount -t proc -o subset=pid proc /proc"
-CARD = "from plait.hosts import Card; print(Card.of_this_process('', '::1', 0).encode().hex())"
+CARD = (
+    "from plait.runtime.hosts import PeerInfo; "
+    "print(PeerInfo.of_this_process('', '::1', 0).encode().hex())"
+)
 
 
 def python(*arguments, after=HIDE, namespaces=()):
@@ -38,14 +41,14 @@ def test_a_job_shares_memory(tmp_path, hide):
 
 
 def test_hosts_are_told_apart():
-    plain = hosts.Card.of_this_process("", "::1", 0).encode()
+    plain = hosts.PeerInfo.of_this_process("", "::1", 0).encode()
     renamed = card(namespaces=["--uts", "--time", "--monotonic=77"], after=f"hostname b && {HIDE}")
     same = [card(), renamed]
-    assert hosts.on_one_host(hosts.decode_cards(same))
-    assert hosts.on_one_host(hosts.decode_cards([*same, plain]))
-    first, other_network = hosts.decode_cards([same[0], card(namespaces=["--net"])])
+    assert hosts.on_one_host(hosts.decode_peers(same))
+    assert hosts.on_one_host(hosts.decode_peers([*same, plain]))
+    first, other_network = hosts.decode_peers([same[0], card(namespaces=["--net"])])
     assert first.machine == other_network.machine
     assert first.host != other_network.host
     later = str(int(first.boot_time) + 1)
     other_machine = first._replace(machine=later, boot_time=later).encode()
-    assert not hosts.on_one_host(hosts.decode_cards([plain, other_machine]))
+    assert not hosts.on_one_host(hosts.decode_peers([plain, other_machine]))

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import plait
-from plait import interfaces
 from plait.launch import addresses
 from plait.launch.processes import Processes
+from plait.utils import interfaces
 
 VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "PMI_SIZE")
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}

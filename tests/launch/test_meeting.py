@@ -83,7 +83,7 @@ def test_all_get_one_table_and_a_new_key_each_time(meet, secret):
 
     first, *others = outcomes(repeatedly, range(5))
     assert others == [first] * 4
-    assert all(table.cards == [b"card %d" % r for r in range(5)] for table in first)
+    assert all(table.peers == [b"card %d" % r for r in range(5)] for table in first)
     assert len({table.key for table in first}) == 10
     assert {len(table.key) for table in first} == {32}
 

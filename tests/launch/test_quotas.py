@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from plait import cgroups, hosts
-from plait.cgroups import Quota
 from plait.errors import Error
 from plait.launch import processes
-from plait.settings import Settings
+from plait.runtime import cgroups, hosts
+from plait.runtime.cgroups import Quota
+from plait.runtime.settings import Settings
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_nested_groups_of_v2(quotas_in):
     }
     assert quotas_in("0::/pod/box/a:b", v2() * 2, files) == [3, 0.5]
     assert hosts.usable_cores() == 1
-    assert hosts.Card.of_this_process("", "", 0).quotas == cgroups.cpu_quotas()
+    assert hosts.PeerInfo.of_this_process("", "", 0).quotas == cgroups.cpu_quotas()
 
 
 def test_v1_beside_v2_in_a_container_that_mounts_its_own_group(quotas_in):
@@ -76,7 +76,9 @@ def test_the_quota_of_another_group_does_not_count(quotas_in, membership, mounts
 
 
 def card(*quotas, machine="m", cores=0xFF):
-    return hosts.Card("h", 1, machine, 1, cores, "", "::1", 0, "7", tuple(map(Quota._make, quotas)))
+    return hosts.PeerInfo(
+        "h", 1, machine, 1, cores, "", "::1", 0, "7", tuple(map(Quota._make, quotas))
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def card(*quotas, machine="m", cores=0xFF):
     ],
 )
 def test_ranks_under_quotas(cards, throttled, threads, cores):
-    assert hosts.decode_cards(each.encode() for each in cards) == cards
+    assert hosts.decode_peers(each.encode() for each in cards) == cards
     assert hosts.is_throttled(cards[0], cards) == hosts.is_crowded(cards[0], cards) == throttled
     assert hosts.most_threads(cards[0], cards) == threads
     assert list(hosts.assumed_topology(cards, Settings(), False).cores) == cores
@@ -109,7 +111,7 @@ def test_ranks_with_too_few_cores_to_use_up_their_quota_are_only_crowded():
 @pytest.mark.parametrize("cores", [0, -1, float("nan"), float("inf")])
 def test_a_senseless_quota_is_refused(cores):
     with pytest.raises(Error, match="cannot be read"):
-        hosts.Card.decode(card((1, cores)).encode())
+        hosts.PeerInfo.decode(card((1, cores)).encode())
 
 
 @pytest.mark.processes

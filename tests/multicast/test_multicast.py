@@ -18,7 +18,7 @@ from support.process import descriptors
 
 import plait
 from plait.formats import save_topology
-from plait.multicast import sockets
+from plait.runtime.multicast import sockets
 from plait.topology import Topology
 
 pytestmark = pytest.mark.processes

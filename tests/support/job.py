@@ -20,7 +20,7 @@ from typing import NamedTuple
 import cloudpickle
 
 import plait
-import plait.settings
+import plait.runtime.settings
 
 # It only tells a hang from an answer, and a group's own timeout lies far beyond it.
 PATIENCE = 90 if os.environ.get("PLAIT_TEST_SANITIZER") else 30
@@ -72,7 +72,7 @@ def reserved_port():
 
 def _serve(connection, environment, host):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
-    for setting in plait.settings.TABLE:
+    for setting in plait.runtime.settings.TABLE:
         os.environ.pop(setting.variable, None)
     os.environ.update(environment)
     if host:

@@ -3,7 +3,7 @@
 import socket
 import threading
 
-from plait.multicast import sockets
+from plait.runtime.multicast import sockets
 
 _LOOPBACK = "127.0.0.1"
 

@@ -3,16 +3,16 @@
 import itertools
 
 import support.cases  # noqa: F401
-from plait import _engine, hosts
 from plait.cost.choice import choose
-from plait.job import shape_of
+from plait.runtime import hosts
+from plait.runtime.settings import Settings
+from plait.runtime.tuning_inputs import assumed_topology, platform_of
 from plait.schedule.collectives import COLLECTIVES
-from plait.settings import Settings
 
 _USUAL = Settings(), Settings(peer_memory="off"), Settings(transport="tcp")
 
 for settings, size in itertools.product(_USUAL, range(2, 6)):
-    cards = [hosts.Card.of_this_process("", "127.0.0.1", 0)] * size
-    topology = hosts.assumed_topology(cards, settings, _engine.IS_INTEL)
+    peers = [hosts.PeerInfo.of_this_process("", "127.0.0.1", 0)] * size
+    topology = assumed_topology(peers, settings)
     for collective in COLLECTIVES:
-        choose(collective, topology, 0, shape=shape_of(cards, settings, topology))
+        choose(collective, topology, 0, platform=platform_of(settings, topology, peers))

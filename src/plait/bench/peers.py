@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from plait.bench.plan import require
 from plait.errors import UsageError
-from plait.extras import require_extra
-from plait.hosts import usable_cores
-from plait.settings import resolve
+from plait.runtime.hosts import usable_cores
+from plait.runtime.settings import resolve
+from plait.utils.extras import require_extra
 
 _NEEDS = {"gloo": ("torch", "torch"), "mpi": ("mpi4py", "mpi")}  # a module and its extra
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from plait.bench.plan import PeerRow, Row, require
 from plait.errors import UsageError
-from plait.extras import require_extra
+from plait.utils.extras import require_extra
 
 
 def check_target(path: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait.bench.plan import COLLECTIVES, require
 from plait.errors import UsageError
-from plait.group import Algorithm, Group
+from plait.runtime.group import Algorithm, Group
 
 _BATCH_BYTES, _MAX_BATCH = 256 << 10, 32
 _MAX_TURNS = 301

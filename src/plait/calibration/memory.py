@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.topology import Processor, Rate
 
 SIZES = (48 << 10, 384 << 10, 3 << 20, 12 << 20, 48 << 20)

@@ -15,7 +15,7 @@ from plait.calibration import memory, wires
 from plait.calibration.fitting import Timing, fit
 from plait.calibration.wiring import evened, wired
 from plait.formats import topology_file
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.topology import Link, Topology
 
 Progress = Callable[[str, int, int], None]
@@ -105,10 +105,10 @@ class _Survey:
         self._adopt(0)
 
     def _host(self, mates: Group) -> None:
-        shared, shape = self._topology.shared_memory, mates._calls.shape
+        shared, platform = self._topology.shared_memory, mates._calls.platform
         overhead = "shm_overhead" if shared else "tcp_overhead"
         rates = {"direct": "shm_rate" if shared else "tcp_rate"}
-        if shape.shares_memory and shape.peer_memory:
+        if platform.shares_memory and platform.peer_memory:
             rates["apart"] = "peer_read_rate"
 
         # A hypervisor moves cores about, so each call is timed at several moments.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.bench.trials import measure
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.topology import Link
 
 MAX_MATCHES = 15

@@ -14,7 +14,7 @@ from plait.calls.operands import Operand
 from plait.cost.candidate import BuiltIn, Candidate, multicasts
 from plait.cost.candidates import laid, named
 from plait.cost.choice import Choice, choose
-from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Shape
+from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Platform
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES
@@ -32,17 +32,17 @@ class Dispatcher:
     def __init__(
         self,
         context: _engine.Context,
-        place: programs.Place,
+        config: programs.RankConfig,
         topology: Topology,
         schedules: tuple[Schedule, ...],
     ) -> None:
-        self.rank = place.rank
-        self.shape = place.shape
+        self.rank = config.rank
+        self.platform = config.platform
         self.topology = topology
         self.schedules = schedules
         self._candidates: dict[tuple[str, str, int], Candidate] = {}
         self._context = context
-        self.place = place
+        self.config = config
         self._routes: dict[
             tuple[str, int, int, str | None], list[tuple[int, int, programs.Runnable]]
         ] = {}
@@ -114,14 +114,14 @@ class Dispatcher:
         if algorithm is None and uneven and name == "alltoall":
             # No rank knows all the counts, so they cannot guide the choice.
             direct = self._named(name, "direct", root)
-            runnable = programs.runnable(direct, name, root, self.place, False)
+            runnable = programs.runnable(direct, name, root, self.config, False)
             self._context.route_uneven_alltoall(runnable.program)
             return runnable
         bulk = block_bytes >= BULK_FROM_BYTES
         if isinstance(algorithm, Schedule):
             algorithm = laid(algorithm, self.topology)
         if isinstance(algorithm, BuiltIn | Schedule):
-            runnable = programs.runnable(algorithm, name, root, self.place, bulk)
+            runnable = programs.runnable(algorithm, name, root, self.config, bulk)
         elif algorithm is None or isinstance(algorithm, str):
             runnable = self._routed(name, precision, root, algorithm, block_bytes)
         else:
@@ -140,23 +140,23 @@ class Dispatcher:
         if (count := len(blocks.data.arrays)) > _MAX_TENSORS:
             raise UsageError(f"op {op!r} fuses at most {_MAX_TENSORS} arrays, not {count}")
         bulk = blocks.count * blocks.data.dtype.itemsize >= BULK_FROM_BYTES
-        return programs.adasum(op, self.topology.hosts, self.place, bulk)
+        return programs.adasum(op, self.topology.hosts, self.config, bulk)
 
     def _named(self, name: str, algorithm: str, root: int) -> Candidate:
         if (key := (name, algorithm, root)) not in self._candidates:
             self._candidates[key] = named(
-                algorithm, name, self.topology, root, self.schedules, self.shape.multicast
+                algorithm, name, self.topology, root, self.schedules, self.platform.multicast
             )
         return self._candidates[key]
 
     def _choose(
-        self, name: str, precision: int, root: int, block_bytes: int, shape: Shape
+        self, name: str, precision: int, root: int, block_bytes: int, platform: Platform
     ) -> Choice:
         return choose(
             name,
             self.topology,
             block_bytes,
-            shape=shape,
+            platform=platform,
             half=precision != _FULL_PRECISION,
             widens=precision == _FLOAT16,
             root=root,
@@ -172,19 +172,19 @@ class Dispatcher:
                 return runnable
         bulk, fallback = block_bytes >= BULK_FROM_BYTES, None
         if algorithm is None:
-            candidate, least, most = self._choose(name, precision, root, block_bytes, self.shape)
+            candidate, least, most = self._choose(name, precision, root, block_bytes, self.platform)
         else:
             candidate, least, most = self._named(name, algorithm, root), 0, ANY_SIZE
         if algorithm is None and multicasts(candidate):
             other = self._choose(
-                name, precision, root, block_bytes, self.shape._replace(multicast=None)
+                name, precision, root, block_bytes, self.platform._replace(multicast=None)
             )
             least, most = max(least, other.least), min(most, other.most)
-            fallback = programs.runnable(other.candidate, name, root, self.place, bulk)
+            fallback = programs.runnable(other.candidate, name, root, self.config, bulk)
         least, most = (
             (max(least, BULK_FROM_BYTES), most) if bulk else (least, min(most, BULK_FROM_BYTES - 1))
         )
-        runnable = programs.runnable(candidate, name, root, self.place, bulk, fallback)
+        runnable = programs.runnable(candidate, name, root, self.config, bulk, fallback)
         self._routes.setdefault((name, precision, root, algorithm), []).append(
             (least, most, runnable)
         )

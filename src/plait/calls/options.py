@@ -5,10 +5,11 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from plait import _engine, settings
+from plait import _engine
 from plait.calls.dtypes import engine_dtype
 from plait.calls.operands import Operand
 from plait.errors import UsageError
+from plait.utils import durations
 
 
 def integer(value: Any, name: str, least: int, most: int) -> int:
@@ -27,7 +28,7 @@ def rank(value: Any, name: str, size: int) -> int:
 
 def timeout(value: Any) -> float | None:
     try:
-        return None if value is None else settings.seconds(value)
+        return None if value is None else durations.seconds(value)
     except ValueError as error:
         raise UsageError(f"timeout={value!r} is not valid: expected {error}") from None
 

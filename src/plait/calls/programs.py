@@ -8,17 +8,17 @@ from plait import _engine, logs
 from plait.algorithms import multicast
 from plait.algorithms.algorithm import PLAIN, TO_ALL
 from plait.cost.candidate import BuiltIn, Candidate, multicasts, traits_of
-from plait.cost.tuning import ANY_SIZE, Shape, Tuning, tune, tune_multicast
+from plait.cost.tuning import ANY_SIZE, Platform, Tuning, tune, tune_multicast
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.steps import Buffer, Program
 
 
-class Place(NamedTuple):
+class RankConfig(NamedTuple):
     """All that a rank's programs depend on."""
 
     rank: int
-    shape: Shape
+    platform: Platform
     slice_bytes: int
 
 
@@ -34,47 +34,49 @@ def runnable(
     candidate: Candidate,
     collective: str,
     root: int,
-    place: Place,
+    config: RankConfig,
     bulk: bool,
     fallback: Runnable | None = None,
 ) -> Runnable:
     """Should the group give multicast up, `fallback` runs, or else the same steps over TCP."""
-    if (candidate.collective, candidate.size) != (collective, place.shape.size):
-        raise UsageError(f"{candidate!r} cannot run {collective} on {place.shape.size} ranks")
+    if (candidate.collective, candidate.size) != (collective, config.platform.size):
+        raise UsageError(f"{candidate!r} cannot run {collective} on {config.platform.size} ranks")
     if candidate.root != root:
         raise UsageError(f"{candidate!r} has root {candidate.root}, but the call has root {root}")
     if isinstance(candidate, BuiltIn) and multicasts(candidate):
-        return _multicast(candidate, place, bulk, fallback)
+        return _multicast(candidate, config, bulk, fallback)
     if isinstance(candidate, BuiltIn):
-        return _built_in(candidate, place, bulk)
+        return _built_in(candidate, config, bulk)
     known = _lowered.setdefault(candidate, {})
-    if (place, bulk) not in known:
+    if (config, bulk) not in known:
         proof = candidate.proof
-        program = _lower(candidate, candidate.digest, place, bulk)
+        program = _lower(candidate, candidate.digest, config, bulk)
         # Uneven alltoall's counts are checked by one message between each pair of ranks.
         uneven = proof.uneven and collective != "alltoall"
-        known[place, bulk] = Runnable(program, candidate.name, proof.in_place, uneven, False)
-    return known[place, bulk]
+        known[config, bulk] = Runnable(program, candidate.name, proof.in_place, uneven, False)
+    return known[config, bulk]
 
 
-_lowered: WeakKeyDictionary[Schedule, dict[tuple[Place, bool], Runnable]] = WeakKeyDictionary()
+_lowered: WeakKeyDictionary[Schedule, dict[tuple[RankConfig, bool], Runnable]] = WeakKeyDictionary()
 
 
 @lru_cache(maxsize=4096)
-def _built_in(candidate: BuiltIn, place: Place, bulk: bool) -> Runnable:
+def _built_in(candidate: BuiltIn, config: RankConfig, bulk: bool) -> Runnable:
     # The ranks agreed on the topology, and so on a laid ring's order.
-    program = _lower(candidate, 0, place, bulk)
+    program = _lower(candidate, 0, config, bulk)
     return Runnable(program, candidate.name, True, candidate.algorithm.uneven, True)
 
 
 @lru_cache(maxsize=256)
-def _multicast(candidate: BuiltIn, place: Place, bulk: bool, fallback: Runnable | None) -> Runnable:
-    if (terms := place.shape.multicast) is None:
+def _multicast(
+    candidate: BuiltIn, config: RankConfig, bulk: bool, fallback: Runnable | None
+) -> Runnable:
+    if (terms := config.platform.multicast) is None:
         raise UsageError("the algorithm 'multicast' needs PLAIT_MULTICAST=auto or require")
-    over_tcp = _built_in(candidate._replace(hosts=terms.hosts), place, bulk)
+    over_tcp = _built_in(candidate._replace(hosts=terms.hosts), config, bulk)
     if not terms.window:
         return over_tcp
-    _, window = tune_multicast(candidate.collective, place.shape)
+    _, window = tune_multicast(candidate.collective, config.platform)
     # The call is prepared for the program that was chosen, so the fallback must take all it takes.
     if not (fallback and fallback.is_built_in and fallback.uneven >= over_tcp.uneven):
         fallback = over_tcp
@@ -83,35 +85,35 @@ def _multicast(candidate: BuiltIn, place: Place, bulk: bool, fallback: Runnable 
 
 
 @lru_cache(maxsize=256)
-def adasum(op: str, hosts: tuple[int, ...], place: Place, bulk: bool) -> Runnable:
+def adasum(op: str, hosts: tuple[int, ...], config: RankConfig, bulk: bool) -> Runnable:
     from plait.algorithms import adasum  # few jobs need it
 
     operator = adasum.definition(op, hosts)
     width = adasum.count_chunks(operator)
-    tuning = tune(op, PLAIN, place.shape, width, bulk=bulk)
-    tuning = tuning._replace(lend_from_bytes=ANY_SIZE)
-    program = adasum.program(operator, place.rank)
-    lowered = _to_engine("vhdd", 0, program, width, tuning, place, keeps_scratch=True)
+    tuning = tune(op, PLAIN, config.platform, width, bulk=bulk)
+    tuning = tuning._replace(zero_copy_from_bytes=ANY_SIZE)
+    program = adasum.program(operator, config.rank)
+    lowered = _to_engine("vhdd", 0, program, width, tuning, config, keeps_scratch=True)
     return Runnable(lowered, "vhdd", True, False, True)
 
 
-def resharding(program: Program, method: str, place: Place, divisor: int) -> _engine.Program:
+def resharding(program: Program, method: str, config: RankConfig, divisor: int) -> _engine.Program:
     """An average divides by `divisor`, or if that is 0 by its number of terms."""
     # Ranks have boxes of different sizes, so no size can guide the tuning.
-    tuning = tune("reshard", TO_ALL if method == "direct" else PLAIN, place.shape, 1, bulk=True)
-    return _to_engine(method, 0, program, 1, tuning, place, rounds_once=True, divisor=divisor)
+    tuning = tune("reshard", TO_ALL if method == "direct" else PLAIN, config.platform, 1, bulk=True)
+    return _to_engine(method, 0, program, 1, tuning, config, rounds_once=True, divisor=divisor)
 
 
-def _lower(candidate: Candidate, digest: int, place: Place, bulk: bool) -> _engine.Program:
+def _lower(candidate: Candidate, digest: int, config: RankConfig, bulk: bool) -> _engine.Program:
     name, width = candidate.name, candidate.width
     facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
-    tuning = tune(candidate.collective, traits_of(candidate), place.shape, width, bulk=bulk)
+    tuning = tune(candidate.collective, traits_of(candidate), config.platform, width, bulk=bulk)
     if not facts.writes_once:
         # A peer may read a buffer at any time until the call ends, so nothing may overwrite it.
-        tuning = tuning._replace(lend_from_bytes=ANY_SIZE)
-    logs.debug("rank %d builds %s %r: %s", place.rank, candidate.collective, name, tuning)
-    program = candidate.runnable(place.rank)
-    return _to_engine(name, digest, program, width, tuning, place, rounds_once=facts.rounds_once)
+        tuning = tuning._replace(zero_copy_from_bytes=ANY_SIZE)
+    logs.debug("rank %d builds %s %r: %s", config.rank, candidate.collective, name, tuning)
+    program = candidate.runnable(config.rank)
+    return _to_engine(name, digest, program, width, tuning, config, rounds_once=facts.rounds_once)
 
 
 def _to_engine(
@@ -120,13 +122,13 @@ def _to_engine(
     program: Program,
     width: int,
     tuning: Tuning,
-    place: Place,
+    config: RankConfig,
     *,
     rounds_once: bool = False,
     keeps_scratch: bool = False,
     divisor: int = 0,
 ) -> _engine.Program:
-    slice_bytes = min(tuning.slice_bytes, place.slice_bytes or tuning.slice_bytes)
+    slice_bytes = min(tuning.slice_bytes, config.slice_bytes or tuning.slice_bytes)
     if width * slice_bytes > _engine.MAX_FRAME_BYTES:
         limit = _engine.MAX_FRAME_BYTES // slice_bytes
         raise UsageError(f"a step of {name!r} has {width} chunks, and the limit is {limit}")
@@ -137,8 +139,8 @@ def _to_engine(
         parts=program.chunks,
         scratch_chunks=program.lengths[Buffer.SCRATCH],
         slice_bytes=slice_bytes,
-        lend_from_bytes=tuning.lend_from_bytes,
-        cold_from_bytes=tuning.cold_from_bytes,
+        lend_from_bytes=tuning.zero_copy_from_bytes,
+        cold_from_bytes=tuning.non_temporal_from_bytes,
         rounds_once=rounds_once,
         keeps_scratch=keeps_scratch,
         divisor=divisor,

@@ -10,7 +10,6 @@ from typing import Annotated
 
 import typer
 
-from plait import __version__
 from plait.cli.bench import bench
 from plait.cli.calibrate import calibrate
 from plait.cli.convert import convert
@@ -22,6 +21,7 @@ from plait.cli.synth import synth
 from plait.cli.verify import verify
 from plait.errors import Error, ScheduleError, Timeout, UsageError
 from plait.topology.printable import printable
+from plait.utils.version import __version__
 
 _EXAMPLES: dict[Callable[..., None], str] = {
     run: "-n 4 train.py --epochs 3",

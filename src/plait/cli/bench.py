@@ -10,8 +10,8 @@ from plait.bench import jobs, plot, report
 from plait.bench.peers import launches_of
 from plait.bench.plan import make_plan, parse_sizes
 from plait.errors import UsageError
-from plait.extras import require_extra
 from plait.launch.environment import under_launcher
+from plait.utils.extras import require_extra
 
 
 def bench(

@@ -10,9 +10,9 @@ from rich.console import Console
 from plait import calibration
 from plait.cli.options import Json, Ranks
 from plait.formats import files, save_topology, topology_file
-from plait.group import Group
 from plait.launch import init, spawn
 from plait.launch.environment import under_launcher
+from plait.runtime.group import Group
 from plait.views import text
 
 

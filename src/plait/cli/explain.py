@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from plait import cost, settings
+from plait import cost
 from plait.bench import plot, trials
 from plait.bench.plan import parse_bytes
 from plait.cli.options import (
@@ -15,17 +15,20 @@ from plait.cli.options import (
     Ranks,
     Root,
     TopologyName,
+    local_job,
     print_json,
-    this_machine,
 )
 from plait.cost.candidates import laid
+from plait.cost.explanation import explain_on
 from plait.cost.model import PARTS
-from plait.cost.tuning import Shape
+from plait.cost.tuning import Platform
 from plait.errors import UsageError
 from plait.formats import load_schedules, load_topology
-from plait.group import Group
 from plait.launch import init, spawn
 from plait.launch.environment import under_launcher
+from plait.runtime import settings
+from plait.runtime.group import Group
+from plait.runtime.tuning_inputs import platform_of
 from plait.schedule import Schedule
 from plait.schedule.collectives import collective_named
 from plait.topology import Topology
@@ -43,7 +46,7 @@ class _Question(NamedTuple):
     unmapped: bool
 
     def answer(
-        self, topology: Topology, schedules: tuple[Schedule, ...], shape: Shape
+        self, topology: Topology, schedules: tuple[Schedule, ...], platform: Platform
     ) -> cost.Explanation:
         call = self.op, topology.size, self.root
         stems = {Path(file).stem for file in self.files}
@@ -55,12 +58,10 @@ class _Question(NamedTuple):
             fitting += [
                 s.unmapped(f"{s.name}_unmapped") for s in fitting if laid(s, topology).places
             ]
-        return cost.explain(
-            self.op, self.nbytes, topology, schedules=fitting, root=self.root, shape=shape
-        )
+        return explain_on(platform, self.op, self.nbytes, topology, fitting, self.root)
 
     def measure(self, group: Group) -> tuple[cost.Explanation, Times]:
-        explanation = self.answer(group.topology, group._calls.schedules, group._calls.shape)
+        explanation = self.answer(group.topology, group._calls.schedules, group._calls.platform)
         names = [entry.name for entry in explanation.candidates]
         # A name takes the engine's fast path, but the group does not know an unmapped schedule's.
         known = {schedule.name for schedule in group._calls.schedules}
@@ -110,9 +111,8 @@ def explain(
 
     times: Times = {}
     if not measure:
-        here = this_machine(ranks)
-        shape = Shape.of(known or here, multicast=given.multicast != "off")
-        explanation = question.answer(known or here, load_schedules(paths), shape)
+        priced, given = (known, given) if known else local_job(ranks, given)
+        explanation = question.answer(priced, load_schedules(paths), platform_of(given, priced))
     elif under_launcher():
         with init(topology=given.topology, schedules=paths) as group:
             explanation, times = question.measure(group)

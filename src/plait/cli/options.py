@@ -1,6 +1,5 @@
 """Options that several commands have."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,10 @@ import msgspec
 import typer
 
 from plait.formats.saving import TARGETS
+from plait.launch.addresses import LOOPBACK
+from plait.runtime.hosts import PeerInfo
+from plait.runtime.settings import Settings
+from plait.runtime.tuning_inputs import assumed_topology, too_limited_to_share
 from plait.topology import Topology
 from plait.topology.printable import printable, printable_json
 
@@ -43,9 +46,12 @@ TopologyName = Annotated[
 ]
 
 
-def this_machine(ranks: int) -> Topology:
-    """What a command prices for when it is given no topology."""
-    return Topology([0] * ranks, name="this machine", cores=len(os.sched_getaffinity(0)))
+def local_job(ranks: int, settings: Settings) -> tuple[Topology, Settings]:
+    """The topology and the settings that a job of `ranks` would have on this machine."""
+    peers = [PeerInfo.of_this_process("", LOOPBACK, 0)] * ranks
+    if settings.shares_memory and too_limited_to_share(peers):
+        settings = settings._replace(transport="tcp")
+    return assumed_topology(peers, settings).replace(name="this machine"), settings
 
 
 def print_json(value: object) -> None:

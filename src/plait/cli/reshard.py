@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from plait import settings
-from plait.cli.options import Json, TopologyName, print_json, this_machine
+from plait.cli.options import Json, TopologyName, local_job, print_json
 from plait.errors import UsageError
 from plait.formats import load_topology
+from plait.runtime import settings
 from plait.sharding import Layout, plan
 from plait.sharding.report import report_on
 from plait.views import resharding
@@ -53,7 +53,7 @@ def reshard(
         if place.size - whole.size > _MAX_IDLE_RANKS:
             place = place.restricted(range(whole.size))
     else:
-        place = this_machine(whole.size)
+        place = local_job(whole.size, settings.resolve({}))[0]
     report = report_on(whole, place)
     print_json(resharding.as_json(report)) if as_json else print(
         "\n".join(resharding.lines(report))

@@ -10,7 +10,7 @@ import typer
 
 from plait.errors import UsageError
 from plait.launch.running import run_ranks
-from plait.settings import resolve
+from plait.runtime.settings import resolve
 
 
 def run(

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from plait import lazy
+from plait.utils import lazy
 
 if TYPE_CHECKING:
     from plait.cost.explanation import Explanation, explain

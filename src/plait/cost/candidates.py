@@ -83,6 +83,11 @@ def stores_partial_results(candidate: Candidate) -> bool:
     return candidate.definition.reduces and not facts.rounds_once
 
 
+def growth_of(candidate: Candidate, *, widens: bool) -> int:
+    """The factor by which its messages grow if float16's partial results travel as float32."""
+    return 2 if widens and stores_partial_results(candidate) else 1
+
+
 def objection(candidate: Candidate, *, must_round_once: bool) -> str:
     """Why plait does not choose it whatever its price, if there is a reason."""
     if isinstance(candidate, Schedule) and not candidate.proof.identical_bits:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.cost.candidate import Candidate
-from plait.cost.candidates import candidates, objection, stores_partial_results
+from plait.cost.candidates import candidates, growth_of, objection
 from plait.cost.model import Profile
-from plait.cost.tuning import ANY_SIZE, Shape
+from plait.cost.tuning import ANY_SIZE, Platform
 from plait.schedule import Schedule
 from plait.topology import Topology
 
 _BLOCK_BYTES = np.array([n << power for power in range(36) for n in (4, 5, 6, 7)], float)
-# Candidates that differ only by rounding errors must not take turns.
+# Candidates that differ only by rounding errors must not alternate from size to size.
 _TIE = 1e-6
 
 
@@ -30,7 +30,7 @@ def choose(
     topology: Topology,
     block_bytes: int,
     *,
-    shape: Shape,
+    platform: Platform,
     half: bool = False,
     widens: bool = False,
     root: int = 0,
@@ -40,13 +40,13 @@ def choose(
     fitting = tuple(s for s in schedules if (s.collective, s.size) == (collective, topology.size))
     # On a regular topology, one root's crossovers serve for all.
     priced_root = 0 if topology.is_regular and not fitting else root
-    must_round_once = half and shape.one_machine
+    must_round_once = half and platform.one_machine
     least = 0
     widens = widens and not must_round_once
-    table = _table(collective, topology, shape, must_round_once, widens, priced_root, fitting)
+    table = _table(collective, topology, platform, must_round_once, widens, priced_root, fitting)
     for most, index in table:
         if block_bytes <= most:
-            every = candidates(collective, topology, root, fitting, shape.multicast)
+            every = candidates(collective, topology, root, fitting, platform.multicast)
             return Choice(every[index], least, most)
         least = most + 1
     raise AssertionError("every table ends with ANY_SIZE")
@@ -56,7 +56,7 @@ def choose(
 def _table(
     collective: str,
     topology: Topology,
-    shape: Shape,
+    platform: Platform,
     must_round_once: bool,
     widens: bool,
     root: int,
@@ -65,19 +65,19 @@ def _table(
     """The number of the candidate for blocks of up to each number of bytes."""
     if topology.size == 1:
         return [(ANY_SIZE, 0)]
-    every = candidates(collective, topology, root, schedules, shape.multicast)
+    every = candidates(collective, topology, root, schedules, platform.multicast)
     times = np.full((len(every), len(_BLOCK_BYTES)), np.inf)
     for index, candidate in enumerate(every):
         if not objection(candidate, must_round_once=must_round_once):
-            growth = 2 if widens and stores_partial_results(candidate) else 1
-            parts = Profile(candidate, topology, shape).parts(growth * _BLOCK_BYTES)
+            growth = growth_of(candidate, widens=widens)
+            parts = Profile(candidate, topology, platform).parts(growth * _BLOCK_BYTES)
             times[index] = parts.sum(0) * (1 + _TIE * index)
     winners = times.argmin(0)
     table = []
     for at in np.flatnonzero(np.diff(winners)):
         before, after = times[winners[at + 1], at : at + 2] - times[winners[at], at : at + 2]
         low, high = _BLOCK_BYTES[at : at + 2]
-        # In steps, so that processors whose last bits differ still agree.
+        # Quantised, so that ranks whose floating-point results differ slightly still agree.
         share = round(64 * before / (before - after)) / 64
         table.append((int(low + share * (high - low)), int(winners[at])))
     return [*table, (ANY_SIZE, int(winners[-1]))]

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from plait.cost import units
 from plait.cost.bounds import Bound, lower_bound
 from plait.cost.candidate import Candidate
-from plait.cost.candidates import candidates, objection
+from plait.cost.candidates import candidates, growth_of, objection
 from plait.cost.choice import choose
 from plait.cost.model import PARTS, Profile
 from plait.cost.notes import notes_on
 from plait.cost.pricing import Price, check_size, price_of
-from plait.cost.tuning import Shape
+from plait.cost.tuning import Platform
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.collectives import collective_named
 from plait.topology import Topology
+from plait.topology.printable import printable
 
 _CLOSE = 1.02
+
+Half = bool | Literal["float16", "bfloat16"]
 
 
 class Entry(NamedTuple):
@@ -50,7 +53,7 @@ class Explanation(NamedTuple):
             for e in self.candidates
         )
         bound = f"bound: {units.duration(self.bound.seconds)}, set by {self.bound.cause}"
-        return "\n  ".join([head, *rows, bound])
+        return "\n  ".join(map(printable, [head, *rows, bound]))
 
 
 def explain(
@@ -60,20 +63,34 @@ def explain(
     *,
     schedules: Iterable[Schedule] = (),
     root: int = 0,
-    half: bool = False,
+    half: Half = False,
     multicast: bool = False,
-    shape: Shape | None = None,
 ) -> Explanation:
     """Price the built-ins and `schedules` for a whole vector of `nbytes`.
 
-    `half` says that the elements are float16 or bfloat16, which on one host must round once.
+    `half` is "float16", or "bfloat16" or True, for such elements. On one host they must round
+    once, and across hosts float16's partial results travel as float32.
     `multicast` says that the network carries it.
     """
+    if half not in (False, True, "float16", "bfloat16"):
+        raise UsageError(f"half is {half!r}, but must be 'float16', 'bfloat16', True or False")
+    platform = Platform.of(topology, multicast=multicast)
+    return explain_on(platform, collective, nbytes, topology, schedules, root, half)
+
+
+def explain_on(
+    platform: Platform,
+    collective: str,
+    nbytes: int,
+    topology: Topology,
+    schedules: Iterable[Schedule],
+    root: int,
+    half: Half = False,
+) -> Explanation:
     definition, schedules = collective_named(collective), tuple(schedules)
     definition.check_group(topology.size, root)
     nbytes, root = check_size(nbytes) * (collective != "barrier"), root * definition.rooted
-    shape = shape or Shape.of(topology, multicast=multicast)
-    every = candidates(collective, topology, root, schedules, shape.multicast)
+    every = candidates(collective, topology, root, schedules, platform.multicast)
     for schedule in schedules:
         if (schedule.collective, schedule.size, schedule.root) != (collective, topology.size, root):
             call = (
@@ -85,34 +102,46 @@ def explain(
         raise UsageError(f"two candidates are named {max(names, key=names.count)!r}; rename one")
 
     bound = lower_bound(collective, topology, nbytes, root)
-    profiles = [Profile(candidate, topology, shape) for candidate in every]
+    profiles = [Profile(candidate, topology, platform) for candidate in every]
     block_bytes = -(-nbytes // profiles[0].blocks)
+    must_round_once = bool(half) and platform.one_machine
+    widens = half == "float16" and not must_round_once
     chosen = choose(
-        collective, topology, block_bytes, shape=shape, half=half, root=root, schedules=schedules
+        collective,
+        topology,
+        block_bytes,
+        platform=platform,
+        half=bool(half),
+        widens=widens,
+        root=root,
+        schedules=schedules,
     ).candidate.name
+    moved = {p: nbytes * growth_of(p.candidate, widens=widens) for p in profiles}
     priced = sorted(
-        ((profile, price_of(profile, nbytes, bound)) for profile in profiles),
+        ((profile, price_of(profile, moved[profile], bound)) for profile in profiles),
         key=lambda pair: (pair[0].candidate.name != chosen, pair[1].seconds),
     )
     entries = []
     for profile, price in priced:
         candidate = profile.candidate
-        why = objection(candidate, must_round_once=half and shape.one_machine)
+        why = objection(candidate, must_round_once=must_round_once)
         if candidate.name != chosen and not why:
-            why = _why(profile, price, *priced[0], nbytes)
+            why = _why(profile, price, *priced[0], moved)
         given = (each for each in schedules if each.name == candidate.name)
         notes = tuple(note for each in given for note in notes_on(each, profile, profiles))
         entries.append(Entry(candidate.name, price, why, candidate, notes))
     return Explanation(collective, nbytes, topology, chosen, entries, bound)
 
 
-def _why(loser: Profile, price: Price, winner: Profile, best: Price, nbytes: int) -> str:
+def _why(
+    loser: Profile, price: Price, winner: Profile, best: Price, moved: dict[Profile, int]
+) -> str:
     rival = winner.candidate.name
     if price.seconds < best.seconds * _CLOSE:
         return f"it is as fast as {rival}"
     part = max(PARTS, key=lambda name: getattr(price, name) - getattr(best, name))
     if part == "wire":
-        return _why_by_wire(loser, price, nbytes)
+        return _why_by_wire(loser, price, moved[loser])
     (core, own), (_, rivals) = loser.busiest_core(), winner.busiest_core()
     if part == "latency":
         if loser.rounds > winner.rounds:
@@ -122,7 +151,8 @@ def _why(loser: Profile, price: Price, winner: Profile, best: Price, nbytes: int
             return f"{core} handles {mine:g} messages a slice, against {theirs:g} in {rival}"
         return f"its rounds cross slower links, or recur in more slices, than those of {rival}"
     amounts = [
-        (work.reduced if part == "reduce" else work.passed - work.reduced) * _chunk(each, nbytes)
+        (work.reduced if part == "reduce" else work.passed - work.reduced)
+        * _chunk(each, moved[each])
         for work, each in ((own, loser), (rivals, winner))
     ]
     verb = "reduces" if part == "reduce" else "copies"

@@ -17,7 +17,7 @@ from plait.cost import loads
 from plait.cost.candidate import BuiltIn, Candidate, multicasts, traits_of
 from plait.cost.loads import Load, Phase, Stage, Wire
 from plait.cost.rates import Vector, seconds_a_byte
-from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Shape, tune
+from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Platform, tune
 from plait.cost.work import NONE, Work
 from plait.errors import UsageError
 from plait.topology import Topology
@@ -40,7 +40,7 @@ class Profile:
         self,
         candidate: Candidate,
         topology: Topology,
-        shape: Shape | None = None,
+        platform: Platform | None = None,
         *,
         all_ranks: bool = False,
     ) -> None:
@@ -51,7 +51,7 @@ class Profile:
         self.topology = topology
         self.blocks = size if collective.per_rank else 1
         """In the whole vector."""
-        self._shape = shape or Shape.of(topology)
+        self._platform = platform or Platform.of(topology)
         is_small = size <= _ALL_RANKS_UP_TO[topology.is_regular]
         if all_ranks or is_small or not isinstance(candidate, BuiltIn):
             programs = [candidate.runnable(rank) for rank in range(size)]
@@ -95,15 +95,15 @@ class Profile:
     def tuned(self, block_bytes: Vector) -> tuple[Vector, Vector]:
         """The length of a slice, and whether peers read it in place."""
         each = self.candidate
-        lendable = (each.algorithm if isinstance(each, BuiltIn) else each.proof).writes_once
-        lendable = lendable and self._shape.peer_memory
-        slices, lends = [], []
+        may_zero_copy = (each.algorithm if isinstance(each, BuiltIn) else each.proof).writes_once
+        may_zero_copy = may_zero_copy and self._platform.peer_memory
+        slices, zero_copy = [], []
         for bulk in (True, False):
-            tuning = tune(each.collective, traits_of(each), self._shape, each.width, bulk=bulk)
+            tuning = tune(each.collective, traits_of(each), self._platform, each.width, bulk=bulk)
             slices.append(tuning.slice_bytes)
-            lends.append(lendable and tuning.lend_from_bytes < ANY_SIZE)
+            zero_copy.append(may_zero_copy and tuning.zero_copy_from_bytes < ANY_SIZE)
         bulky = block_bytes >= BULK_FROM_BYTES
-        return np.where(bulky, *slices), np.where(bulky, *lends)
+        return np.where(bulky, *slices), np.where(bulky, *zero_copy)
 
     @property
     def rounds(self) -> int:
@@ -139,7 +139,7 @@ class _Rates:
     def __init__(self, profile: Profile, block_bytes: Vector, strided: bool, fresh: bool) -> None:
         self._processor = processor = profile.topology.processor
         self._chunk = block_bytes / profile.chunks
-        most, lends = profile.tuned(block_bytes)
+        most, zero_copy = profile.tuned(block_bytes)
         self._slice = np.minimum(self._chunk, most)
         self._slices = np.maximum(self._chunk / most, 1)
         self._zero = np.zeros(len(block_bytes))
@@ -149,8 +149,8 @@ class _Rates:
             return seconds_a_byte(getattr(processor, name), held) * self._slice
 
         shm = cost("shm_rate")
-        self._staged = np.where(lends, 0, shm)
-        self._fetched = np.where(lends, cost("peer_read_rate"), shm)
+        self._staged = np.where(zero_copy, 0, shm)
+        self._fetched = np.where(zero_copy, cost("peer_read_rate"), shm)
         self._streamed, self._copied = cost("tcp_rate"), cost("copy")
         self._reduced, self._bus = cost("reduce"), cost("memory_bus")
         self._strided = cost("strided_copy")

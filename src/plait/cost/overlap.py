@@ -28,7 +28,7 @@ def overlapped(
     if not by_rounds:
         return phase
     chunks = {
-        (program.rank, lane, at): collective.heft(program.rank, step).chunks
+        (program.rank, lane, at): collective.volume(program.rank, step).chunks
         for program in programs
         for lane, items in enumerate(program.phases[number])
         for at, step in enumerate(_steps(items))

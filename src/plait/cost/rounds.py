@@ -30,7 +30,7 @@ class Act(NamedTuple):
     """Whether it stores a message beside working on it, as Adasum does."""
     strided: float = 0
     is_scattered: bool = False
-    """These two are a `Heft`'s."""
+    """This field and the one before it are as in `Volume`."""
 
 
 class Round:
@@ -106,7 +106,7 @@ def _entry(program: Program, collective: Collective, step: Step, turn: int) -> _
     peers = [each for each in step.sources if isinstance(each, Peer)]
     own = tuple(each[0].buffer for each in step.sources if not isinstance(each, Peer) and each)
     stores = step.into[0].buffer if step.into else None
-    chunks, strided, is_scattered = collective.heft(program.rank, step)
+    chunks, strided, is_scattered = collective.volume(program.rank, step)
     keeps = step.action == Action.MEASURE
     act = Act(
         program.rank,

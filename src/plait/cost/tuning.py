@@ -1,4 +1,4 @@
-"""How the engine moves a program's data: the length of a slice, and when a peer reads it in place.
+"""How the engine moves a program's data: the length of a slice, and when a copy is skipped.
 
 Slices must be equal on all ranks, so they follow from the group and the call alone.
 """
@@ -31,85 +31,112 @@ class Multicast(NamedTuple):
     payload_bytes: int = 1448
 
 
-class Shape(NamedTuple):
-    """All that the tuning knows of a group."""
+class Cpu(NamedTuple):
+    """The kinds of processor that are tuned apart."""
+
+    intel: bool = False
+    early_zen: bool = False
+    """AMD's processors before Zen 3."""
+
+
+GENERIC_CPU = Cpu()
+
+
+class Platform(NamedTuple):
+    """All that the tuning knows of a group. It is equal on all ranks."""
 
     size: int
     shares_memory: bool
+    """Whether all messages go through shared memory."""
     one_machine: bool
-    peer_memory: bool = True
-    intel: bool = False
-    """Whether the group is on one host, and that has an Intel processor."""
-    per_host: int = 1
+    peer_memory: bool
+    cpu: Cpu
+    """Generic across hosts, whose processors may differ."""
+    per_host: int
     """The most ranks that share memory."""
-    multicast: Multicast | None = None
-    early_zen: bool = False
-    """As `intel`, for AMD's processors before Zen 3."""
+    multicast: Multicast | None
 
     @classmethod
-    def of(cls, topology: Topology, *, multicast: bool = False) -> "Shape":
-        one_host = topology.host_count == 1
+    def of(
+        cls,
+        topology: Topology,
+        *,
+        one_host: bool | None = None,
+        shared_memory: bool | None = None,
+        peer_memory: bool = True,
+        multicast: bool = False,
+        cpu: Cpu = GENERIC_CPU,
+    ) -> "Platform":
+        """`one_host` and `shared_memory` default to what the topology says."""
+        one_host = topology.host_count == 1 if one_host is None else one_host
+        shared_memory = topology.shared_memory if shared_memory is None else shared_memory
+        # Without shared memory, no rank can receive datagrams for its neighbours.
+        listeners = topology.hosts if shared_memory else tuple(range(topology.size))
         return cls(
-            topology.size,
-            one_host and topology.shared_memory,
-            one_host,
-            per_host=most_per_host(topology),
-            multicast=Multicast(topology.hosts) if multicast and not one_host else None,
+            size=topology.size,
+            shares_memory=one_host and shared_memory,
+            one_machine=one_host,
+            peer_memory=peer_memory,
+            cpu=cpu if one_host else GENERIC_CPU,
+            per_host=max(map(len, members_of(topology.hosts))) if topology.shared_memory else 1,
+            multicast=Multicast(listeners) if multicast and max(listeners) else None,
         )
-
-
-def most_per_host(topology: Topology) -> int:
-    return max(map(len, members_of(topology.hosts))) if topology.shared_memory else 1
 
 
 class Tuning(NamedTuple):
     slice_bytes: int
-    lend_from_bytes: int
-    cold_from_bytes: int
+    zero_copy_from_bytes: int
+    """From this size, a peer reads a message straight from the sender's buffer."""
+    non_temporal_from_bytes: int
+    """From this size, stores bypass the cache."""
 
 
-def tune(collective: str, traits: Traits, shape: Shape, width: int, *, bulk: bool) -> Tuning:
+def tune(collective: str, traits: Traits, platform: Platform, width: int, *, bulk: bool) -> Tuning:
     """For a program with at most `width` chunks in one message."""
-    cold_from_bytes = 4 * MiB if shape.intel else 8 * MiB
+    non_temporal_from_bytes = 4 * MiB if platform.cpu.intel else 8 * MiB
     if collective == "allreduce":  # it writes what it has just read, which is in the cache
-        cold_from_bytes = ANY_SIZE
-    elif collective.endswith("adasum") and not shape.intel:  # in place, but in several passes
-        cold_from_bytes = 32 * MiB
+        non_temporal_from_bytes = ANY_SIZE
+    elif (
+        collective.endswith("adasum") and not platform.cpu.intel
+    ):  # in place, but in several passes
+        non_temporal_from_bytes = 32 * MiB
     if traits.multicasts:
-        return Tuning(tune_multicast(collective, shape)[0], ANY_SIZE, cold_from_bytes)
-    lend_from_bytes = ANY_SIZE
+        return Tuning(tune_multicast(collective, platform)[0], ANY_SIZE, non_temporal_from_bytes)
+    zero_copy_from_bytes = ANY_SIZE
     message_bytes = 256 * KiB
-    stages_slowly = shape.intel or shape.early_zen
+    stages_slowly = platform.cpu.intel or platform.cpu.early_zen
     reads_in_place = traits.reads_in_place or (collective == "alltoall" and bulk and stages_slowly)
-    if shape.shares_memory and shape.peer_memory and reads_in_place:
-        # Where lending turns out to be forbidden, the messages must still fit the pool.
-        message_bytes = max(min(MiB, _POOL_BYTES // shape.size), 4 * KiB)
-        lend_from_bytes = 16 * KiB
-    elif shape.shares_memory:
+    if platform.shares_memory and platform.peer_memory and reads_in_place:
+        # If the kernel forbids zero-copy reads, messages are staged, so they must fit the pool.
+        message_bytes = max(min(MiB, _POOL_BYTES // platform.size), 4 * KiB)
+        zero_copy_from_bytes = 16 * KiB
+    elif platform.shares_memory:
         # A broadcast's only reader is idle until the first slice is there.
-        if not bulk and (shape.intel or (collective == "broadcast" and shape.size == 2)):
+        if not bulk and (platform.cpu.intel or (collective == "broadcast" and platform.size == 2)):
             message_bytes = 128 * KiB
         # A message to each rank must fit the staging pool at once.
-        message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // shape.size), 4 * KiB)
-    elif shape.size == 2:  # no pipeline has to fill, and each frame costs system calls
+        message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // platform.size), 4 * KiB)
+    elif platform.size == 2:  # no pipeline has to fill, and each frame costs system calls
         message_bytes = MiB
-    elif traits.streams != "few" and not shape.one_machine:
-        # Streams that meet at one card should fit its queue. Rails take half of that, so that the
-        # wire is not idle for long while a host works on a slice.
-        streams = 2 * shape.per_host if traits.streams == "from a host" else shape.size - 1
+    elif traits.streams != "few" and not platform.one_machine:
+        # Streams that meet at one NIC should fit its switch port's queue. A host's parallel
+        # streams use half of it: with shorter slices, the link idles less while a host reduces.
+        streams = 2 * platform.per_host if traits.streams == "from a host" else platform.size - 1
         message_bytes = min(message_bytes, max(_QUEUE_BYTES // streams, 64 * KiB))
-        message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // shape.per_host), 4 * KiB)
+        message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // platform.per_host), 4 * KiB)
     slice_bytes = max(message_bytes // width // 64 * 64, 16)
-    return Tuning(slice_bytes, lend_from_bytes, cold_from_bytes)
+    return Tuning(slice_bytes, zero_copy_from_bytes, non_temporal_from_bytes)
 
 
-def tune_multicast(collective: str, shape: Shape) -> tuple[int, int]:
+def tune_multicast(collective: str, platform: Platform) -> tuple[int, int]:
     """The length of a slice, and how many may lack credit. The roots share a receiver's window."""
-    terms = shape.multicast if shape.multicast and shape.multicast.window else Multicast(())
+    terms = (
+        platform.multicast if platform.multicast and platform.multicast.window else Multicast(())
+    )
     queue = _QUEUE_BYTES // terms.payload_bytes
     if collective == "allgather":
         # A root sends a slice once it has the others' last, so the switch holds one of each.
-        roots = ROOTS_AT_ONCE if shape.size > ROOTS_AT_ONCE else max(shape.size - 1, 1)
+        roots = ROOTS_AT_ONCE if platform.size > ROOTS_AT_ONCE else max(platform.size - 1, 1)
         datagrams = min(terms.window, 2 * queue) // roots
     else:
         datagrams = min(terms.window, queue)

@@ -6,10 +6,10 @@ import contextlib
 import socket
 import time
 
-from plait import interfaces
 from plait.errors import UsageError
-from plait.interfaces import family, is_loopback
 from plait.launch.reminder import Reminder
+from plait.utils import interfaces
+from plait.utils.interfaces import family, is_loopback
 
 LOOPBACK = "127.0.0.1"
 WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}

@@ -7,15 +7,13 @@ import operator
 
 from plait.errors import UsageError
 from plait.launch import launchers
-from plait.launch.launchers import PLAIN, Launcher, text
+from plait.launch.launchers import ALONE, MAX_SIZE, PLAIN, Launcher, text
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _ADVICE = (
     "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, "
     "or start with `plait run`, torchrun, mpiexec or srun"
 )
-ALONE = "RANK=0 and WORLD_SIZE=1 to run each process alone"
-MAX_SIZE = 1 << 20
 
 
 def required(variable: str) -> str:

@@ -7,19 +7,21 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
-from plait import hosts, interfaces
-from plait.endpoint import Endpoint
 from plait.errors import Error, UsageError
-from plait.knowledge import Knowledge
 from plait.launch import addresses, environment, launchers, lone_mpi, rendezvous, wire
 from plait.launch import store as stores
 from plait.launch.roster import Hello, Table, name_ranks
-from plait.settings import TABLE, Settings, resolve, warn_of_misspellings
+from plait.runtime import hosts
+from plait.runtime.endpoint import Endpoint
+from plait.runtime.settings import TABLE, Settings, resolve, warn_of_misspellings
+from plait.runtime.tuning_inputs import TuningFiles
+from plait.utils import interfaces
+from plait.utils.version import __version__
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    from plait.group import Group
+    from plait.runtime.group import Group
 
 
 def init(
@@ -94,10 +96,10 @@ def _agree_on_addresses(applicant: _Applicant, meet: Callable[[], Table]) -> Tab
 
 def _stranded(table: Table) -> list[int]:
     """The ranks that listen on loopback in a job of several hosts."""
-    cards = [hosts.Card.decode(card) for card in table.cards]
-    if len({card.host for card in cards}) == 1:
+    peers = hosts.decode_peers(table.peers)
+    if len({peer.host for peer in peers}) == 1:
         return []
-    return [rank for rank, card in enumerate(cards) if interfaces.is_loopback(card.ip)]
+    return [rank for rank, peer in enumerate(peers) if interfaces.is_loopback(peer.ip)]
 
 
 def _place_of_users() -> str:
@@ -125,13 +127,11 @@ class _Applicant:
         self.spans_hosts = False
         """Set once a meeting has shown that loopback will not do."""
         self.own_address = settings.interface and interfaces.address_of(settings.interface)
-        self._knowledge = Knowledge.load(settings, size)
+        self._tuning_files = TuningFiles.load(settings, size)
         self._endpoint: Endpoint | None = None
         self._address = ""
 
     def hello(self, master: str) -> Hello:
-        from plait import __version__
-
         outside = self.outside_master or master
         if interfaces.is_loopback(master) or interfaces.family(master) != interfaces.family(
             outside
@@ -140,18 +140,18 @@ class _Applicant:
         address = self.own_address or addresses.route_to(master)
         if self.spans_hosts and not self.own_address and interfaces.is_loopback(address):
             address = addresses.outward()
-        card = self._open(address).card
+        peer_info = self._open(address).peer_info
         terms = {s.name: str(getattr(self.settings, s.name)) for s in TABLE if s.must_agree}
         return Hello(
             rank=self.rank,
             size=self.size,
             host=os.uname().nodename,
             pid=os.getpid(),
-            terms={"plait's version": __version__, **terms, **self._knowledge.terms()},
+            terms={"plait's version": __version__, **terms, **self._tuning_files.terms()},
             master=master,
             patience=max(0.0, self.deadline - time.monotonic()),
             nonce=wire.nonce(),
-            card=card,
+            peer_info=peer_info,
             job=tuple(f"{name}={value}" for name, value in self.job.items()),
             place=_place_of_users(),
             user=os.geteuid(),
@@ -169,7 +169,7 @@ class _Applicant:
 
     def join(self, table: Table) -> Group:
         return self._open(self._address).join(
-            self.rank, self.size, table.key, table.cards, self._knowledge
+            self.rank, self.size, table.key, table.peers, self._tuning_files
         )
 
     def close(self) -> None:
@@ -183,7 +183,7 @@ def _choose_meeting(
 ) -> Callable[[], Table]:
     rank, size = applicant.rank, applicant.size
     if size == 1:
-        return lambda: Table(wire.nonce(), [applicant.hello(addresses.LOOPBACK).card], "")
+        return lambda: Table(wire.nonce(), [applicant.hello(addresses.LOOPBACK).peer_info], "")
     one_machine = environment.on_one_machine(launcher, size)
     if store is None and launcher is launchers.PLAIN and environment.agent_holds_port():
         host, port = environment.master_host(), environment.master_port()

@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+ALONE = "RANK=0 and WORLD_SIZE=1 to run each process alone"
+MAX_SIZE = 1 << 20
+
 
 class Launcher(NamedTuple):
     """Its name, and those of its variables. Where it sets no size, MPI or the user must give it."""

@@ -10,16 +10,16 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from plait import hosts, interfaces
 from plait.errors import Timeout, UsageError
-from plait.extras import how_to_install
 from plait.launch import addresses, rendezvous, wire
-from plait.launch.environment import ALONE
-from plait.launch.launchers import Launcher, text
+from plait.launch.launchers import ALONE, Launcher, text
 from plait.launch.reception import Reception
 from plait.launch.reminder import Reminder
 from plait.launch.roster import Applicant, Table
 from plait.launch.visitor import Visitor
+from plait.runtime import hosts
+from plait.utils import interfaces
+from plait.utils.extras import how_to_install
 
 _INVITATION_BYTES = 4096
 _MAX_ADDRESSES = 32

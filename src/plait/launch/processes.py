@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from plait.cgroups import cpu_limit
 from plait.launch.addresses import LOOPBACK
-from plait.settings import resolve
+from plait.runtime.cgroups import cpu_limit
+from plait.runtime.settings import resolve
 
 POLL_SECONDS = 0.02
 STOP_SECONDS = 3.0  # after a failure, between asking the other ranks to stop and killing them

@@ -18,11 +18,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from plait.errors import UsageError
-from plait.interfaces import family, is_loopback
 from plait.launch import addresses, wire
 from plait.launch.reception import Reception
 from plait.launch.roster import Applicant, Table
 from plait.launch.visitor import Visitor, refuse_if_exhausted
+from plait.utils.interfaces import family, is_loopback
 
 
 class Venue(NamedTuple):

@@ -12,10 +12,10 @@ from typing import NamedTuple, Protocol
 
 from plait import logs
 from plait.errors import Error, MismatchError, PeerError, Timeout
-from plait.interfaces import family, is_loopback
 from plait.launch import addresses, wire
-from plait.launch.environment import MAX_SIZE
+from plait.launch.launchers import MAX_SIZE
 from plait.launch.reminder import Reminder
+from plait.utils.interfaces import family, is_loopback
 
 MAX_HELLO_BYTES = 1 << 14
 VERDICT_GRACE = 2.0  # past its own deadline, a rank still waits to hear who was missing
@@ -58,7 +58,7 @@ class Hello(NamedTuple):
     master: str  # the address at which this rank finds the store's host
     patience: float  # seconds until this rank's deadline
     nonce: bytes
-    card: bytes
+    peer_info: bytes
     job: tuple[str, ...] = ()  # the launcher's ids, as NAME=value
     place: str = ""  # equal for ranks whose numbers for users mean the same
     user: int = 0
@@ -71,11 +71,11 @@ class Hello(NamedTuple):
     def decode(cls, data: bytes) -> "Hello":
         try:
             *fields, job, place, user = wire.unpack(data)
-            rank, size, host, pid, terms, master, patience, nonce, card = fields
+            rank, size, host, pid, terms, master, patience, nonce, peer_info = fields
             pairs = dict(term.decode().split("=", 1) for term in wire.unpack(terms))
             who = int(rank), int(size), host.decode(), int(pid)
             whose = tuple(each.decode() for each in wire.unpack(job)), place.decode(), int(user)
-            hello = cls(*who, pairs, master.decode(), float(patience), nonce, card, *whose)
+            hello = cls(*who, pairs, master.decode(), float(patience), nonce, peer_info, *whose)
         except ValueError:
             raise wire.Malformed("not a hello") from None
         in_range = 0 <= hello.rank < hello.size <= MAX_SIZE and hello.patience >= 0
@@ -96,7 +96,7 @@ class Applicant(Protocol):
 
 class Table(NamedTuple):
     key: bytes
-    cards: list[bytes]
+    peers: list[bytes]
     # Not empty if some ranks found the master at this address, and others on loopback or by IPv4.
     outside_master: str
 
@@ -209,8 +209,10 @@ class Roster:
             ranks = getattr(fault, "ranks", [])
             near = far = wire.pack(nonces, type(fault).__name__, f"init: {fault}", *ranks)
         else:
-            cards = [hello.card for hello in sorted(self._hellos, key=lambda hello: hello.rank)]
-            salt, rest = wire.nonce(), wire.pack(self._outside_master(), *cards)
+            peers = [
+                hello.peer_info for hello in sorted(self._hellos, key=lambda hello: hello.rank)
+            ]
+            salt, rest = wire.nonce(), wire.pack(self._outside_master(), *peers)
             # Ranks that did not read the key file take the salt for the key, so they get the key.
             near_salt = salt if far_seal is self.seal else far_seal.job_key(salt)
             near, far = (wire.pack(nonces, "Table", each) + rest for each in (near_salt, salt))
@@ -291,12 +293,12 @@ def read_verdict(message: bytes, seal: wire.Seal, own: Hello) -> Table:
         if own.nonce not in wire.unpack(nonces):
             raise wire.Malformed("it answers another rendezvous")
         if kind == b"Table":
-            outside, *cards = rest
-            if len(text) != wire.NONCE_BYTES or len(cards) != own.size:
+            outside, *peers = rest
+            if len(text) != wire.NONCE_BYTES or len(peers) != own.size:
                 raise wire.Malformed("its table has the wrong size")
             if outside and not addresses.is_numeric(outside.decode()):
                 raise wire.Malformed("its address is not numeric")
-            return Table(seal.job_key(text), cards, outside.decode())
+            return Table(seal.job_key(text), peers, outside.decode())
         reason, ranks = text.decode(), [int(rank) for rank in rest]
     except ValueError as error:
         raise Error(f"init: rank {own.rank} cannot trust rank 0's answer: {error}") from None

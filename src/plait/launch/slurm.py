@@ -6,9 +6,9 @@ import re
 import zlib
 
 from plait.errors import UsageError
-from plait.interfaces import PORTS
 from plait.launch import environment, launchers
 from plait.launch.rendezvous import Venue
+from plait.utils.interfaces import PORTS
 
 _TRIES = 8
 

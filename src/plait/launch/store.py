@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from plait.errors import Error, Timeout, UsageError
-from plait.extras import how_to_install
 from plait.launch import wire
 from plait.launch.reminder import Reminder
 from plait.launch.roster import (
@@ -29,6 +28,7 @@ from plait.launch.roster import (
     read_verdict,
     refusal,
 )
+from plait.utils.extras import how_to_install
 
 _ADMITTED = b"admitted"
 _READERS_SECONDS = 30.0  # a rank that has not read the table by then is the engine's to report

@@ -10,7 +10,6 @@ import time
 from collections.abc import Sequence
 
 from plait.errors import Error, PeerError, Timeout, UsageError
-from plait.interfaces import family
 from plait.launch import addresses, wire
 from plait.launch.reminder import TICK, Reminder
 from plait.launch.roster import (
@@ -22,6 +21,7 @@ from plait.launch.roster import (
     read_verdict,
     refusal,
 )
+from plait.utils.interfaces import family
 
 _MAX_WORD_BYTES = 16
 _MAX_VERDICT_BYTES = 1 << 28

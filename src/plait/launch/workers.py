@@ -19,11 +19,12 @@ from typing import Any, NamedTuple
 
 from plait.errors import Error, MismatchError, PeerError, UsageError
 from plait.launch import shipping
-from plait.launch.environment import MAX_SIZE, whole_number
+from plait.launch.environment import whole_number
 from plait.launch.joining import init
+from plait.launch.launchers import MAX_SIZE
 from plait.launch.processes import POLL_SECONDS, Processes, describe_exit
 from plait.launch.signals import PASSED_ON, Signals
-from plait.settings import resolve
+from plait.runtime.settings import resolve
 
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[2:]; "

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from plait import lazy
 from plait.schedule.builder import Builder
 from plait.schedule.custom import Custom
 from plait.schedule.schedule import Schedule
+from plait.utils import lazy
 
 if TYPE_CHECKING:
     from plait.schedule.verifier import Proof, verify

@@ -17,7 +17,7 @@ class Piece(NamedTuple):
     after: frozenset[int]
 
 
-class Heft(NamedTuple):
+class Volume(NamedTuple):
     """How much a step moves, for the cost model."""
 
     chunks: float
@@ -75,9 +75,9 @@ class Collective:
         per_rank = len(self.per_rank)
         return per_rank * size + 2 - per_rank if per_rank else 1
 
-    def heft(self, rank: int, step: Step) -> Heft:
+    def volume(self, rank: int, step: Step) -> Volume:
         chunks = count_chunks(step.like)
-        return Heft(chunks, 0, chunks > 1)
+        return Volume(chunks, 0, chunks > 1)
 
     def pieces(self, size: int, root: int) -> list[Piece]:
         """In msccl-tools' order."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from plait.schedule import Schedule
-from plait.schedule.collectives import Collective, Heft, bits_of
+from plait.schedule.collectives import Collective, Volume, bits_of
 from plait.schedule.steps import Buffer, Peer, Step
 from plait.sharding.layout import Shape
 from plait.sharding.overlay import Overlay
@@ -60,9 +60,9 @@ class Resharding(Collective):
         """The whole array, so that all its layouts are priced as equally far from the cache."""
         return math.prod(self._overlay.shape) / self.longest
 
-    def heft(self, rank: int, step: Step) -> Heft:
+    def volume(self, rank: int, step: Step) -> Volume:
         if not step.like:
-            return Heft(0)
+            return Volume(0)
         [like] = step.like
         share = self._blocks[like.buffer][rank][like.first].elements / self.longest
         strided = 0.0
@@ -75,7 +75,7 @@ class Resharding(Collective):
                 if (row := _row_elements(block, shape)) < block.box.elements:
                     # Starting a row costs what an element-wise copy of a cache line does.
                     strided += share * min(_LINE_BYTES / (row * self._item_bytes), 1)
-        return Heft(share, strided, is_scattered=strided > 0)
+        return Volume(share, strided, is_scattered=strided > 0)
 
 
 def _row_elements(block: Block, local_shape: Shape) -> int:

@@ -16,7 +16,7 @@ from plait.calls.dispatch import KIND
 from plait.calls.dtypes import engine_dtype
 from plait.calls.operands import FLAT, Operand
 from plait.errors import UsageError
-from plait.group import Group, Seconds
+from plait.runtime.group import Group, Seconds
 from plait.schedule.agreement import with_agreement
 from plait.sharding.layout import Layout, Shape
 from plait.sharding.planning import Plan, dtype_of, plan
@@ -82,7 +82,7 @@ def _reshard(
     whole = plan(shape, dtypes.pop(), src, dst)
     if whole.size > g.size:
         raise UsageError(f"a layout has rank {whole.size - 1}, but the group has {g.size} ranks")
-    call = _prepare(whole, g._calls.place, method or whole.method(g.topology))
+    call = _prepare(whole, g._calls.config, method or whole.method(g.topology))
 
     given = source.shape if source else None
     if given != call.before and (call.before is not None or (source and source.count)):
@@ -128,8 +128,8 @@ def _operand(array: Any, name: str, *, writable: bool) -> Operand:
 
 
 @lru_cache(maxsize=1024)
-def _prepare(whole: Plan, place: programs.Place, method: str) -> _Call:
-    share, rank = whole.share(place.rank, method, place.shape.size), place.rank
+def _prepare(whole: Plan, config: programs.RankConfig, method: str) -> _Call:
+    share, rank = whole.share(config.rank, method, config.platform.size), config.rank
     shapes = [
         layout.box(whole.shape, rank)[1] if rank in layout.positions else None
         for layout in (whole.src, whole.dst)
@@ -151,7 +151,7 @@ def _prepare(whole: Plan, place: programs.Place, method: str) -> _Call:
             math.prod(whole.src.mesh[d] for d, each in ops.items() if each == "avg"),
         )
     return _Call(
-        programs.resharding(with_agreement(share.program), method, place, divisor),
+        programs.resharding(with_agreement(share.program), method, config, divisor),
         shapes[0],
         shapes[1],
         (given, taken),

@@ -12,12 +12,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from plait.errors import Timeout, UsageError
-from plait.extras import require_extra
 from plait.sharding.graph import Need, Operator, Option, Rates, gradient_of
 from plait.sharding.layout import Layout
 from plait.sharding.placements import Partial
 from plait.sharding.planning import plan
 from plait.topology import Topology
+from plait.utils.extras import require_extra
 
 _GAP = 1e-4
 

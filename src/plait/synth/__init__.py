@@ -1,6 +1,6 @@
 """Finds schedules for a topology. It needs the extra `solve`."""
 
-from plait.extras import require_extra
+from plait.utils.extras import require_extra
 
 require_extra("synthesis", "ortools", "solve")
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import _plait_torch
-from plait import lazy
 from plait.errors import UsageError
-from plait.extras import how_to_install
-from plait.group import Group
+from plait.runtime.group import Group
+from plait.utils import lazy
+from plait.utils.extras import how_to_install
 
 try:
     import torch.distributed as dist

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from plait.errors import UsageError
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.sharding import Layout, reshard
 from plait.torch.backend.process_group import ProcessGroup
 

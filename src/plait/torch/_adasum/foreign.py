@@ -14,9 +14,9 @@ from torch import Tensor
 
 from plait.algorithms import adasum
 from plait.errors import MismatchError
-from plait.extras import require_extra
 from plait.schedule.steps import Action, Buffer, Peer, Program, Step
 from plait.torch._adasum.arithmetic import Arithmetic, PlainTorch
+from plait.utils.extras import require_extra
 
 _ALIGNMENT = 16  # elements
 

@@ -16,7 +16,7 @@ from plait import errors
 from plait.cost import units
 from plait.errors import MismatchError, UsageError
 from plait.formats import files
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.sharding.graph import Rates
 from plait.sharding.solver import solve
 from plait.torch.autosharding import layers

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.sharding import Layout, reshard
 from plait.sharding.graph import Rates
 

@@ -18,7 +18,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from plait.errors import UsageError
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.sharding import Layout, Partial, Shard, reshard
 from plait.sharding import Replicate as Whole
 from plait.sharding.graph import Need, Option, gradient_of

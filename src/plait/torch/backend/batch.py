@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from plait.errors import Error
-from plait.group import Group
+from plait.runtime.group import Group
 
 
 class Pending(Protocol):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from plait.calls import blocks, options
 from plait.errors import UsageError
-from plait.group import _NO_OP, Group
+from plait.runtime.group import _NO_OP, Group
 from plait.torch.backend import reductions, shapes, sparse
 from plait.torch.backend.batch import start_each
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from _plait_torch import patches
 from plait.errors import Error, UsageError
-from plait.group import Group
 from plait.launch import init
+from plait.runtime.group import Group
 from plait.torch.backend.errors import for_torch
 from plait.torch.backend.process_group import ProcessGroup
 

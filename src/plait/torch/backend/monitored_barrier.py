@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 from plait import errors
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.torch.backend.errors import PeerError, Timeout
 
 _FIRST_TAG = 1 << 31  # torch's own tags are below it

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from plait.errors import Error, UsageError
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.torch.backend import calls, monitored_barrier, profiling, staging
 from plait.torch.backend.batch import Batch, Pending
 from plait.torch.backend.errors import for_torch

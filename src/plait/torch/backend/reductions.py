@@ -15,7 +15,7 @@ from plait.calls.blocks import Blocks
 from plait.calls.operands import Array, Operand
 from plait.calls.tensors import as_array
 from plait.errors import UsageError
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.torch.backend import averages
 from plait.torch.backend.staging import Staged
 

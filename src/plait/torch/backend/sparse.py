@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plait.calls.tensors import as_array
 from plait.errors import MismatchError, UsageError
-from plait.group import Group
+from plait.runtime.group import Group
 from plait.torch.backend import averages, reductions
 
 _HEADER = np.dtype([("entries", "i8"), ("terms", "S248")])

@@ -7,33 +7,20 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from plait import _engine, hosts
+from plait import _engine
 from plait.calls.dispatch import Dispatcher
-from plait.calls.programs import Place
-from plait.cost.tuning import Shape, most_per_host
+from plait.calls.programs import RankConfig
 from plait.errors import Error
-from plait.knowledge import Knowledge
-from plait.settings import Settings
+from plait.runtime import hosts
+from plait.runtime.settings import Settings
+from plait.runtime.tuning_inputs import TuningFiles, assumed_topology, platform_of
 from plait.topology import Topology
 
 if TYPE_CHECKING:
-    from plait.multicast.service import Service
+    from plait.runtime.multicast.service import Service
 
 # How long the last group's `close` waits for a peer to take what was sent to it.
 _LINGER_SECONDS = 30.0
-
-
-def shape_of(cards: Sequence[hosts.Card], settings: Settings, topology: Topology) -> Shape:
-    one_host = hosts.on_one_host(cards)
-    return Shape(
-        size=len(cards),
-        shares_memory=settings.shares_memory and one_host,
-        one_machine=one_host,
-        peer_memory=settings.peer_memory == "auto",
-        intel=_engine.IS_INTEL and one_host,
-        early_zen=_engine.IS_EARLY_ZEN and one_host,
-        per_host=most_per_host(topology),
-    )
 
 
 class Job:
@@ -41,17 +28,17 @@ class Job:
         self,
         endpoint: _engine.Endpoint,
         settings: Settings,
-        knowledge: Knowledge,
+        files: TuningFiles,
         rank: int,
-        cards: list[hosts.Card],
+        peers: list[hosts.PeerInfo],
     ) -> None:
         self.settings = settings
         self.multicast: Service | None = None
         self._endpoint = endpoint
-        self._schedules = knowledge.schedules
+        self._schedules = files.schedules
         self._rank = rank
-        self._cards = cards
-        self._topology = knowledge.topology or self.assumed_topology(range(len(cards)))
+        self._peers = peers
+        self._topology = files.topology or self.assumed_topology(range(len(peers)))
         self._open: list[_engine.Context] = []
         self._closed_with_requests: list[_engine.Context] = []
         self._is_exiting = False
@@ -60,15 +47,15 @@ class Job:
     def open(self, identity: int, members: Sequence[int]) -> tuple[_engine.Context, Dispatcher]:
         """A context for a group of these ranks of the job. All give it the same identity."""
         rank = members.index(self._rank)
-        cards = [self._cards[member] for member in members]
+        peers = [self._peers[member] for member in members]
         topology = self._topology.restricted(members)
         context = _engine.Context(self._endpoint, identity, rank, members, self.settings.timeout)
         self._open.append(context)
-        shape = shape_of(cards, self.settings, topology)
-        if self.multicast:
-            shape = shape._replace(multicast=self.multicast.start(context, identity, cards, rank))
-        place = Place(rank, shape, self.settings.slice_bytes)
-        return context, Dispatcher(context, place, topology, self._schedules)
+        # Only the probed terms count, and the group that does the probing has none yet.
+        multicast = self.multicast.start(context, identity, peers, rank) if self.multicast else None
+        platform = platform_of(self.settings, topology, peers)._replace(multicast=multicast)
+        config = RankConfig(rank, platform, self.settings.slice_bytes)
+        return context, Dispatcher(context, config, topology, self._schedules)
 
     def stats(self, context: _engine.Context, members: Sequence[int]) -> dict[str, Any]:
         counters, deaf_rank = _engine.multicast_counters(context)
@@ -77,13 +64,13 @@ class Job:
         elif deaf_rank is not None:
             reason = f"rank {deaf_rank} lost most of the datagrams"
         else:
-            reason = self.multicast.obstacle([self._cards[member] for member in members])
+            reason = self.multicast.obstacle([self._peers[member] for member in members])
         multicast = {"active": not reason, "reason": reason, **counters}
         return context.stats(self.settings.network) | {"multicast": multicast}
 
     def assumed_topology(self, members: Sequence[int]) -> Topology:
-        cards = [self._cards[member] for member in members]
-        return hosts.assumed_topology(cards, self.settings, _engine.IS_INTEL)
+        peers = [self._peers[member] for member in members]
+        return assumed_topology(peers, self.settings)
 
     def is_open(self, context: _engine.Context) -> bool:
         return context in self._open
@@ -91,7 +78,7 @@ class Job:
     def close(self, context: _engine.Context, *, finish: bool, failed: bool = False) -> None:
         """With `finish`, wait for the group's calls in flight. The last group ends the job.
 
-        Peers take the end of a rank that has `failed` for a death.
+        With `failed`, peers report this rank as dead, not as having left.
         """
         try:
             self._open.remove(context)
@@ -117,7 +104,7 @@ class Job:
             else:
                 self._endpoint.close()
         if self.settings.trace:
-            from plait import trace
+            from plait.runtime import trace
 
             trace.write(self._endpoint, self.settings.trace, self._rank)
 

@@ -1,25 +1,14 @@
 """Every setting, in one table: an argument of `plait.init` and an environment variable each."""
 
-import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from plait import _engine, logs
 from plait.errors import UsageError
+from plait.utils.durations import seconds
 
 _MAX_THREADS = 256
-
-
-def seconds(value: Any) -> float:
-    """Read a time limit: a positive number, its text, or a timedelta."""
-    try:
-        number = float(value.total_seconds() if hasattr(value, "total_seconds") else value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not number > 0:
-        raise ValueError("a positive number of seconds")
-    return number
 
 
 def _one_of(*choices: str) -> Callable[[Any], str]:

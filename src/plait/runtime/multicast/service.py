@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from plait import _engine, logs
 from plait.cost.tuning import Multicast
-from plait.hosts import Card
-from plait.multicast.sockets import Sockets, Station
-from plait.settings import Settings
+from plait.runtime.hosts import PeerInfo
+from plait.runtime.multicast.sockets import Sockets, Station
+from plait.runtime.settings import Settings
 from plait.topology.topology import renumbered
 
 
@@ -27,35 +27,35 @@ class Service:
         self._settings = settings
         self._key = key
 
-    def hosts(self, cards: Sequence[Card]) -> tuple[int, ...]:
+    def hosts(self, peers: Sequence[PeerInfo]) -> tuple[int, ...]:
         """A number for each rank. Without shared memory, each rank listens for itself."""
         if not self._settings.shares_memory:
-            return tuple(range(len(cards)))
-        return renumbered(card.host for card in cards)
+            return tuple(range(len(peers)))
+        return renumbered(peer.host for peer in peers)
 
-    def obstacle(self, cards: Sequence[Card]) -> str:
-        return self.terms.obstacle if max(self.hosts(cards)) else "the group is on one host"
+    def obstacle(self, peers: Sequence[PeerInfo]) -> str:
+        return self.terms.obstacle if max(self.hosts(peers)) else "the group is on one host"
 
-    def station(self, identity: int, own: Card) -> Station:
+    def station(self, identity: int, own: PeerInfo) -> Station:
         return Station.of(self._key, identity, own.ip)
 
-    def open(self, identity: int, cards: Sequence[Card], rank: int) -> Sockets:
-        hosts, own = self.hosts(cards), cards[rank]
-        echoes = any(c.host == own.host and hosts[r] != hosts[rank] for r, c in enumerate(cards))
+    def open(self, identity: int, peers: Sequence[PeerInfo], rank: int) -> Sockets:
+        hosts, own = self.hosts(peers), peers[rank]
+        echoes = any(c.host == own.host and hosts[r] != hosts[rank] for r, c in enumerate(peers))
         listens = hosts.index(hosts[rank]) == rank
         return Sockets(self.station(identity, own), own.ip, listens=listens, echoes=echoes)
 
     def start(
-        self, context: _engine.Context, identity: int, cards: Sequence[Card], rank: int
+        self, context: _engine.Context, identity: int, peers: Sequence[PeerInfo], rank: int
     ) -> Multicast:
-        hosts = self.hosts(cards)
-        if self.obstacle(cards):
+        hosts = self.hosts(peers)
+        if self.obstacle(peers):
             return Multicast(hosts, window=0)
 
         def hand_over(batch: int, sender: int | None, receiver: int | None) -> None:
             _engine.start_multicast(
                 context,
-                group=self.station(identity, cards[rank]).number,
+                group=self.station(identity, peers[rank]).number,
                 datagram_bytes=self.terms.datagram_bytes,
                 batch=batch,
                 sender=sender,
@@ -65,7 +65,7 @@ class Service:
             )
 
         try:
-            with self.open(identity, cards, rank) as sockets:
+            with self.open(identity, peers, rank) as sockets:
                 receiver = sockets.receiver.fileno() if sockets.receiver else None
                 hand_over(
                     sockets.batch(self.terms.datagram_bytes), sockets.sender.fileno(), receiver

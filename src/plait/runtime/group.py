@@ -18,8 +18,8 @@ from plait.calls.dispatch import KIND
 from plait.calls.operands import Operand
 from plait.cost.candidate import Candidate
 from plait.errors import UsageError
-from plait.job import Job
 from plait.request import Receipt, Request
+from plait.runtime.job import Job
 from plait.schedule import Custom, Schedule
 from plait.schedule.steps import CALLERS_BUFFERS
 
@@ -416,7 +416,7 @@ class Group:
 
         They agree on its members. A rank that is silent for `timeout` is left out.
         """
-        from plait.recovery import Survivors
+        from plait.runtime.recovery import Survivors
 
         patience = options.timeout(timeout) or self._job.settings.timeout
         if departed := self._context.departed():

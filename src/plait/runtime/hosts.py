@@ -1,4 +1,4 @@
-"""What each rank tells the others about where it runs, and what follows from all their cards."""
+"""What each rank tells the others about where it runs, and what follows from that."""
 
 import math
 import os
@@ -9,10 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from plait.cgroups import Quota, cpu_limit, cpu_quotas
 from plait.errors import Error
-from plait.interfaces import is_loopback
-from plait.settings import Settings
+from plait.runtime.cgroups import Quota, cpu_limit, cpu_quotas
+from plait.runtime.settings import Settings
 from plait.topology.parts import (
     GIGABIT,
     INTEL,
@@ -22,6 +21,7 @@ from plait.topology.parts import (
     Processor,
 )
 from plait.topology.topology import Topology, renumbered
+from plait.utils.interfaces import is_loopback
 
 _CLOCK_REALTIME_COARSE, _CLOCK_MONOTONIC_COARSE = 5, 6
 
@@ -37,7 +37,7 @@ def usable_cores() -> int:
 
 
 def _read_proc(name: str) -> str:
-    """Empty where hidden: a /proc that is mounted `subset=pid` has only the processes' folders."""
+    """Empty if the file is missing, as most are when /proc is mounted `subset=pid`."""
     try:
         with open(f"/proc/{name}") as file:  # noqa: PTH123 (pathlib loads slowly)
             return file.read()
@@ -72,7 +72,9 @@ def _network_namespace() -> int:
         return 0
 
 
-class Card(NamedTuple):
+class PeerInfo(NamedTuple):
+    """A rank's host, resources and addresses. All ranks exchange theirs at start-up."""
+
     hostname: str
     pid: int
     machine: str
@@ -89,7 +91,7 @@ class Card(NamedTuple):
     file_limit: int = sys.maxsize
 
     @classmethod
-    def of_this_process(cls, socket_name: str, ip: str, port: int) -> "Card":
+    def of_this_process(cls, socket_name: str, ip: str, port: int) -> "PeerInfo":
         booted = _boot_time()
         place = os.uname().nodename, os.getpid(), _boot_id() or booted, _network_namespace()
         cores = sum(1 << core for core in os.sched_getaffinity(0))
@@ -103,7 +105,7 @@ class Card(NamedTuple):
         return "\0".join([*fields, quotas, f"{self.file_limit:x}"]).encode(errors="replace")
 
     @classmethod
-    def decode(cls, data: bytes) -> "Card":
+    def decode(cls, data: bytes) -> "PeerInfo":
         try:
             *fields, booted, quotas, file_limit = data.decode().split("\0")
             hostname, pid, machine, network, cores, name, ip, port = fields
@@ -128,30 +130,30 @@ def _decode_quota(text: str) -> Quota:
     return Quota(int(group, 16), float(cores))
 
 
-def decode_cards(encoded: Iterable[bytes]) -> list[Card]:
-    """A job's cards. A rank that cannot read its machine's boot id takes it from one that can."""
-    cards = [Card.decode(card) for card in encoded]
-    boot_ids = {card.boot_time: card.machine for card in cards if card.machine != card.boot_time}
-    return [card._replace(machine=boot_ids.get(card.machine, card.machine)) for card in cards]
+def decode_peers(encoded: Iterable[bytes]) -> list[PeerInfo]:
+    """A job's ranks. A rank that cannot read its machine's boot id takes it from one that can."""
+    peers = [PeerInfo.decode(peer) for peer in encoded]
+    boot_ids = {peer.boot_time: peer.machine for peer in peers if peer.machine != peer.boot_time}
+    return [peer._replace(machine=boot_ids.get(peer.machine, peer.machine)) for peer in peers]
 
 
-def on_one_host(cards: Sequence[Card]) -> bool:
+def on_one_host(peers: Sequence[PeerInfo]) -> bool:
     # Machines that were cloned while running differ in nothing but their address.
-    outside = {card.ip for card in cards if not is_loopback(card.ip)}
-    return len({card.host for card in cards}) == 1 and len(outside) <= 1
+    outside = {peer.ip for peer in peers if not is_loopback(peer.ip)}
+    return len({peer.host for peer in peers}) == 1 and len(outside) <= 1
 
 
-def assumed_topology(cards: Sequence[Card], settings: Settings, intel: bool) -> Topology:
-    """Where nobody has calibrated: a usual processor, and 10 Gbit/s Ethernet between hosts."""
-    machines: dict[str, list[Card]] = {}
-    for card in cards:
-        machines.setdefault(card.machine, []).append(card)
-    alone = on_one_host(cards)
-    places = [card.host if alone else (*card.host, card.ip) for card in cards]
+def assumed_topology(peers: Sequence[PeerInfo], settings: Settings, intel: bool) -> Topology:
+    """Without calibration: a typical processor, and 10 Gbit/s Ethernet between hosts."""
+    machines: dict[str, list[PeerInfo]] = {}
+    for peer in peers:
+        machines.setdefault(peer.machine, []).append(peer)
+    alone = on_one_host(peers)
+    places = [peer.host if alone else (*peer.host, peer.ip) for peer in peers]
     return Topology(
         renumbered(places),
         name="assumed",
-        machines=renumbered(card.machine for card in cards),
+        machines=renumbered(peer.machine for peer in peers),
         cores=[_cores_of_machine(ranks) for ranks in machines.values()],
         local=SHARED_MEMORY if settings.shares_memory else LOOPBACK,
         card=10 * GIGABIT,
@@ -161,51 +163,51 @@ def assumed_topology(cards: Sequence[Card], settings: Settings, intel: bool) -> 
     )
 
 
-def is_crowded(own: Card, cards: Sequence[Card]) -> bool:
-    """Whether this rank and its rivals outnumber their cores, or the cores of a quota."""
-    rivals = [card for card in cards if card.machine == own.machine and card.cores & own.cores]
-    return len(rivals) > _count_cores(rivals) or is_throttled(own, cards)
+def is_crowded(own: PeerInfo, peers: Sequence[PeerInfo]) -> bool:
+    """Whether the ranks that share this one's cores or CPU quota oversubscribe them."""
+    sharers = [peer for peer in peers if peer.machine == own.machine and peer.cores & own.cores]
+    return len(sharers) > _count_cores(sharers) or is_throttled(own, peers)
 
 
-def is_throttled(own: Card, cards: Sequence[Card]) -> bool:
+def is_throttled(own: PeerInfo, peers: Sequence[PeerInfo]) -> bool:
     """Whether ranks that spin or yield while they wait would use up a quota of this rank's.
 
     The kernel then stops all of them for the rest of the period, so such a waiter must sleep.
     """
     for quota in own.quotas:
-        sharers = [card for card in cards if card.machine == own.machine and _is_under(card, quota)]
+        sharers = [peer for peer in peers if peer.machine == own.machine and _is_under(peer, quota)]
         if quota.cores < min(len(sharers), _count_cores(sharers)):
             return True
     return False
 
 
-def most_threads(own: Card, cards: Sequence[Card]) -> int:
+def most_threads(own: PeerInfo, peers: Sequence[PeerInfo]) -> int:
     """How many threads this rank can keep busy: its cores, or its share of a quota."""
-    sharers = _count_sharers(card for card in cards if card.machine == own.machine)
+    sharers = _count_sharers(peer for peer in peers if peer.machine == own.machine)
     return max(1, int(min(own.cores.bit_count(), _share(own, sharers))))
 
 
-def _is_under(card: Card, quota: Quota) -> bool:
-    return any(each.group == quota.group for each in card.quotas)
+def _is_under(peer: PeerInfo, quota: Quota) -> bool:
+    return any(each.group == quota.group for each in peer.quotas)
 
 
-def _count_cores(cards: Iterable[Card]) -> int:
+def _count_cores(peers: Iterable[PeerInfo]) -> int:
     cores = 0
-    for card in cards:
-        cores |= card.cores
+    for peer in peers:
+        cores |= peer.cores
     return cores.bit_count()
 
 
-def _count_sharers(neighbours: Iterable[Card]) -> Counter[int]:
-    return Counter(quota.group for card in neighbours for quota in card.quotas)
+def _count_sharers(neighbours: Iterable[PeerInfo]) -> Counter[int]:
+    return Counter(quota.group for peer in neighbours for quota in peer.quotas)
 
 
-def _share(card: Card, sharers: Counter[int]) -> float:
+def _share(peer: PeerInfo, sharers: Counter[int]) -> float:
     """The cores that a rank gets when each quota is split evenly among the ranks under it."""
-    return min((quota.cores / sharers[quota.group] for quota in card.quotas), default=math.inf)
+    return min((quota.cores / sharers[quota.group] for quota in peer.quotas), default=math.inf)
 
 
-def _cores_of_machine(ranks: Sequence[Card]) -> int:
+def _cores_of_machine(ranks: Sequence[PeerInfo]) -> int:
     sharers = _count_sharers(ranks)
-    allowed = round(sum(_share(card, sharers) for card in ranks), 6)
+    allowed = round(sum(_share(peer, sharers) for peer in ranks), 6)
     return max(1, math.ceil(min(_count_cores(ranks), allowed)))

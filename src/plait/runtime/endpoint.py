@@ -3,25 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 
-from plait import _engine, hosts, logs
-from plait.group import Group
-from plait.job import Job
-from plait.knowledge import Knowledge
-from plait.settings import Settings
+from plait import _engine, logs
+from plait.runtime import hosts
+from plait.runtime.group import Group
+from plait.runtime.job import Job
+from plait.runtime.settings import Settings
+from plait.runtime.tuning_inputs import TuningFiles, too_limited_to_share
 
 _FIRST_GROUP = 1
-
-
-def _too_limited_to_share(cards: Sequence[hosts.Card]) -> hosts.Card | None:
-    """The kernel holds even anonymous shared memory to the limit on a file's size."""
-    ranks_on = Counter(card.host for card in cards)
-    for card in cards:
-        if ranks_on[card.host] > 1 and card.file_limit < _engine.segment_bytes(ranks_on[card.host]):
-            return card
-    return None
 
 
 class Endpoint:
@@ -31,15 +22,17 @@ class Endpoint:
         self._settings = settings
         socket_name = f"plait-{os.urandom(16).hex()}" if settings.shares_memory else ""
         self._engine = _engine.Endpoint(socket_name, address)
-        self.card = hosts.Card.of_this_process(socket_name, address, self._engine.port).encode()
+        self.peer_info = hosts.PeerInfo.of_this_process(
+            socket_name, address, self._engine.port
+        ).encode()
 
     def join(
-        self, rank: int, size: int, key: bytes, cards: Sequence[bytes], knowledge: Knowledge
+        self, rank: int, size: int, key: bytes, peers: Sequence[bytes], files: TuningFiles
     ) -> Group:
-        """Take every rank's card and the job's key. No connection is made until one is needed."""
-        everyone = hosts.decode_cards(cards)
+        """Takes each rank's encoded `PeerInfo`. Connections are made on first use."""
+        everyone = hosts.decode_peers(peers)
         own = everyone[rank]
-        if self._settings.shares_memory and (limited := _too_limited_to_share(everyone)):
+        if self._settings.shares_memory and (limited := too_limited_to_share(everyone)):
             if everyone.index(limited) == rank:
                 logs.warn(
                     f"rank {rank} may make no file over {limited.file_limit} bytes (`ulimit -f`), "
@@ -56,12 +49,12 @@ class Endpoint:
             key=key,
             cards=[
                 (
-                    f"host {card.hostname}, pid {card.pid}",
-                    card.socket_name if shares_memory and card.host == own.host else "",
-                    card.ip if needs_tcp else "",
-                    card.port,
+                    f"host {peer.hostname}, pid {peer.pid}",
+                    peer.socket_name if shares_memory and peer.host == own.host else "",
+                    peer.ip if needs_tcp else "",
+                    peer.port,
                 )
-                for card in everyone
+                for peer in everyone
             ],
             peer_memory=self._settings.peer_memory == "auto",
             crowded=crowded,
@@ -72,12 +65,12 @@ class Endpoint:
         )
         logs.info(
             "rank %d of %d joined; hosts: %d; TCP: %s; more ranks than cores: %s; threads: %d",
-            *(rank, size, len({card.host for card in everyone})),
+            *(rank, size, len({peer.host for peer in everyone})),
             *(f"{own.ip} port {own.port}" if needs_tcp else "unused", crowded, threads),
         )
-        job = Job(self._engine, self._settings, knowledge, rank, everyone)
+        job = Job(self._engine, self._settings, files, rank, everyone)
         if self._settings.multicast != "off":
-            from plait import probing
+            from plait.runtime import probing
 
             return probing.first_group(job, _FIRST_GROUP, key, everyone)
         return Group(job, _FIRST_GROUP, range(size), range(size))

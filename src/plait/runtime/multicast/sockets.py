@@ -7,8 +7,9 @@ import socket
 import struct
 from typing import NamedTuple, Self
 
-from plait import _engine, interfaces
-from plait.interfaces import PORTS
+from plait import _engine
+from plait.utils import interfaces
+from plait.utils.interfaces import PORTS
 
 # Linux's numbers, which Python does not name.
 _IP_MTU, _IPV6_MTU, _UDP_SEGMENT, _UDP_GRO = 14, 24, 103, 104

@@ -1,0 +1,75 @@
+"""What a job's settings and hosts tell the tuning. Jobs and `plait explain` both ask here."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from plait import _engine
+from plait.cost.tuning import Cpu, Platform
+from plait.errors import UsageError
+from plait.runtime import hosts
+from plait.runtime.settings import Settings
+from plait.schedule import Schedule
+from plait.topology import Topology
+
+
+def _this_cpu() -> Cpu:
+    return Cpu(intel=_engine.IS_INTEL, early_zen=_engine.IS_EARLY_ZEN)
+
+
+def assumed_topology(peers: Sequence[hosts.PeerInfo], settings: Settings) -> Topology:
+    """The topology of a job that is given none."""
+    return hosts.assumed_topology(peers, settings, _this_cpu().intel)
+
+
+def platform_of(
+    settings: Settings, topology: Topology, peers: Sequence[hosts.PeerInfo] | None = None
+) -> Platform:
+    """Without `peers`, the ranks are taken to run where the topology puts them."""
+    return Platform.of(
+        topology,
+        one_host=hosts.on_one_host(peers) if peers else None,
+        shared_memory=settings.shares_memory,
+        peer_memory=settings.peer_memory == "auto",
+        multicast=settings.multicast != "off",
+        cpu=_this_cpu(),
+    )
+
+
+def too_limited_to_share(peers: Sequence[hosts.PeerInfo]) -> hosts.PeerInfo | None:
+    """A rank that forces the job onto TCP: RLIMIT_FSIZE also bounds anonymous shared memory."""
+    ranks_on = Counter(peer.host for peer in peers)
+    for peer in peers:
+        if ranks_on[peer.host] > 1 and peer.file_limit < _engine.segment_bytes(ranks_on[peer.host]):
+            return peer
+    return None
+
+
+class TuningFiles(NamedTuple):
+    """The contents of the files that PLAIT_TOPOLOGY and PLAIT_SCHEDULES name."""
+
+    topology: Topology | None = None
+    schedules: tuple[Schedule, ...] = ()
+
+    @classmethod
+    def load(cls, settings: Settings, size: int) -> "TuningFiles":
+        if not settings.topology and not settings.schedules:
+            return cls()
+        from plait import formats  # it is slow to import
+
+        topology = formats.load_topology(settings.topology) if settings.topology else None
+        if topology and topology.size != size:
+            raise UsageError(
+                f"{settings.topology}: it has {topology.size} ranks, and the job {size}"
+            )
+        return cls(topology, formats.load_schedules(settings.schedules))
+
+    def terms(self) -> dict[str, str]:
+        """Digests that ranks compare at start-up, as each may have its own copy of a file."""
+        topology = "none"
+        if self.topology:
+            from plait.formats.topology_file import digest
+
+            topology = f"{self.topology.size} ranks, hash {digest(self.topology)}"
+        digests = hash(tuple(schedule.digest for schedule in self.schedules)) & 0xFFFF_FFFF
+        return {"topology": topology, "schedules": f"{len(self.schedules)}, hash {digests:x}"}
