@@ -1,5 +1,7 @@
 """A schedule's ranks are laid on the real topology."""
 
+import re
+
 import pytest
 from support.errors import raises
 
@@ -46,7 +48,7 @@ def test_a_topology_that_it_cannot_fit(alltoall):
 
 def test_a_files_range_is_shown_and_does_not_steer(alltoall, tmp_path):
     save_schedule(alltoall, path := tmp_path / "mine.xml", to="msccl-xml")
-    path.write_text(path.read_text().replace('maxBytes="1099511627776"', 'maxBytes="1024"'))
+    path.write_text(re.sub(r'maxBytes="\d+"', 'maxBytes="1024"', path.read_text()))
     explanation = explain("alltoall", 1 << 26, REAL, schedules=[plait.load_schedule(path)])
     notes = " ".join(explanation.candidates[0].notes)
     assert explanation.chosen == "mine"

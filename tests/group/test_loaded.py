@@ -38,7 +38,9 @@ def test_synthesized_schedules_run(launch, transport, tmp_path):
         chunks = 8 if collective in ("allreduce", "alltoall") else 3
         schedule = synthesized(collective, "line:4", chunks=chunks, steps=6, root=2)
         for target in ("plait", "rccl-xml"):
-            save_schedule(schedule, path := tmp_path / f"{collective}-{target}", to=target)
+            save_schedule(
+                schedule, path := tmp_path / f"{collective}-{target}", to=target, same_root=True
+            )
             paths.append(path)
     launch(4, transport, slice_bytes=4096).run(run_all, paths)
 
