@@ -1,16 +1,19 @@
-"""public_names.txt is a promise: lines may be added, and a signature may gain optional arguments.
+"""public_names.txt pins the names that the manual shows, so that none changes by accident.
 
 `python tests/test_public_names.py > tests/public_names.txt` writes it anew.
 """
 
+import ast
 import dis
 import importlib
 import inspect
+import itertools
 import re
 from pathlib import Path
 
 import typer.main
 
+import plait
 from plait import cli
 from plait.runtime import settings
 
@@ -80,9 +83,16 @@ def named(path):
         return getattr(importlib.import_module(module), name)
 
 
+def dotted(line):
+    return re.split("[( =]", line)[0]
+
+
 def public_names():
-    for path in re.findall(r"^::: (.*)$", REFERENCE, re.MULTILINE):
-        yield from of_value(path, named(path))
+    for path, options in re.findall(r"^::: (.*)\n((?: .*\n)*)", REFERENCE, re.MULTILINE):
+        hidden = re.findall(r'"!(.*?)"', options)
+        for line in of_value(path, named(path)):
+            if not any(re.search(pattern, dotted(line).split(".")[-1]) for pattern in hidden):
+                yield line
     for name, command in typer.main.get_command(cli._app).commands.items():
         for option in command.params:
             if option.opts[0].startswith("-"):
@@ -93,6 +103,35 @@ def public_names():
 
 def test_the_public_names_are_those_promised():
     assert list(public_names()) == (HERE / "public_names.txt").read_text().splitlines()
+
+
+def described_in_the_source():
+    """The pairs (class, name) that have a docstring, for the reference to print."""
+    for path in Path(plait.__file__).parent.rglob("*.py"):
+        module = ast.parse(path.read_text(encoding="utf-8"))
+        for scope in [module, *(node for node in module.body if isinstance(node, ast.ClassDef))]:
+            owner = getattr(scope, "name", "")
+            for node, after in itertools.pairwise([*scope.body, None]):
+                if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+                    yield owner, node.name
+                elif isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(after, ast.Expr):
+                    target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+                    yield owner, ast.unparse(target)
+
+
+def test_the_manual_says_what_each_public_name_is():
+    guides = [page for page in (HERE.parent / "docs").glob("*.md") if page.stem != "reference"]
+    text = "\n".join(page.read_text(encoding="utf-8") for page in guides)
+    words = set(re.findall(r"-*\w[\w-]*", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))))
+    described = set(described_in_the_source())
+
+    def is_shown(line):
+        if line.startswith("plait "):  # any spelling of an option
+            return not words.isdisjoint(line.split()[2:])
+        *_, owner, name = ["", *dotted(line).split(".")]
+        return name in words or (owner if owner[:1].isupper() else "", name) in described
+
+    assert [line for line in public_names() if not is_shown(line)] == []
 
 
 if __name__ == "__main__":

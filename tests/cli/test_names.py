@@ -6,6 +6,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from plait.algorithms import find
+from plait.cost import explain
+from plait.formats import load_topology, save_schedule
+
 SAVED = Path(__file__).parents[1] / "formats" / "saved"
 ACTIVE = "\x1b\x07\r\x7f\x9b\u202e\u2066\u2028"
 NAME = f"é[/bold]$x^$<b>{ACTIVE}\nforged"
@@ -66,3 +70,13 @@ def test_in_a_picture(plait, tmp_path, command):
     drawn = (tmp_path / "a.svg").read_bytes().decode()
     assert ElementTree.fromstring(drawn).tag.endswith("svg")
     assert "forged" in drawn and not set(drawn) & set(ACTIVE)
+
+
+def test_in_an_explanation(tmp_path):
+    shown = str(explain("alltoall", 1 << 20, load_topology(tmp_path / "t.json")))
+    assert SHOWN in shown and not set(shown) & set(ACTIVE)
+
+
+def test_in_a_benchmarks_table(plait, tmp_path):
+    save_schedule(find("allreduce", "ring").schedule(2), path := tmp_path / "a\x1bb.json")
+    assert r"a\x1bb" in plait(f"bench allreduce --sizes 8 --algorithm {path}")

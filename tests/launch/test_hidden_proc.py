@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from plait.launch import joining
+from plait.launch.roster import Table
 from plait.runtime import hosts
 
 pytestmark = pytest.mark.processes
@@ -52,3 +54,14 @@ def test_hosts_are_told_apart():
     later = str(int(first.boot_time) + 1)
     other_machine = first._replace(machine=later, boot_time=later).encode()
     assert not hosts.on_one_host(hosts.decode_peers([plain, other_machine]))
+
+
+def test_ipv6_addresses_are_found():
+    code = "from plait.utils.interfaces import addresses; print(*(a.ip for a in addresses()))"
+    setup = f"ip link set lo up && ip address add fd00::5/64 dev lo && {HIDE}"
+    assert "fd00::5" in python("-c", code, after=setup, namespaces=["--net"]).split()
+
+
+def test_a_rank_that_cannot_read_the_boot_id_is_not_stranded_on_loopback():
+    plain = hosts.PeerInfo.of_this_process("", "::1", 0).encode()
+    assert not joining._stranded(Table(b"", [plain, card()], ""))

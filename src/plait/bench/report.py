@@ -7,6 +7,7 @@ import statistics
 import msgspec
 
 from plait.bench.plan import Row
+from plait.topology.printable import printable
 
 _HEADINGS = (
     ("size", "(B)"),
@@ -52,7 +53,8 @@ def _number(value: float | None) -> str:
 
 
 def _cells(row: Row, peers: list[str]) -> list[str]:
-    cells = [str(row.bytes), str(row.count), row.dtype, row.operator or "none", row.algorithm]
+    cells = [str(row.bytes), str(row.count), row.dtype, row.operator or "none"]
+    cells.append(printable(row.algorithm))
     cells += [*map(_number, (row.time_us, row.p99_us, row.algbw, row.busbw)), str(row.wrong)]
     cells.append("-" if row.bound_share is None else f"{100 * row.bound_share:.0f}")
     for name in peers:

@@ -11,6 +11,7 @@ from plait.bench.peers import launches_of
 from plait.bench.plan import make_plan, parse_sizes
 from plait.errors import UsageError
 from plait.launch.environment import under_launcher
+from plait.topology.printable import printable, printable_json
 from plait.utils.extras import require_extra
 
 
@@ -102,7 +103,7 @@ def bench(
     else:
         rows, is_writer = jobs.join(plan)
     if is_writer:
-        print(report.as_json(rows) if as_json else report.as_table(rows, peers))
+        print(printable_json(report.as_json(rows)) if as_json else report.as_table(rows, peers))
         if picture is not None:
             plot.draw(rows, picture)
     raise typer.Exit(int(any(row.wrong_anywhere for row in rows)))
@@ -110,4 +111,4 @@ def bench(
 
 def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+        print(f"\r\x1b[K{printable(text)}", end="", file=sys.stderr, flush=True)

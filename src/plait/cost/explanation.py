@@ -38,6 +38,8 @@ class Entry(NamedTuple):
 
 
 class Explanation(NamedTuple):
+    """What `explain` returns. Printing it lists the candidates."""
+
     collective: str
     nbytes: int
     topology: Topology

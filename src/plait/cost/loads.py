@@ -15,6 +15,8 @@ from plait.schedule.collectives import Collective
 from plait.schedule.steps import Program
 from plait.topology import Topology
 
+Hop = tuple[int, int]
+
 
 class Wire(NamedTuple):
     """A link, or what links share."""
@@ -70,21 +72,31 @@ def phases_of(
     ]
 
 
-def passed_by(topology: Topology, source: int, target: int) -> Iterator[Wire]:
-    """What a message from one rank to another loads."""
-    for near, far in itertools.pairwise(topology.route(source, target)):
+class Wiring(dict[Hop, list[Wire]]):
+    """The wires that each hop loads, found on first use: a topology may have many limits."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+
+    def __missing__(self, hop: Hop) -> list[Wire]:
+        topology, (near, far) = self._topology, hop
         link = topology.link(near, far)
         assert link is not None
-        yield Wire(f"link {near}→{far}", link.bandwidth, link.burst)
+        self[hop] = wires = [Wire(f"link {near}→{far}", link.bandwidth, link.burst)]
         if topology.hosts[near] != topology.hosts[far]:
-            yield _card_of(topology, near, outward=True)
-            yield _card_of(topology, far, outward=False)
+            wires += _nic_of(topology, near, outward=True), _nic_of(topology, far, outward=False)
         for each in topology.shared:
             if near in each.sources and far in each.targets:
-                yield Wire(each.name, each.bandwidth, each.burst)
+                wires.append(Wire(each.name, each.bandwidth, each.burst))
+        return wires
+
+    def passed_by(self, source: int, target: int) -> Iterator[Wire]:
+        """What a message from one rank to another loads."""
+        for hop in itertools.pairwise(self._topology.route(source, target)):
+            yield from self[hop]
 
 
-def _card_of(topology: Topology, rank: int, *, outward: bool) -> Wire:
+def _nic_of(topology: Topology, rank: int, *, outward: bool) -> Wire:
     name = f"the {'uplink' if outward else 'downlink'} of host {topology.hosts[rank]}"
     return Wire(name, topology.card, topology.card_burst)
 
@@ -117,6 +129,7 @@ class _Ledger:
         self, topology: Topology, in_place: bool, multicasts: bool, sample: Sample | None
     ) -> None:
         self._topology = topology
+        self._wiring = Wiring(topology)
         self._in_place = in_place
         self._multicasts = multicasts
         self._sample = sample
@@ -145,7 +158,7 @@ class _Ledger:
         return Phase(stages, self._contended(wires), cores)
 
     def _contended(self, wires: dict[Wire, Load]) -> dict[Wire, Load]:
-        """A card that several senders compete for delivers less."""
+        """A NIC that several senders compete for delivers less."""
         left = 1 - self._topology.card_contention
         return {
             wire._replace(bandwidth=wire.bandwidth * left)
@@ -156,6 +169,7 @@ class _Ledger:
 
     def _stage(self, each: Round, cyclic: set[int]) -> tuple[Stage, dict[int, Work]]:
         wires: dict[Wire, Load] = {}
+        hops: dict[Hop, list[float]] = defaultdict(list)  # the chunks of each message
         sending: dict[int, Work] = defaultdict(lambda: NONE)
         receiving: dict[int, Work] = defaultdict(lambda: NONE)
         sliced: dict[int, Work] = defaultdict(lambda: NONE)  # signals go with the first slice only
@@ -167,16 +181,20 @@ class _Ledger:
             if act.targets and self._sample:
                 carried = [self._carry_sampled(wires, act, act.targets, outward=True)]
             elif act.targets:
-                carried = [self._carry(wires, act, target) for target in act.targets]
+                carried = [self._carry(hops, act, target) for target in act.targets]
             if listeners := self._multicast_with(act, len(act.targets) - by_shm):
                 own = work.in_datagrams(own, act, listeners, sends=True)
                 carried.append(2 * max(carried))  # the sender waits for credit
                 spared = len(self._remote(act.rank, act.targets)[1:])
-                _add(wires, self._card(act.rank, outward=True), spared, -spared * act.chunks)
+                _add(wires, self._nic(act.rank, outward=True), spared, -spared * act.chunks)
             sending[act.rank] = sending[act.rank].plus(own)
             if act.chunks:
                 sliced[act.rank] = sliced[act.rank].plus(own)
             latencies += carried
+        for hop, messages in hops.items():
+            chunks = sum(messages)
+            for wire in self._wiring[hop]:
+                _add(wires, wire, len(messages), chunks)
         for act in each.receiving:
             by_shm = self._by_shm(act.rank, act.sources)
             own = work.of_receiving(act, by_shm, self._in_place)
@@ -243,24 +261,23 @@ class _Ledger:
             return sum(crossing == 0 for crossing in self._crossings(rank, peers))
         return sum(topology.hosts[peer] == topology.hosts[rank] for peer in peers)
 
-    def _carry(self, wires: dict[Wire, Load], act: Act, target: int) -> float:
-        """Load what one message passes, and return its latency."""
+    def _carry(self, hops: dict[Hop, list[float]], act: Act, target: int) -> float:
+        """Add one message to the hops of its route, and return its latency."""
         topology, latency = self._topology, 0.0
         for near, far in itertools.pairwise(topology.route(act.rank, target)):
             link = topology.link(near, far)
             assert link is not None
             latency += link.latency
             if act.chunks and topology.hosts[near] != topology.hosts[far]:
-                self._senders[self._card(far, outward=False)].add(near)
-        for wire in passed_by(topology, act.rank, target):
-            _add(wires, wire, 1, act.chunks)
+                self._senders[self._nic(far, outward=False)].add(near)
+            hops[near, far].append(act.chunks)
         return latency
 
-    def _card(self, rank: int, *, outward: bool) -> Wire:
-        return _card_of(self._topology, rank, outward=outward)
+    def _nic(self, rank: int, *, outward: bool) -> Wire:
+        return _nic_of(self._topology, rank, outward=outward)
 
     def _crossings(self, rank: int, peers: Sequence[int]) -> list[int]:
-        """For each peer, how many messages like this rank's cross the card of its host."""
+        """For each peer, how many messages like this rank's cross the NIC of its host."""
         assert self._sample is not None
         hosts, size = self._topology.hosts, self._topology.size
         host, mates = hosts[rank], self._sample.mates
@@ -285,14 +302,14 @@ class _Ledger:
         peer = peers[crossings.index(max(crossings))]
         near, far = (act.rank, peer) if outward else (peer, act.rank)
         _add(wires, Wire(f"link {near}→{far}", link.bandwidth, link.burst), 1, act.chunks)
-        _add(wires, self._card(act.rank, outward=outward), crossing, crossing * act.chunks)
+        _add(wires, self._nic(act.rank, outward=outward), crossing, crossing * act.chunks)
         if act.chunks and not outward:
             senders = (peer for peer, count in zip(peers, crossings, strict=True) if count)
-            self._senders[self._card(act.rank, outward=False)].update(itertools.islice(senders, 2))
+            self._senders[self._nic(act.rank, outward=False)].update(itertools.islice(senders, 2))
         if outward and self._sample:  # the targets that are sampled too have no arrivals for it
             for target in set(self._sample.ranks).intersection(peers):
                 count = crossings[peers.index(target)]
-                _add(wires, self._card(target, outward=False), count, count * act.chunks)
+                _add(wires, self._nic(target, outward=False), count, count * act.chunks)
                 if count and act.chunks:
-                    self._senders[self._card(target, outward=False)].add(act.rank)
+                    self._senders[self._nic(target, outward=False)].add(act.rank)
         return link.latency

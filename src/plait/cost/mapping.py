@@ -15,6 +15,7 @@ from plait.topology.embedding import Embedder
 from plait.topology.widths import Pair, bandwidths
 
 _MAX_RANKS = 256
+_MAX_COMPARISONS = 1 << 21  # of a width with a link, in the whole search
 _WORTHWHILE = 1.02
 _JUDGED_AT = np.array([float(64 << 20)])
 
@@ -41,6 +42,10 @@ def placement(schedule: Schedule, topology: Topology) -> tuple[int, ...] | None:
     speeds = bandwidths(topology)
     as_it_is = min(speeds.get(pair, 0) / width for pair, width in wiring.items())
     kinds = set(wiring.values())
+    # A count, not a clock, so that all ranks give up at the same point.
+    attempts = _MAX_COMPARISONS // max(len(kinds) * len(speeds), 1)
+    if not attempts:
+        return None
     ratios = {speed / width for speed in set(speeds.values()) for width in kinds}
     better = sorted(ratio for ratio in ratios if ratio > as_it_is * _WORTHWHILE)
     pinned = {schedule.root: schedule.root} if schedule.definition.rooted else {}
@@ -49,7 +54,8 @@ def placement(schedule: Schedule, topology: Topology) -> tuple[int, ...] | None:
         return [pair for pair, speed in speeds.items() if speed / width >= ratio]
 
     best = None
-    while better:
+    while better and attempts:
+        attempts -= 1
         middle = len(better) // 2
         embedder = Embedder(size, wiring, {k: wide_enough(k, better[middle]) for k in kinds})
         if found := next(embedder.embeddings(pinned), None):

@@ -1,4 +1,4 @@
-"""Lanes side by side keep to no rounds, so their messages are followed through the wires."""
+"""Concurrent lanes have no common rounds, so their messages are simulated on the wires."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from plait.cost.loads import Load, Phase, Wire, passed_by
+from plait.cost.loads import Load, Phase, Wire, Wiring
 from plait.schedule.collectives import Collective
 from plait.schedule.ordering import Event, order_phase
 from plait.schedule.steps import Lane, Program, Repeat, Step
@@ -58,6 +58,7 @@ def _makespan(
             waiters[before].append((event, False))
         for before in event.senders.values():
             waiters[before].append((event, True))
+    wiring = Wiring(topology)
     free: dict[Wire, float] = defaultdict(float)
     due = [(0.0, event.time) for event in events if not waits[event]]
     while due:
@@ -65,7 +66,7 @@ def _makespan(
         event = events[at]
         for waiter, is_message in waiters[event]:
             arrival = now
-            for wire in passed_by(topology, event.rank, waiter.rank) if is_message else ():
+            for wire in wiring.passed_by(event.rank, waiter.rank) if is_message else ():
                 free[wire] = (
                     max(free[wire], now)
                     + chunks[event.rank, event.lane, event.number] / wire.bandwidth

@@ -20,6 +20,7 @@ class Price(NamedTuple):
     """The seconds of one call among many in a row. The four parts add up to them."""
 
     seconds: float
+    """The predicted time of the call."""
     latency: float
     wire: float
     copy: float

@@ -92,7 +92,8 @@ def meet(
             return Reception(applicant, [listener], addresses.LOOPBACK).run()
     their_port, their_secret, there, *ips = wire.unpack(_broadcast(world, b"", applicant))
     applicant.secret = applicant.secret or their_secret.decode()
-    masters = [addresses.LOOPBACK] if there == here or not ips else [ip.decode() for ip in ips]
+    is_local = one_machine or there == here
+    masters = [addresses.LOOPBACK] if is_local or not ips else [ip.decode() for ip in ips]
     return Visitor(applicant).attend(masters, [int(their_port)])
 
 

@@ -21,8 +21,9 @@ class Option(NamedTuple):
     output: Layout
     needs: tuple[Need, ...] = ()
     flops: float = 0
+    """One rank's floating-point operations, backward included."""
     traffic: float = 0
-    """Bytes read and written. This and `flops` are one rank's, backward included."""
+    """The bytes that one rank reads and writes, backward included."""
     memory: int = 0
     """Bytes that a rank holds for good, such as a parameter's."""
 
@@ -36,12 +37,14 @@ class Operator(NamedTuple):
     inputs: tuple[str, ...] = ()
     """Earlier operators, one for each of an option's `needs`."""
     has_gradient: bool = False
+    """Whether a backward pass also moves the gradient of its output."""
 
 
 class Rates(NamedTuple):
     flops: float
+    """A rank's floating-point operations a second."""
     traffic: float
-    """A rank's operations and bytes a second."""
+    """The bytes that a rank reads and writes in a second."""
     move: float = 0
     """The seconds that the caller spends on each resharding, beside the call itself."""
 

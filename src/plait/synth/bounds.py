@@ -6,6 +6,7 @@ for several ranks is a flow to each of them, and these flows may share their sen
 
 from __future__ import annotations
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
@@ -18,13 +19,18 @@ from plait.synth.symmetry import Permutation
 from plait.topology.widths import Pair
 
 _MAX_VARIABLES = 20_000
+_NO_BOUND = Fraction(0), ""
 
 
 class Bounds(NamedTuple):
+    """Lower bounds that hold for every schedule."""
+
     steps: int
     rounds_per_chunk: Fraction
     steps_cause: str
+    """The distance that sets `steps`, in words."""
     rounds_cause: str
+    """The links that set `rounds_per_chunk`, in words."""
 
 
 def bounds_of(leg: Leg, group: list[Permutation], seconds: float) -> Bounds:
@@ -46,7 +52,7 @@ def bounds_of(leg: Leg, group: list[Permutation], seconds: float) -> Bounds:
 
 
 def _by_switches(leg: Leg) -> Iterator[tuple[Fraction, str]]:
-    """For each that parts several ranks from all others, as a host's card does."""
+    """For each switch that separates several ranks from all others, as a host's NIC does."""
     for name, sources, targets, width in leg.widths.switches:
         if min(len(sources), len(targets)) > 1 and len(sources ^ targets) == leg.widths.size:
             pieces = leg.pieces.values()
@@ -70,7 +76,7 @@ def _pressures(leg: Leg) -> dict[int, Fraction]:
 def _by_flows(
     leg: Leg, group: list[Permutation], pressures: dict[int, Fraction], seconds: float
 ) -> tuple[Fraction, str]:
-    widths = leg.widths
+    widths, deadline = leg.widths, time.monotonic() + seconds
     # By target, and by whether other ranks need the piece too: the pieces that each set holds.
     supplies: dict[tuple[int, bool], Counter[frozenset[int]]] = defaultdict(Counter)
     stand_ins = {min(member[rank] for member in group) for rank in range(widths.size)}
@@ -82,12 +88,19 @@ def _by_flows(
     kept = pressed[: max(_MAX_VARIABLES // len(widths.links), 1)]
 
     solver = pywraplp.Solver.CreateSolver("GLOP")
-    solver.SetTimeLimit(int(seconds * 1000))
     rounds = solver.NumVar(0, solver.infinity(), "")
-    orbit = {(a, b): min((each[a], each[b]) for each in group) for a, b in widths.links}
+    orbit: dict[Pair, Pair] = {}
+    for a, b in widths.links:
+        if (a, b) not in orbit:
+            images = [(each[a], each[b]) for each in group]
+            orbit |= dict.fromkeys(images, min(images))
+    if time.monotonic() > deadline:
+        return _NO_BOUND
     shared = {pair: solver.NumVar(0, solver.infinity(), "") for pair in set(orbit.values())}
     loads = {pair: [variable] for pair, variable in shared.items()}
     for target, is_shared in kept:
+        if time.monotonic() > deadline:
+            return _NO_BOUND
         for pair, flow in _flow(solver, leg, target, supplies[target, is_shared]).items():
             if is_shared:
                 _row(solver, {flow: 1, shared[orbit[pair]]: -1}, -solver.infinity(), 0)
@@ -99,13 +112,16 @@ def _by_flows(
             terms[at][orbit[pair]] += 1
     rows = {}
     for (name, width), counts in zip(widths.limits, terms, strict=True):
+        if time.monotonic() > deadline:
+            return _NO_BOUND
         if (key := (width, frozenset(counts.items()))) not in rows:
             row = {load: count for pair, count in counts.items() for load in loads[pair]}
             rows[key] = name, _row(solver, row | {rounds: -width}, -solver.infinity(), 0)
+    solver.SetTimeLimit(max(int((deadline - time.monotonic()) * 1000), 1))
     solver.Minimize(rounds)
     solver.SetSolverSpecificParametersAsString("use_dual_simplex: true")
     if solver.Solve() != solver.OPTIMAL:
-        return Fraction(0), ""
+        return _NO_BOUND
     binding = [name for name, row in rows.values() if abs(row.dual_value()) > 1e-9]
     if leg.is_inverted:
         reverse = {f"link {a}→{b}": f"link {b}→{a}" for a, b in widths.links}

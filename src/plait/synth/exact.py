@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures
-import os
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ortools.sat.python import cp_model
 
+from plait.runtime.hosts import usable_cores
 from plait.schedule.timetable import Beat, Send
 from plait.synth.encoding import Encoding, count_variables
 from plait.synth.problem import Leg, Steps
@@ -80,7 +80,7 @@ def _restrictions(group: list[Permutation]) -> Iterator[tuple[list[Permutation],
 def _run(model: cp_model.CpModel, seconds: float) -> tuple[cp_model.CpSolver, object]:
     solver = cp_model.CpSolver()
     solver.parameters.max_time_in_seconds = max(seconds, 0.001)
-    solver.parameters.num_workers = min(len(os.sched_getaffinity(0)), 8)
+    solver.parameters.num_workers = min(usable_cores(), 8)
     # The solver runs in a thread, so that Ctrl-C reaches Python and ends the whole search.
     solver.parameters.catch_sigint_signal = False
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

@@ -33,6 +33,8 @@ Progress = Callable[[str], None]
 
 
 class Result(NamedTuple):
+    """The outcome of a search."""
+
     status: Status
     schedule: Schedule | None
     """Verified, link capacities included."""
@@ -46,6 +48,7 @@ class Result(NamedTuple):
     is_optimal: bool = False
     """Proved, for what was left open. On a frontier: for the chunks that were tried."""
     was_interrupted: bool = False
+    """Whether Ctrl-C ended the search."""
 
     @property
     def rounds_per_chunk(self) -> Fraction:

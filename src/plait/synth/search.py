@@ -65,15 +65,20 @@ class Search:
         self._legs = list({leg.key: leg for leg in problem.legs}.values())
         self._repeats = len(problem.legs)
 
+    def _share_of_time(self) -> float:
+        """The seconds that symmetries may take, and bounds too. The search needs the rest."""
+        return max((self._deadline - time.monotonic()) / 4, 1)
+
     @cached_property
     def _groups(self) -> dict[object, list[Permutation]]:
         self._progress("finding symmetries and bounds")
-        return {leg.key: group_of(leg) for leg in self._legs}
+        deadline = time.monotonic() + self._share_of_time()
+        return {leg.key: group_of(leg, deadline) for leg in self._legs}
 
     @cached_property
     def bounds(self) -> list[Bounds]:
         """For each of the problem's legs."""
-        seconds = min(max((self._deadline - time.monotonic()) / 4, 1), _BOUND_SECONDS)
+        seconds = min(self._share_of_time(), _BOUND_SECONDS)
         bounds = {leg.key: bounds_of(leg, self._groups[leg.key], seconds) for leg in self._legs}
         return [bounds[leg.key] for leg in self._problem.legs]
 

@@ -7,6 +7,8 @@ orbit, moved by every member, serves all ranks.
 from __future__ import annotations
 
 import itertools
+import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
@@ -25,8 +27,8 @@ def moved(piece: Piece, permutation: Permutation) -> Piece:
     return Piece(*(frozenset(permutation[rank] for rank in side) for side in piece))
 
 
-def group_of(leg: Leg) -> list[Permutation]:
-    """As large as a greedy search finds. The identity comes first."""
+def group_of(leg: Leg, deadline: float = math.inf) -> list[Permutation]:
+    """As large as a greedy search finds by `deadline`. The identity comes first."""
     widths, size = leg.widths, leg.widths.size
     group: list[Permutation] = [tuple(range(size))]
     pieces = Counter(leg.pieces.values())
@@ -35,14 +37,18 @@ def group_of(leg: Leg) -> list[Permutation]:
     roles = [(holders[rank], needers[rank]) for rank in range(size)]
     if any(len(piece.before) > 1 for piece in pieces) or 1 in Counter(roles).values():
         return group
-    embedder, failures = _embedder(widths), 0
+    if (embedder := _embedder(widths, deadline)) is None:
+        return group
+    failures = 0
     generators: list[Permutation] = []
     for target in range(1, size):
+        if time.monotonic() > deadline:
+            break
         if any(member[0] == target for member in group) or failures > _MAX_FAILURES:
             continue
         grown = (
             (members, each)
-            for each in _candidates(widths, embedder, target)
+            for each in _candidates(widths, embedder, target, deadline)
             if (members := _generated([*generators, each]))
         )
         for members, each in sorted(grown, key=lambda pair: -len(pair[0])):
@@ -55,17 +61,21 @@ def group_of(leg: Leg) -> list[Permutation]:
     return group
 
 
-def _embedder(widths: Widths) -> Embedder:
+def _embedder(widths: Widths, deadline: float) -> Embedder | None:
     kinds: dict[Pair, Hashable] = {}
     pairs: dict[Hashable, list[Pair]] = defaultdict(list)
     for pair in itertools.permutations(range(widths.size), 2):
+        if time.monotonic() > deadline:
+            return None
         passed = sorted(widths.limits[at].width for at in widths.passed.get(pair, ()))
         kinds[pair] = widths.links.get(pair), widths.hops[pair[0]][pair[1]], *passed
         pairs[kinds[pair]].append(pair)
     return Embedder(widths.size, kinds, pairs)
 
 
-def _candidates(widths: Widths, embedder: Embedder, target: int) -> Iterator[Permutation]:
+def _candidates(
+    widths: Widths, embedder: Embedder, target: int, deadline: float
+) -> Iterator[Permutation]:
     """Automorphisms that take rank 0 to `target`."""
     size = widths.size
     # Where nearly every renumbering is one, as on a switch, the search finds only those that fix
@@ -76,7 +86,13 @@ def _candidates(widths: Widths, embedder: Embedder, target: int) -> Iterator[Per
     ]
     searched = itertools.islice(embedder.embeddings({0: target}), _TRIED_FOR_A_TARGET)
     switches = {each[1:] for each in widths.switches}
-    for each in dict.fromkeys(itertools.chain(usual, searched)):
+    seen = set()
+    for each in itertools.chain(usual, searched):
+        if time.monotonic() > deadline:
+            return
+        if each in seen:
+            continue
+        seen.add(each)
         if (
             max(each) < size
             and all(widths.links.get((each[a], each[b])) == w for (a, b), w in widths.links.items())

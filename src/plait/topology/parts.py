@@ -26,6 +26,7 @@ class Shared(NamedTuple):
     name: str
     sources: frozenset[int]
     targets: frozenset[int]
+    """The receiving ranks."""
     bandwidth: float
     burst: float = 0.0
 

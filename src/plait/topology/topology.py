@@ -138,6 +138,7 @@ class Topology:
 
     @cached_property
     def host_count(self) -> int:
+        """The number of hosts."""
         return max(self.hosts) + 1
 
     @property
