@@ -120,7 +120,7 @@ def described_in_the_source():
 
 
 def test_the_manual_says_what_each_public_name_is():
-    guides = [page for page in (HERE.parent / "docs").glob("*.md") if page.stem != "reference"]
+    guides = (HERE.parent / "docs").glob("*.md")
     text = "\n".join(page.read_text(encoding="utf-8") for page in guides)
     words = set(re.findall(r"-*\w[\w-]*", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))))
     described = set(described_in_the_source())

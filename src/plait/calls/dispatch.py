@@ -166,7 +166,7 @@ class Dispatcher:
     def _routed(
         self, name: str, precision: int, root: int, algorithm: str | None, block_bytes: int
     ) -> programs.Runnable:
-        """The engine learns the route too, and then runs such calls by itself."""
+        """Also registers the choice with the engine, whose fast path then skips Python."""
         for least, most, runnable in self._routes.get((name, precision, root, algorithm), ()):
             if least <= block_bytes <= most:
                 return runnable
@@ -188,7 +188,7 @@ class Dispatcher:
         self._routes.setdefault((name, precision, root, algorithm), []).append(
             (least, most, runnable)
         )
-        # The engine would run it in place without asking whether it can.
+        # The fast path assumes that a program may run in place, so others stay off it.
         if runnable.in_place or COLLECTIVES[name].per_rank:
             self._context.add_route(
                 KIND[name], precision, root, least, most, runnable.program, algorithm or ""

@@ -38,7 +38,7 @@ def runnable(
     bulk: bool,
     fallback: Runnable | None = None,
 ) -> Runnable:
-    """Should the group give multicast up, `fallback` runs, or else the same steps over TCP."""
+    """If multicast fails later, `fallback` runs, or without one the same steps over TCP."""
     if (candidate.collective, candidate.size) != (collective, config.platform.size):
         raise UsageError(f"{candidate!r} cannot run {collective} on {config.platform.size} ranks")
     if candidate.root != root:
@@ -77,7 +77,7 @@ def _multicast(
     if not terms.window:
         return over_tcp
     _, window = tune_multicast(candidate.collective, config.platform)
-    # The call is prepared for the program that was chosen, so the fallback must take all it takes.
+    # Arguments are checked against the chosen program, so the fallback must accept the same calls.
     if not (fallback and fallback.is_built_in and fallback.uneven >= over_tcp.uneven):
         fallback = over_tcp
     program = over_tcp.program.with_multicast(multicast.CHANNEL, window, fallback.program)

@@ -34,7 +34,7 @@ def mapped(schedule: Schedule, topology: Topology) -> Schedule:
 
 
 def placement(schedule: Schedule, topology: Topology) -> tuple[int, ...] | None:
-    """A place for each rank that widens the narrowest of the schedule's links, if there is one."""
+    """A numbering of the ranks that speeds up the schedule's slowest link, if one is found."""
     wiring, size = schedule.wiring, schedule.size
     has_order = schedule.collective == "scan" or schedule.collective not in COLLECTIVES
     if not wiring or has_order or not 2 < size == topology.size <= _MAX_RANKS:

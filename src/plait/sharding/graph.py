@@ -20,6 +20,7 @@ class Option(NamedTuple):
     name: str
     output: Layout
     needs: tuple[Need, ...] = ()
+    """One for each of the operator's inputs."""
     flops: float = 0
     """One rank's floating-point operations, backward included."""
     traffic: float = 0
@@ -34,6 +35,7 @@ class Operator(NamedTuple):
     """Of its whole output."""
     dtype: Any
     options: tuple[Option, ...]
+    """The ways in which it can run. The solver picks one."""
     inputs: tuple[str, ...] = ()
     """Earlier operators, one for each of an option's `needs`."""
     has_gradient: bool = False

@@ -49,6 +49,8 @@ def dtype_of(given: Any) -> np.dtype[Any]:
 
 
 class Plan:
+    """How an array moves from one layout to another. `plan` makes it."""
+
     def __init__(self, shape: Shape, dtype: np.dtype[Any], src: Layout, dst: Layout) -> None:
         self.shape, self.dtype, self.src, self.dst = shape, dtype, src, dst
         if math.prod(shape) * dtype.itemsize > MAX_BYTES:

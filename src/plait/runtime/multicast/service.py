@@ -71,7 +71,7 @@ class Service:
                     sockets.batch(self.terms.datagram_bytes), sockets.sender.fileno(), receiver
                 )
         except OSError as error:
-            # The other ranks cannot know, so to them this one loses every datagram.
+            # The other ranks are not told. They see total packet loss, and fall back to TCP.
             logs.warn(f"rank {rank} cannot open a group's multicast sockets: {error}")
             hand_over(1, None, None)
         payload_bytes = self.terms.datagram_bytes - _engine.DATAGRAM_HEADER_BYTES
