@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -22,6 +23,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"launch", "ranks"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.processes)
+    # Tests with a timeout of their own are long. Begun last, they would leave other workers idle.
+    items.sort(key=lambda item: not item.get_closest_marker("timeout"))
+
+
+def pytest_collection_finish():
+    # A full collection would walk all of torch, and in a forked rank copy its pages too.
+    gc.freeze()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests mostly sleep. Memory sets the limit."""
+    return min(len(os.sched_getaffinity(0)) + 1, 6)
 
 
 def pytest_sessionfinish(session):

@@ -106,9 +106,9 @@ def test_read_only_arrays_get_advice_that_fits():
 
 
 def test_tensors_whose_memory_is_not_what_it_seems(launch):
-    def work(g):
-        import torch
+    import torch  # once, for forked ranks
 
+    def work(g):
         assert g.allgather(Foreign(torch.ones(2, dtype=torch.bfloat16))).dtype.name == "bfloat16"
         with raises(plait.MismatchError, "shape=(2, 3)", "shape=(3, 2)"):
             g.allreduce(torch.ones(6))  # from here on the engine has the route
@@ -141,13 +141,13 @@ def test_tensors_whose_memory_is_not_what_it_seems(launch):
             assert (second.wait() == 4).all()
             x.untyped_storage().resize_(0)
 
-    launch(2).run(work)
+    launch(2, start="fork").run(work)
 
 
 def test_a_ranks_floating_point_mode_changes_no_bit(launch):
-    def work(g):
-        import torch
+    import torch  # once, for forked ranks
 
+    def work(g):
         tiny = np.arange(1, 4000, dtype=np.uint32).view(np.float32)
         calls = [{"op": op} for op in ("sum", "avg", "max", "adasum")]
         results = []
@@ -159,4 +159,4 @@ def test_a_ranks_floating_point_mode_changes_no_bit(launch):
             assert (tiny[:1] * np.float32(1)).view(np.uint32)[0] == (0 if flushes else 1)
         return results[0] == results[1]
 
-    assert launch(2).run(work) == [True, True]
+    assert launch(2, start="fork").run(work) == [True, True]

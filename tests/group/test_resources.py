@@ -47,6 +47,17 @@ def test_a_large_allreduce_needs_little_memory_beyond_its_array(launch, transpor
     launch(2, transport).run(work)
 
 
+def start_progress_thread(g):
+    """It starts when a call is first left pending, which on a busy machine can be at any time."""
+    for first in range(2):
+        if g.rank != first:
+            g.recv(np.ones(1), first)
+        request = g.barrier(async_op=True)
+        if g.rank == first:
+            g.send(np.ones(1), 1 - first)
+        request.wait()
+
+
 def assert_no_growth(action, times, memory_allowed):
     def held():
         return process.threads(), len(process.descriptors()), process.shared_mappings()
@@ -76,6 +87,7 @@ def test_many_calls_leak_nothing(launch, transport):
                 g.send(x, 1 - g.rank, tag=turn)
                 g.recv(x, 1 - g.rank, tag=turn)
 
+        start_progress_thread(g)
         assert_no_growth(calls, 3000, MIB // 16)
 
     launch(2, transport).run(work, patience=110)
@@ -92,6 +104,7 @@ def test_mismatches_and_refusals_leak_nothing(launch, transport):
                     g.allreduce(np.zeros(8000), op="mean" if g.rank else "sum")
             g.barrier()
 
+        start_progress_thread(g)
         assert_no_growth(mistakes, 100, MIB)
 
     launch(2, transport).run(work)
@@ -105,6 +118,7 @@ def test_a_thousand_groups_leak_nothing(launch, transport):
                 with g.split(0) if turn % 2 else g.subgroup([1, 0]) as sub:
                     assert sub.allreduce(np.ones(3)).tolist() == [2, 2, 2]
 
+        start_progress_thread(g)
         assert_no_growth(groups, 1000, MIB // 2)
 
     launch(2, transport).run(work)

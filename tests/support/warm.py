@@ -1,5 +1,6 @@
 """The server that ranks are forked from imports this, so that no job has to price its calls."""
 
+import gc
 import itertools
 
 import support.cases  # noqa: F401
@@ -16,3 +17,5 @@ for settings, size in itertools.product(_USUAL, range(2, 6)):
     topology = assumed_topology(peers, settings)
     for collective in COLLECTIVES:
         choose(collective, topology, 0, platform=platform_of(settings, topology, peers))
+
+gc.freeze()  # or each rank's collections would copy the pages of all this

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import os
 from datetime import timedelta
 
@@ -17,6 +18,8 @@ def torch_job(size, backend="plait", seconds=600):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group(backend, timeout=timedelta(seconds=seconds))
 
+    for module in ("plait.torch.backend.creation", "support.warm"):  # once, for all forked ranks
+        importlib.import_module(module)
     with Job(size, start="fork", join=False) as job:
         job.run(join)
         yield job

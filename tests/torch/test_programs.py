@@ -1,10 +1,16 @@
 """Whole programs: PyTorch's own suite, the workloads of the benchmarks, and the example."""
 
+import contextlib
+import io
 import json
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support.commands import run_python
+from support.job import Job
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 400
@@ -22,14 +28,31 @@ def torchrun(ranks, *program):
 def test_torchs_own_suite():
     """These are the 119 tests that Gloo passes on a CPU, and the 4 that it fails."""
     suite = Path(__file__).with_name("upstream_suite.py")
-    finished = run_python(suite, "--backend", "plait", "--profiler", "-v", patience=PATIENCE)
+    # What the suite imports before it forks, its hundreds of ranks need not.
+    warm = ["--import", "plait.torch.backend.creation", "--import", "support.warm"]
+    finished = run_python(suite, "--backend", "plait", *warm, "--profiler", "-v", patience=PATIENCE)
     assert "\n123 passed, 0 failed" in finished.stdout, finished.stdout + finished.stderr
 
 
-@pytest.mark.parametrize("size", [2, 4])
-def test_workloads_match_one_process(size):
+def forked(ranks, script, *arguments):
+    """Much quicker than torchrun, under which every rank imports torch anew."""
+    runpy.run_path(str(script))  # for its imports
+
+    def work(_):
+        torch.set_num_threads(1)
+        sys.argv = [str(script), *arguments]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            assert runpy.run_path(str(script))["main"]() == 0
+        return output.getvalue()
+
+    with Job(ranks, start="fork", join=False) as job:
+        return "".join(job.run(work, patience=PATIENCE))
+
+
+@pytest.mark.parametrize(("size", "start"), [(2, torchrun), (4, forked)])
+def test_workloads_match_one_process(size, start):
     workloads = ROOT / "benchmarks" / "torch_workloads.py"
-    output = torchrun(size, workloads, "--backend", "plait", "--steps", "1")
+    output = start(size, workloads, "--backend", "plait", "--steps", "1")
     assert [json.loads(line)["ok"] for line in output.splitlines()] == [True] * 12
 
 

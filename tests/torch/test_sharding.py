@@ -190,9 +190,9 @@ def test_a_saved_plan_and_mistakes(ranks, tmp_path):
 
 @pytest.mark.resources
 def test_a_public_model(ranks):
-    def work(_):
-        from transformers import AutoModel
+    from transformers import AutoModel, DistilBertModel  # noqa: F401  # once, for forked ranks
 
+    def work(_):
         module = AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
         inputs = {
             "input_ids": torch.arange(2000, 2016).view(2, 8),

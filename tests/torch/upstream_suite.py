@@ -15,6 +15,7 @@ from __future__ import annotations
 import argparse
 import collections
 import faulthandler
+import gc
 import importlib
 import multiprocessing
 import os
@@ -57,6 +58,7 @@ def load_suite(backend: str, world_size: int, modules: list[str], profiler: bool
     # The suite's file barrier polls ten times a second, which dominates short tests.
     clock = types.SimpleNamespace(time=time.time, sleep=lambda _: time.sleep(0.005))
     suite.Barrier.sync = classmethod(with_globals(suite.Barrier.sync.__func__, time=clock))
+    gc.freeze()  # or each rank's collections would copy the pages of all this
     return suite
 
 
