@@ -25,9 +25,11 @@ elseif(PLAIT_LINK_TIME_OPTIMIZATION)
 endif()
 
 find_package(Threads REQUIRED)
-set(warnings -Wall -Wextra -Wno-missing-field-initializers)
+set(warnings -Wall -Wextra -Wno-missing-field-initializers
+             $<$<CXX_COMPILER_ID:Clang>:-Werror=thread-safety>)
 
-add_library(kernels STATIC native/kernels/dispatch.cpp native/kernels/view.cpp)
+add_library(kernels STATIC native/kernels/cpu_profile.cpp native/kernels/dispatch.cpp
+                           native/kernels/view.cpp)
 target_include_directories(kernels PUBLIC native)
 target_compile_options(kernels PUBLIC ${warnings})
 
@@ -50,8 +52,8 @@ if(PLAIT_WIDE_KERNELS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # Objects, since a linker would drop from an archive a transport that only registers itself.
-file(GLOB engine_sources CONFIGURE_DEPENDS native/engine/*.cpp native/transport/*.cpp
-     native/system/*.cpp)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS native/engine/*.cpp native/control/*.cpp
+     native/transport/*.cpp native/system/*.cpp)
 add_library(engine OBJECT ${engine_sources})
 target_link_libraries(engine PUBLIC kernels Threads::Threads)
 

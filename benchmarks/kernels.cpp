@@ -8,7 +8,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "engine/shared_adasum.hpp"
+#include "kernels/cpu_profile.hpp"
+#include "kernels/threaded_adasum.hpp"
 
 namespace {
 
@@ -55,7 +56,7 @@ struct Bench {
 
   // The first pass wakes the helpers and fills the caches.
   double gigabytes_a_second(void (Bench::*kernel)(size_t), size_t bytes) {
-    copying = bytes == most_bytes ? cold_copying() : warm_copying();
+    copying = bytes == most_bytes ? cpu_profile().uncached_copy : cpu_profile().cached_copy;
     for (size_t at = 0; at < bytes; at += slice_bytes) (this->*kernel)(at);
     const Time began = Clock::now();
     for (size_t done = 0; done < most_bytes; done += slice_bytes) (this->*kernel)(done % bytes);
@@ -67,9 +68,9 @@ struct Bench {
   static inline std::byte* const c = filled_array();
   const Kernels& kernels = *supported_kernels().front();
   ThreadPool pool;
-  SharedAdasum adasum{pool};
+  ThreadedAdasum adasum{pool};
   Products products;
-  Copying copying{};
+  CopyMethod copying{};
 };
 
 double median(std::vector<double> values) {

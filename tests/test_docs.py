@@ -73,7 +73,7 @@ def test_the_calls_that_replace_mpi4pys_give_its_results(tmp_path):
 
 
 def test_the_errors_page_quotes_real_messages():
-    files = [*ROOT.glob("src/plait/**/*.py"), *ROOT.glob("native/*/*.[ch]pp")]
+    files = [*ROOT.glob("src/plait/**/*.py"), *ROOT.glob("native/**/*.[ch]pp")]
     source = "".join(file.read_text(encoding="utf-8") for file in files)
     page = (ROOT / "docs" / "errors.md").read_text(encoding="utf-8")
     cells = re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE)

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "bindings/python.hpp"
+#include "bindings/routes.hpp"
 
 namespace plait {
 namespace {

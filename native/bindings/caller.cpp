@@ -1,3 +1,5 @@
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 #include "bindings/python.hpp"
@@ -26,11 +28,14 @@ bool PythonCaller::is_interrupted(const std::vector<std::string>& warnings) {
     for (const std::string& warning : warnings) {
       const nb::object text =
           nb::steal(PyUnicode_DecodeUTF8(warning.data(), std::ssize(warning), "replace"));
-      nb::module_::import_("plait.logs").attr("warn")(text);
+      nb::module_::import_("plait.utils.logs").attr("warn")(text);
     }
     interrupted_ = PyErr_CheckSignals() != 0;
   } catch (nb::python_error& error) {
     error.restore();
+    interrupted_ = true;
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
     interrupted_ = true;
   }
   before_blocking();
@@ -40,6 +45,17 @@ bool PythonCaller::is_interrupted(const std::vector<std::string>& warnings) {
 void PythonCaller::finish() {
   resume();
   if (interrupted_) throw nb::python_error();
+}
+
+void raise_error(const Failure& failure) {
+  const nb::object type =
+      nb::module_::import_("plait.errors").attr(nb::cast(failure.info().error_class));
+  const nb::object message = nb::steal(
+      PyUnicode_DecodeUTF8(failure.message.data(), std::ssize(failure.message), "replace"));
+  const nb::object error = failure.blames_ranks() ? type(message, failure.ranks) : type(message);
+  error.attr("_cause") = failure.info().name;
+  PyErr_SetObject(type.ptr(), error.ptr());
+  throw nb::python_error();
 }
 
 Duration to_duration(double seconds) {

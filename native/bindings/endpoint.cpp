@@ -13,14 +13,7 @@
 namespace plait {
 namespace {
 
-using Card = std::tuple<std::string, std::string, std::string, uint16_t>;
-
-std::shared_ptr<Endpoint> create(const std::string& socket_name, const std::string& ip) {
-  // A forked child has neither the threads nor the memory that the destructor would let go of.
-  return {new Endpoint(socket_name, ip), [](const Endpoint* endpoint) {
-            if (!endpoint->inherited_by_fork()) delete endpoint;
-          }};
-}
+using PeerTuple = std::tuple<std::string, std::string, std::string, uint16_t>;
 
 Digest digest_of(const nb::bytes& bytes) {
   Digest digest;
@@ -35,35 +28,32 @@ nb::bytes hmac_of(const nb::bytes& key, const nb::bytes& message) {
   return nb::bytes(digest.data(), digest.size());
 }
 
-void join(Endpoint& endpoint, uint32_t rank, const nb::bytes& key, const std::vector<Card>& cards,
-          bool peer_memory, bool crowded, bool throttled, bool trace, const std::string& transport,
-          size_t threads) {
-  Membership membership{.rank = rank,
-                        .key = digest_of(key),
-                        .peer_memory = peer_memory,
-                        .crowded = crowded,
-                        .trace = trace,
-                        .transport = transport,
-                        .threads = threads,
-                        .throttled = throttled};
-  for (const auto& [label, socket_name, ip, port] : cards) {
-    membership.cards.push_back({label, socket_name, ip, port});
-  }
-  endpoint.join(membership);
+std::shared_ptr<Endpoint> join(Listeners& listeners, uint32_t rank, const nb::bytes& key,
+                               const std::vector<PeerTuple>& peers, bool peer_memory, bool crowded,
+                               bool throttled, bool trace, const std::string& network,
+                               size_t threads) {
+  Membership membership{rank,  digest_of(key), {},     peer_memory, {crowded, throttled},
+                        trace, network,        threads};
+  for (const auto& [label, socket_name, ip, port] : peers)
+    membership.peers.push_back({label, socket_name, ip, port});
+  // A forked child has neither the threads nor the memory that the destructor would let go of.
+  return {new Endpoint(std::exchange(listeners, {}), membership), [](const Endpoint* endpoint) {
+            if (!endpoint->is_inherited_by_fork()) delete endpoint;
+          }};
 }
 
 void close_endpoint(Endpoint& endpoint) {
-  if (endpoint.inherited_by_fork()) return;
+  if (endpoint.is_inherited_by_fork()) return;
   PythonCaller caller;
   endpoint.close(caller);
   caller.finish();
 }
 
 void leave(Endpoint& endpoint, double limit, bool is_normal) {
-  if (endpoint.inherited_by_fork()) return;
+  if (endpoint.is_inherited_by_fork()) return;
   PythonCaller caller;
   endpoint.flush(to_duration(limit), caller);
-  is_normal ? endpoint.announce_end(true, caller) : endpoint.await_notes(caller);
+  is_normal ? endpoint.say_goodbye(true, caller) : endpoint.flush_control_messages(caller);
   caller.finish();
 }
 
@@ -73,15 +63,15 @@ void close_at_exit(const std::shared_ptr<Endpoint>& endpoint) {
   on_exit(
       [](int status, void* held) {
         Endpoint& exiting = **static_cast<std::shared_ptr<Endpoint>*>(held);
-        if (exiting.inherited_by_fork()) return;
+        if (exiting.is_inherited_by_fork()) return;
         Exiting caller;
-        if (status != 0) exiting.announce_end(false, caller);
+        if (status != 0) exiting.say_goodbye(false, caller);
         exiting.close(caller);
       },
       new std::shared_ptr(endpoint));
 }
 
-// Nor can they change it.
+// Python's exit handlers cannot change the exit status either.
 void fail_at_exit() {
   on_exit(
       [](int status, void* /*unused*/) {
@@ -93,22 +83,19 @@ void fail_at_exit() {
 }
 
 nb::tuple take_trace(Endpoint& endpoint) {
-  Trace trace;
   PythonCaller caller;
-  endpoint.inspect(caller, [&](Hub& hub) {
-    if (hub.trace) std::swap(trace, *hub.trace);
-  });
+  const Trace trace = endpoint.inspect(caller, std::mem_fn(&Engine::take_trace));
   caller.finish();
   const auto microseconds = [](Time time) {
     return std::chrono::duration<double, std::micro>(time.time_since_epoch()).count();
   };
   nb::list spans;
-  for (const Trace::Span& span : trace.spans) {
+  for (const Trace::Span& span : trace.spans()) {
     spans.append(nb::make_tuple(span.lane == Trace::whole_call ? describe(span.call) : "",
-                                span.context, microseconds(span.begin), microseconds(span.end),
+                                span.communicator, microseconds(span.begin), microseconds(span.end),
                                 span.lane, span.step, span.slice));
   }
-  return nb::make_tuple(spans, trace.dropped);
+  return nb::make_tuple(spans, trace.dropped());
 }
 
 }  // namespace
@@ -116,20 +103,23 @@ nb::tuple take_trace(Endpoint& endpoint) {
 void bind_endpoint(nb::module_& module) {
   using nb::arg;
   nb::list names;
-  for (const auto& [name, maker] : transports()) names.append(std::string(name));
-  module.attr("TRANSPORTS") = nb::tuple(names);
+  for (const auto& [name, maker] : network_transports()) names.append(std::string(name));
+  module.attr("NETWORKS") = nb::tuple(names);
   module.def("fail_at_exit", fail_at_exit);
   module.def("segment_bytes", shm::Segment::bytes_for);
   module.def("hmac", hmac_of);
   module.def("same_digest", [](const nb::bytes& a, const nb::bytes& b) {
     return same_digest(digest_of(a), digest_of(b));
   });
+  nb::class_<Listeners>(module, "Listeners")
+      .def(nb::new_(&open_listeners))
+      .def_prop_ro("port", [](const Listeners& listeners) { return port_of(listeners.tcp); })
+      .def("close", [](Listeners& listeners) { listeners = {}; });
   nb::class_<Endpoint>(module, "Endpoint")
-      .def(nb::new_(&create))
-      .def_prop_ro("port", &Endpoint::port)
-      .def_prop_ro("inherited_by_fork", &Endpoint::inherited_by_fork)
-      .def("join", join, arg("rank"), arg("key"), arg("cards"), arg("peer_memory"), arg("crowded"),
-           arg("throttled"), arg("trace"), arg("transport"), arg("threads"))
+      .def(nb::new_(&join), arg("listeners"), arg("rank"), arg("key"), arg("peers"),
+           arg("peer_memory"), arg("crowded"), arg("throttled"), arg("trace"), arg("network"),
+           arg("threads"))
+      .def_prop_ro("inherited_by_fork", &Endpoint::is_inherited_by_fork)
       .def("leave", leave, arg("limit"), arg("is_normal"))
       .def("close", close_endpoint)
       .def("close_at_exit", close_at_exit)

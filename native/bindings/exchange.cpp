@@ -56,7 +56,7 @@ uint32_t Exchange::balance(uint32_t rank) const {
   return sum;
 }
 
-Unevenness Exchange::unevenness(uint32_t rank, size_t item_bytes) const {
+UnevenBlocks Exchange::blocks(uint32_t rank, size_t item_bytes) const {
   return {{offsets_of(sent, item_bytes), offsets_of(received, item_bytes)}, balance(rank)};
 }
 

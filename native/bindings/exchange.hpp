@@ -15,7 +15,7 @@ struct Exchange {
 
   // Over all ranks, these add up to zero if every sender and its receiver agree.
   [[nodiscard]] uint32_t balance(uint32_t rank) const;
-  [[nodiscard]] Unevenness unevenness(uint32_t rank, size_t item_bytes) const;
+  [[nodiscard]] UnevenBlocks blocks(uint32_t rank, size_t item_bytes) const;
   // For a mismatch's message.
   [[nodiscard]] std::string describe() const;
 };

@@ -1,6 +1,7 @@
 // A method of Group that runs the plain case without any Python: contiguous arrays, and a program
 // that has been routed. Any other call, and every mistake, goes to the Python function that it
 // wraps, which defines the behaviour.
+#include "bindings/communicator.hpp"
 #include "bindings/exchange.hpp"
 #include "bindings/options.hpp"
 #include "bindings/plain.hpp"
@@ -21,7 +22,7 @@ struct FastPath {
   PyObject* general;
   Kind kind;
   PyTypeObject* owner;
-  Py_ssize_t context_offset;  // of the owner's `_context` slot
+  Py_ssize_t communicator_offset;  // of the owner's `_communicator` slot
 };
 
 // On some processors a 64-bit division takes a twentieth of a small call's time.
@@ -29,27 +30,20 @@ size_t divide(size_t count, uint32_t parts) {
   return count <= UINT32_MAX ? static_cast<uint32_t>(count) / parts : count / parts;
 }
 
-const Program* routed(PythonContext& group, const Call& call, std::string_view algorithm) {
-  const size_t bytes = call.count * call.dtype->item_bytes;
-  for (const Route& route : group.routes(call.kind, precision_of(*call.dtype), call.root)) {
-    if (route.least <= bytes && bytes <= route.most && route.name == algorithm)
-      return route.program.get();
-  }
-  return nullptr;
-}
-
-// The group whose method was called, and its context.
+// The group whose method was called, and its communicator.
 struct Callee {
   PyObject* group;
   PyObject* handle;
-  PythonContext& context;
+  PythonCommunicator& owner;
+
+  [[nodiscard]] Communicator& communicator() const { return owner.communicator(); }
 };
 
 // Null where the call has no such buffer.
 struct Buffers {
   const Plain* input = nullptr;
   const Plain* output = nullptr;
-  const Unevenness* uneven = nullptr;
+  const UnevenBlocks* uneven = nullptr;
   std::string_view detail;
 
   [[nodiscard]] ArrayShape shape() const {
@@ -62,48 +56,43 @@ struct Buffers {
   }
 };
 
-nb::object detach(const Callee& callee, const Call& call, const Program* program,
-                  const Buffers& buffers, const Options& options, nb::handle result) {
-  static const nb::handle request =
-      nb::object(nb::module_::import_("plait.request").attr("Request")).release();
-  FlatCall flat{.call = call,
-                .shape = buffers.shape(),
-                .program = program,
-                .timeout = options.timeout,
-                .uneven = buffers.uneven,
-                .detail = buffers.detail};
-  if (buffers.input != nullptr) {
-    flat.buffers = {buffers.input->bytes(), buffers.output->bytes()};
-    flat.kept = buffers.input->owner();
-    if (buffers.output != buffers.input)
-      flat.kept = nb::make_tuple(flat.kept, buffers.output->owner());
-  }
-  return request(start_detached(callee.handle, std::move(flat)), nb::handle(callee.group), result);
+template <class AnyRequest>
+nb::object start_async(const Callee& callee, AnyRequest& request, const Buffers& buffers,
+                       nb::handle result) {
+  static const nb::handle request_type =
+      nb::object(nb::module_::import_("plait.runtime.request").attr("Request")).release();
+  nb::object kept;
+  if (buffers.input != nullptr) kept = buffers.input->owner();
+  if (buffers.output != buffers.input) kept = nb::make_tuple(kept, buffers.output->owner());
+  auto call =
+      std::make_unique<OwnedCall>(callee.communicator(), std::move(request), std::move(kept));
+  return request_type(start_call(callee.handle, std::move(call)), nb::handle(callee.group), result);
 }
 
 // These return no object if they decline the call.
 
-nb::object try_task(const Callee& callee, Call call, const Buffers& buffers, const Options& options,
-                    nb::handle result) {
-  const Program* program = buffers.uneven != nullptr
-                               ? callee.context.uneven_alltoall.get()
-                               : routed(callee.context, call, options.algorithm);
+nb::object try_program(const Callee& callee, const Call& call, const Buffers& buffers,
+                       const Options& options, nb::handle result) {
+  const Routes& routes = callee.owner.routes();
+  const Program* program =
+      buffers.uneven != nullptr ? routes.uneven_alltoall() : routes.find(call, options.algorithm);
   if (program == nullptr) return {};
-  call.algorithm = program->name;
-  if (options.detached) return detach(callee, call, program, buffers, options, result);
-  Task task;
-  task.call = call;
-  task.shape = buffers.shape();
-  task.program = program;
-  task.uneven = buffers.uneven;
-  task.detail = buffers.detail;
-  task.context = &callee.context.context;
-  task.timeout = options.timeout;
+  CollectiveRequest request;
+  request.call = call;
+  request.call.algorithm = program->name;
+  request.shape = buffers.shape();
+  request.timeout = options.timeout;
+  request.is_async = options.is_async;
+  request.program = program;
+  request.buffers.uneven = buffers.uneven;
+  request.detail = buffers.detail;
   if (buffers.input != nullptr) {
-    task.buffers[0].point_at(buffers.input->data, buffers.input->bytes().size());
-    task.buffers[1].point_at(buffers.output->data, buffers.output->bytes().size());
+    request.buffers.views[0].point_at(buffers.input->data, buffers.input->bytes().size());
+    request.buffers.views[1].point_at(buffers.output->data, buffers.output->bytes().size());
   }
-  callee.context.run(task);
+  if (options.is_async) return start_async(callee, request, buffers, result);
+  CollectiveOp operation(callee.communicator(), request);
+  callee.owner.run(operation);
   return nb::borrow(result);
 }
 
@@ -124,11 +113,12 @@ nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Op
   if (reduces(kind) && input.dtype->reducer(options.op) == nullptr) return {};
 
   Call call{kind, options.op, options.root, input.count, 0, input.dtype, nullptr};
-  if (whole && options.out == nullptr) return try_task(callee, call, {&input, &input}, options, x);
+  if (whole && options.out == nullptr)
+    return try_program(callee, call, {&input, &input}, options, x);
   nb::object result = nb::borrow(options.out);
   size_t output_count = input.count;
   if (!whole) {
-    const uint32_t size = callee.context.context.size();
+    const uint32_t size = callee.communicator().size();
     npy_intp rows = input.rows();
     if (rows < 0) return {};
     if (kind == Kind::allgather) {
@@ -150,19 +140,20 @@ nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Op
   if (output.dtype != input.dtype || output.count != output_count || output.overlaps(input)) {
     return {};
   }
-  return try_task(callee, call, {&input, &output}, options, result);
+  return try_program(callee, call, {&input, &output}, options, result);
 }
 
 nb::object try_exchange(const Callee& callee, PyObject* x, const Options& options) {
-  const Context& context = callee.context.context;
+  const Communicator& communicator = callee.communicator();
   const Plain input(x, false);
-  auto exchange = Exchange::read(options.send_counts, options.recv_counts, context.size());
+  auto exchange = Exchange::read(options.send_counts, options.recv_counts, communicator.size());
   if (input.dtype == nullptr || input.count == 0 || !exchange || !options.algorithm.empty())
     return {};
   auto& [sent, received] = *exchange;
   const size_t rows_sent = std::reduce(sent.begin(), sent.end());
   const size_t rows = std::reduce(received.begin(), received.end());
-  if (std::cmp_not_equal(rows_sent, input.rows()) || sent[context.rank] != received[context.rank]) {
+  if (std::cmp_not_equal(rows_sent, input.rows()) ||
+      sent[communicator.rank()] != received[communicator.rank()]) {
     return {};
   }
   nb::object result = nb::borrow(options.out);
@@ -178,54 +169,53 @@ nb::object try_exchange(const Callee& callee, PyObject* x, const Options& option
   }
   for (size_t& count : sent) count *= row;
   for (size_t& count : received) count *= row;
-  const Unevenness uneven = exchange->unevenness(context.rank, input.dtype->item_bytes);
+  const UnevenBlocks uneven = exchange->blocks(communicator.rank(), input.dtype->item_bytes);
   const Call call{.kind = Kind::alltoall, .detail = exchange_detail, .dtype = input.dtype};
-  return try_task(callee, call, {&input, &output, &uneven, exchange->describe()}, options, result);
+  return try_program(callee, call, {&input, &output, &uneven, exchange->describe()}, options,
+                     result);
 }
 
 nb::object try_barrier(const Callee& callee, const Options& options) {
   static const DType& no_data = intern_dtype("uint8", 1);
-  return try_task(callee, {.dtype = &no_data}, {}, options, Py_None);
+  return try_program(callee, {.dtype = &no_data}, {}, options, Py_None);
 }
 
-nb::object try_transfer(const Callee& callee, Kind kind, PyObject* x, PyObject* peer,
-                        const Options& options) {
-  Context& context = callee.context.context;
+nb::object try_message(const Callee& callee, Kind kind, PyObject* x, PyObject* peer,
+                       const Options& options) {
+  const Communicator& communicator = callee.communicator();
   const Plain data(x, kind == Kind::recv);
   uint32_t rank = 0;
-  if (data.dtype == nullptr || !read_below(peer, context.size(), rank)) return {};
+  if (data.dtype == nullptr || !read_below(peer, communicator.size(), rank)) return {};
   const Call call{kind, Operator::sum, rank, data.count, options.tag, data.dtype, nullptr};
   const nb::handle result = kind == Kind::recv ? peer : Py_None;
-  if (options.detached) return detach(callee, call, nullptr, {&data, &data}, options, result);
-  Transfer transfer;
-  transfer.call = call;
-  transfer.shape = data.shape();
-  transfer.buffer.point_at(data.data, data.bytes().size());
-  transfer.peer = context.members[rank];
-  transfer.context = &context;
-  transfer.timeout = options.timeout;
-  callee.context.run(transfer);
+  MessageRequest request{{call, data.shape(), options.timeout, options.is_async}, {}};
+  request.buffer.point_at(data.data, data.bytes().size());
+  if (options.is_async) return start_async(callee, request, {&data, &data}, result);
+  MessageOp operation(callee.communicator(), request);
+  callee.owner.run(operation);
   return nb::borrow(result);
 }
 
 nb::object attempt(const FastPath& method, std::span<PyObject* const> positional,
                    PyObject* keywords) {
   const Kind kind = method.kind;
-  const size_t expected = kind >= Kind::send ? 3 : kind == Kind::barrier ? 1 : 2;
+  const size_t expected = is_point_to_point(kind) ? 3 : kind == Kind::barrier ? 1 : 2;
   if (positional.size() != expected || Py_TYPE(positional[0]) != method.owner) return {};
-  PyObject* context =
-      *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(positional[0]) + method.context_offset);
-  if (context == nullptr) return {};
-  const Callee callee{positional[0], context, *nb::inst_ptr<PythonContext>(context)};
-  const Context& group = callee.context.context;
+  PyObject* handle = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(positional[0]) +
+                                                   method.communicator_offset);
+  if (handle == nullptr) return {};
+  const Callee callee{positional[0], handle, *nb::inst_ptr<PythonCommunicator>(handle)};
 
-  Options options{.timeout = group.timeout};
+  Options options{.timeout = callee.owner.timeout()};
   PyObject* const* values = positional.data() + positional.size();
   for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
-    if (!read_option(kind, group, PyTuple_GET_ITEM(keywords, i), values[i], options)) return {};
+    if (!read_option(kind, callee.communicator(), PyTuple_GET_ITEM(keywords, i), values[i],
+                     options))
+      return {};
   }
   if (kind == Kind::barrier) return try_barrier(callee, options);
-  if (kind >= Kind::send) return try_transfer(callee, kind, positional[1], positional[2], options);
+  if (is_point_to_point(kind))
+    return try_message(callee, kind, positional[1], positional[2], options);
   if (options.send_counts != nullptr || options.recv_counts != nullptr) {
     return try_exchange(callee, positional[1], options);
   }
@@ -260,17 +250,18 @@ PyObject* set_name(PyObject* self, PyObject* arguments) {
   PyObject* owner = nullptr;
   PyObject* name = nullptr;
   if (PyArg_ParseTuple(arguments, "O!O", &PyType_Type, &owner, &name) == 0) return nullptr;
-  const nb::object slot = nb::getattr(owner, "_context", nb::none());
+  const nb::object slot = nb::getattr(owner, "_communicator", nb::none());
   if (!Py_IS_TYPE(slot.ptr(), &PyMemberDescr_Type)) {
-    return PyErr_Format(PyExc_TypeError, "a class with a fast path needs a slot named _context");
+    return PyErr_Format(PyExc_TypeError,
+                        "a class with a fast path needs a slot named _communicator");
   }
   auto& method = *reinterpret_cast<FastPath*>(self);
   method.owner = reinterpret_cast<PyTypeObject*>(Py_NewRef(owner));
-  method.context_offset = reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset;
+  method.communicator_offset = reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset;
   Py_RETURN_NONE;
 }
 
-// Its instances live as long as their class, which is for good, so it has no destructor.
+// Its instances live as long as their class, which is never freed, so it has no destructor.
 PyTypeObject* make_type() {
   static std::array members{
       PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(FastPath, call), READONLY, nullptr},

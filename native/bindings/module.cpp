@@ -17,6 +17,16 @@ nb::tuple tuple_of(const std::array<std::string_view, Count>& names) {
   return nb::tuple(list);
 }
 
+nb::dict tuning_of(const plait::CpuProfile& cpu) {
+  nb::dict facts;
+  facts["uncached_from_bytes"] = cpu.uncached_from_bytes;
+  facts["adasum_uncached_from_bytes"] = cpu.adasum_uncached_from_bytes;
+  facts["cached_message_bytes"] = cpu.cached_message_bytes;
+  facts["stages_slowly"] = cpu.stages_slowly;
+  facts["peer_read_rate"] = cpu.peer_read_rate;
+  return facts;
+}
+
 void translate_system_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -36,16 +46,16 @@ NB_MODULE(_engine, module) {
   module.attr("KINDS") = tuple_of(plait::kind_names);
   module.attr("OPERATORS") = tuple_of(plait::operator_names);
   module.attr("MAX_FRAME_BYTES") = plait::max_frame_bytes;
-  module.attr("IS_INTEL") = plait::cold_copying() == plait::Copying::interleaved;
-  module.attr("IS_EARLY_ZEN") = plait::cold_copying() == plait::Copying::interleaved_past_cache;
+  module.attr("CPU_PROFILE") = tuning_of(plait::cpu_profile());
   plait::bind_arrays(module);
   plait::bind_dlpack(module);
   plait::bind_storage(module);
   plait::bind_plain(module);
   plait::bind_exchange(module);
   plait::bind_program(module);
-  plait::bind_multicast(module);
   plait::bind_endpoint(module);
-  plait::bind_context(module);
+  plait::bind_communicator(module);
+  plait::bind_operations(module);
+  plait::bind_multicast(module);
   plait::bind_fast_path(module);
 }

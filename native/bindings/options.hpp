@@ -43,14 +43,14 @@ struct Options {
   std::string_view algorithm;
   uint32_t root = 0;
   uint32_t tag = 0;
-  bool detached = false;
+  bool is_async = false;
   Duration timeout;
 };
 
 // False leaves the call to Python.
-inline bool read_option(Kind kind, const Context& context, PyObject* name, PyObject* value,
-                        Options& options) {
-  if (name == words.out && kind < Kind::barrier) {
+inline bool read_option(Kind kind, const Communicator& communicator, PyObject* name,
+                        PyObject* value, Options& options) {
+  if (name == words.out && kind != Kind::barrier && !is_point_to_point(kind)) {
     options.out = value != Py_None ? value : nullptr;
     return true;
   }
@@ -63,8 +63,10 @@ inline bool read_option(Kind kind, const Context& context, PyObject* name, PyObj
     options.op = static_cast<Operator>(found - words.operators.begin());
     return found != words.operators.end();
   }
-  if (name == words.root) return is_rooted(kind) && read_below(value, context.size(), options.root);
-  if (name == words.tag) return kind >= Kind::send && read_below(value, 1ULL << 32, options.tag);
+  if (name == words.root)
+    return is_rooted(kind) && read_below(value, communicator.size(), options.root);
+  if (name == words.tag)
+    return is_point_to_point(kind) && read_below(value, 1ULL << 32, options.tag);
   if (name == words.timeout && value != Py_None) {
     uint32_t whole = 0;
     const double seconds = PyFloat_CheckExact(value)              ? PyFloat_AS_DOUBLE(value)
@@ -74,14 +76,14 @@ inline bool read_option(Kind kind, const Context& context, PyObject* name, PyObj
     return seconds > 0;
   }
   if (name == words.async_op) {
-    options.detached = value == Py_True;
+    options.is_async = value == Py_True;
     return PyBool_Check(value);
   }
   if (name == words.send_counts || name == words.recv_counts) {
     (name == words.send_counts ? options.send_counts : options.recv_counts) = value;
     return kind == Kind::alltoall;
   }
-  if (name == words.algorithm && kind < Kind::send) {
+  if (name == words.algorithm && !is_point_to_point(kind)) {
     if (PyUnicode_CheckExact(value) && PyUnicode_IS_COMPACT_ASCII(value)) {
       options.algorithm = {static_cast<const char*>(PyUnicode_DATA(value)),
                            static_cast<size_t>(PyUnicode_GET_LENGTH(value))};

@@ -8,7 +8,7 @@
 namespace plait {
 namespace {
 
-// Python names the types and dtypes that it has met. They are kept for good.
+// Python names the types and dtypes that it has met. They are never freed.
 std::vector<PyObject*> tensor_types;
 std::vector<std::pair<PyObject*, const DType*>> tensor_dtypes;
 

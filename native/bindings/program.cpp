@@ -48,8 +48,9 @@ Step read_step(nb::handle step, uint32_t parts) {
 }
 
 void construct(Program* program, const std::string& name, uint64_t digest, nb::handle phases,
-               uint32_t parts, uint32_t scratch_chunks, size_t slice_bytes, size_t lend_from_bytes,
-               size_t cold_from_bytes, bool rounds_once, bool keeps_scratch, uint32_t divisor) {
+               uint32_t parts, uint32_t scratch_chunks, size_t slice_bytes,
+               size_t zero_copy_from_bytes, size_t uncached_from_bytes, bool rounds_once,
+               bool keeps_scratch, uint32_t divisor) {
   const auto read_lane = [parts](nb::handle lane) {
     return read_all(lane, [parts](nb::handle step) { return read_step(step, parts); });
   };
@@ -59,12 +60,12 @@ void construct(Program* program, const std::string& name, uint64_t digest, nb::h
       .parts = parts,
       .scratch_chunks = scratch_chunks,
       .slice_bytes = slice_bytes,
-      .lend_from_bytes = lend_from_bytes,
-      .cold_from_bytes = cold_from_bytes,
+      .zero_copy_from_bytes = zero_copy_from_bytes,
+      .uncached_from_bytes = uncached_from_bytes,
       .rounds_once = rounds_once,
       .keeps_scratch = keeps_scratch,
       .divisor = divisor};
-  program->simple = program->is_simple();
+  program->analyse();
 }
 
 Program with_multicast(Program program, uint16_t channel, uint32_t window,
@@ -72,7 +73,7 @@ Program with_multicast(Program program, uint16_t channel, uint32_t window,
   program.multicast_channel = channel;
   program.multicast_window = window;
   program.fallback = std::move(fallback);
-  program.simple = program.is_simple();
+  program.analyse();
   return program;
 }
 
@@ -82,8 +83,8 @@ void bind_program(nb::module_& module) {
   using nb::arg;
   nb::class_<Program>(module, "Program")
       .def("__init__", construct, arg("name"), arg("digest"), arg("phases"), arg("parts"),
-           arg("scratch_chunks"), arg("slice_bytes"), arg("lend_from_bytes"),
-           arg("cold_from_bytes"), arg("rounds_once"), arg("keeps_scratch"), arg("divisor"))
+           arg("scratch_chunks"), arg("slice_bytes"), arg("zero_copy_from_bytes"),
+           arg("uncached_from_bytes"), arg("rounds_once"), arg("keeps_scratch"), arg("divisor"))
       .def("with_multicast", with_multicast, arg("channel"), arg("window"), arg("fallback"));
 }
 

@@ -7,7 +7,7 @@
 namespace plait {
 namespace {
 
-// Kept for good.
+// Never freed.
 struct StorageWords {
   nb::handle data_ptr;
   nb::handle nbytes;

@@ -1,9 +1,6 @@
 #include <vector>
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
+#include "kernels/cpu_profile.hpp"
 #include "kernels/kernels.hpp"
 
 namespace plait {
@@ -30,50 +27,8 @@ std::span<const Kernels* const> supported_kernels() {
   return *supported;
 }
 
-#ifdef __x86_64__
-namespace {
-
-constexpr unsigned zen3_family = 0x19;
-constexpr unsigned zen5_family = 0x1a;
-
-bool is_amd_before(unsigned family) {
-  static const unsigned own_family = [] {
-    unsigned signature = 0;
-    unsigned unused = 0;
-    __get_cpuid(1, &signature, &unused, &unused, &unused);
-    return (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-  }();
-  return !__builtin_cpu_is("intel") && own_family < family;
-}
-
-}  // namespace
-#endif
-
-// One core of a Xeon is bound by the latency of memory, and its streaming stores are slow. A Zen 2
-// streams well, but copies one stretch a quarter slower than four.
-Copying cold_copying() {
-#ifdef __x86_64__
-  if (__builtin_cpu_is("intel")) return Copying::interleaved;
-  return is_amd_before(zen3_family) ? Copying::interleaved_past_cache : Copying::past_cache;
-#else
-  return Copying::plain;
-#endif
-}
-
-// For long ranges memcpy uses `rep movsb`. Up to Zen 4 that is five times slower than a loop at
-// most alignments. From Zen 5 on it is the faster, above all on lines that another die holds.
-// A Zen 2 fetches such lines a third faster from four stretches than from one.
-Copying warm_copying() {
-#ifdef __x86_64__
-  if (is_amd_before(zen3_family)) return Copying::interleaved;
-  return is_amd_before(zen5_family) ? Copying::looped : Copying::plain;
-#else
-  return Copying::plain;
-#endif
-}
-
-void copy_warm(std::byte* into, const std::byte* from, size_t bytes) {
-  supported_kernels().front()->copy(into, nullptr, from, bytes, warm_copying());
+void copy_cached(std::byte* into, const std::byte* from, size_t bytes) {
+  supported_kernels().front()->copy(into, nullptr, from, bytes, cpu_profile().cached_copy);
 }
 
 }  // namespace plait

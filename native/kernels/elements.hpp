@@ -44,7 +44,7 @@ void write(std::byte* into, V value) {
 
 // `into` is a multiple of `Piece`, which is 16 or the width of a vector. Call `fence` afterwards.
 template <size_t Piece, class V>
-void write_past_cache(std::byte* into, V value) {
+void write_non_temporal(std::byte* into, V value) {
 #ifdef __x86_64__
   if constexpr (sizeof value % Piece == 0) {
     using Part = Vector<long long, Piece / sizeof(long long)>;

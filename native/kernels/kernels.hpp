@@ -50,7 +50,7 @@ struct Reduction {
   std::byte* also;  // a second destination, or null
   size_t bytes;
   uint32_t divisor;
-  bool past_cache = false;  // `into` is not to be read soon, and is none of the sources
+  bool non_temporal = false;  // `into` is not to be read soon, and is none of the sources
 };
 
 using Reducer = void (*)(const Reduction&);
@@ -88,16 +88,16 @@ struct Adasum {
   void (*blend)(const Pairing&, Weights, std::byte* into) = nullptr;
 };
 
-enum class Copying : uint8_t {
-  plain,        // memcpy
-  looped,       // a loop of vectors
-  interleaved,  // several stretches at once, which keeps more reads from memory under way
-  past_cache,   // the first destination bypasses the cache
-  interleaved_past_cache,
+enum class CopyMethod : uint8_t {
+  memcpy,
+  vector_loop,
+  interleaved,   // four streams at once, which keeps more reads from memory in flight
+  non_temporal,  // stores to the first destination bypass the cache
+  interleaved_non_temporal,
 };
 
-constexpr bool bypasses_cache(Copying how) {
-  return how == Copying::past_cache || how == Copying::interleaved_past_cache;
+constexpr bool is_non_temporal(CopyMethod how) {
+  return how == CopyMethod::non_temporal || how == CopyMethod::interleaved_non_temporal;
 }
 
 struct Kernels {
@@ -107,7 +107,8 @@ struct Kernels {
   // Its functions are null unless the type is a real floating-point one.
   Adasum (*adasum)(Scalar);
   // Copies to `into` and, unless null, to `also`.
-  void (*copy)(std::byte* into, std::byte* also, const std::byte* from, size_t bytes, Copying how);
+  void (*copy)(std::byte* into, std::byte* also, const std::byte* from, size_t bytes,
+               CopyMethod how);
   // Convert `count` elements to float32, and back.
   void (*widen_float16)(std::byte* into, const std::byte* from, size_t count);
   void (*narrow_float16)(std::byte* into, const std::byte* from, size_t count);
@@ -116,11 +117,7 @@ struct Kernels {
 // Those that this processor can run, fastest first.
 std::span<const Kernels* const> supported_kernels();
 
-// The fastest way on this processor to copy data that no cache holds.
-Copying cold_copying();
-// The same for data that is in a cache, or is wanted there.
-Copying warm_copying();
-
-void copy_warm(std::byte* into, const std::byte* from, size_t bytes);
+// Copies data that is in a cache, or is about to be read.
+void copy_cached(std::byte* into, const std::byte* from, size_t bytes);
 
 }  // namespace plait

@@ -31,8 +31,8 @@ size_t reduce_from(const Reduction job, size_t at) {
   using Stored = Vector<typename Type::Stored, N>;
   using Wide = typename Type::Wide;
   constexpr size_t stride = sizeof(Stored);
-  const bool past_cache =
-      Count > 1 && job.past_cache && reinterpret_cast<uintptr_t>(job.into) % 16 == 0;
+  const bool non_temporal =
+      Count > 1 && job.non_temporal && reinterpret_cast<uintptr_t>(job.into) % 16 == 0;
   for (; at + Count * stride <= job.bytes; at += Count * stride) {
     Vector<Wide, N> totals[Count];
     const std::byte* from = job.sources[0] + at;
@@ -58,11 +58,11 @@ size_t reduce_from(const Reduction job, size_t at) {
     for (size_t i = 0; i < Count; ++i) {
       const Stored result = Type::template narrow<N>(totals[i]);
       std::byte* into = job.into + at + i * stride;
-      past_cache ? write_past_cache<16>(into, result) : write(into, result);
+      non_temporal ? write_non_temporal<16>(into, result) : write(into, result);
       if (job.also != nullptr) write(job.also + at + i * stride, result);
     }
   }
-  if (past_cache) fence();
+  if (non_temporal) fence();
   return at;
 }
 

@@ -25,7 +25,7 @@ void copy_runs_of(Strided into, Strided from, size_t runs, size_t run_bytes) {
 void copy_runs(Strided into, Strided from, size_t runs, size_t run_bytes) {
   if (run_bytes >= 2048) {
     for (ptrdiff_t i = 0; i < static_cast<ptrdiff_t>(runs); ++i) {
-      copy_warm(into.data + i * into.stride, from.data + i * from.stride, run_bytes);
+      copy_cached(into.data + i * into.stride, from.data + i * from.stride, run_bytes);
     }
     return;
   }

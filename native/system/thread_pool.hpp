@@ -20,6 +20,7 @@ class ThreadPool {
   static constexpr size_t grain = size_t{32} << 10;
 
   ThreadPool() = default;
+  explicit ThreadPool(size_t threads) : ThreadPool() { resize(threads); }
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool() { resize(1); }

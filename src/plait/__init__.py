@@ -4,8 +4,8 @@ import os
 
 from plait.errors import Error, MismatchError, PeerError, ScheduleError, Timeout, UsageError
 from plait.launch import init, spawn
-from plait.request import Request
 from plait.runtime.group import Group
+from plait.runtime.request import Request
 from plait.schedule import Schedule
 from plait.utils.version import __version__ as __version__
 

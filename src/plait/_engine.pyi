@@ -11,11 +11,10 @@ _Span = tuple[str, int, float, float, int, int, int]
 
 KINDS: tuple[str, ...]
 OPERATORS: tuple[str, ...]
-TRANSPORTS: tuple[str, ...]
+NETWORKS: tuple[str, ...]
 MAX_FRAME_BYTES: int
 DATAGRAM_HEADER_BYTES: int
-IS_INTEL: bool
-IS_EARLY_ZEN: bool
+CPU_PROFILE: dict[str, Any]
 
 class DType:
     @property
@@ -31,32 +30,36 @@ class Program:
         parts: int,
         scratch_chunks: int,
         slice_bytes: int,
-        lend_from_bytes: int,
-        cold_from_bytes: int,
+        zero_copy_from_bytes: int,
+        uncached_from_bytes: int,
         rounds_once: bool,
         keeps_scratch: bool,
         divisor: int,
     ) -> None: ...
     def with_multicast(self, channel: int, window: int, fallback: Program) -> Program: ...
 
-class Endpoint:
+class Listeners:
     def __init__(self, socket_name: str, ip: str, /) -> None: ...
     @property
     def port(self) -> int: ...
-    @property
-    def inherited_by_fork(self) -> bool: ...
-    def join(
+    def close(self) -> None: ...
+
+class Endpoint:
+    def __init__(
         self,
+        listeners: Listeners,
         rank: int,
         key: bytes,
-        cards: Sequence[tuple[str, str, str, int]],
+        peers: Sequence[tuple[str, str, str, int]],
         peer_memory: bool,
         crowded: bool,
         throttled: bool,
         trace: bool,
-        transport: str,
+        network: str,
         threads: int,
     ) -> None: ...
+    @property
+    def inherited_by_fork(self) -> bool: ...
     def leave(self, limit: float, is_normal: bool) -> None: ...
     def close(self) -> None: ...
     def close_at_exit(self) -> None: ...
@@ -65,49 +68,21 @@ class Endpoint:
 class Operation:
     def done(self) -> bool: ...
     def wait(self, limit: float | None) -> bool: ...
-    def doze(self, limit: float, /) -> bool: ...
+    def wait_passively(self, limit: float, /) -> bool: ...
     def drop(self) -> None: ...
     def start_timeout(self) -> None: ...
     def awaited_ranks(self) -> list[int]: ...
     def source(self) -> int: ...
 
-class Context:
+class Communicator:
     def __init__(
         self, endpoint: Endpoint, id: int, rank: int, members: Sequence[int], timeout: float, /
     ) -> None: ...
     @property
     def collectives(self) -> int: ...
+    @property
+    def has_requests(self) -> bool: ...
     def set_timeout(self, seconds: float, /) -> None: ...
-    def collective(
-        self,
-        kind: int,
-        program: Program,
-        inputs: tuple[NDArray[Any], ...],
-        outputs: tuple[NDArray[Any], ...],
-        dtype: DType,
-        count: int,
-        shape: Sequence[int] | int,
-        op: int,
-        root: int,
-        detail: str,
-        offsets: Sequence[Sequence[int]] | None,
-        detail_hash: int,
-        balance: int,
-        timeout: float | None,
-        detached: bool,
-    ) -> Operation: ...
-    def transfer(
-        self,
-        kind: int,
-        arrays: tuple[NDArray[Any], ...],
-        dtype: DType,
-        count: int,
-        shape: Sequence[int] | int,
-        peer: int | None,
-        tag: int,
-        timeout: float | None,
-        detached: bool,
-    ) -> Operation: ...
     def add_route(
         self,
         kind: int,
@@ -120,17 +95,45 @@ class Context:
         /,
     ) -> None: ...
     def route_uneven_alltoall(self, program: Program, /) -> None: ...
-    @property
-    def has_unreported(self) -> bool: ...
-    def raise_unreported(self, held_too: bool) -> None: ...
-    def refuse(self, reason: str, /) -> None: ...
-    def abort(self, ranks: Sequence[int], what: str, /) -> None: ...
+    def raise_unreported(self, at_exit: bool) -> None: ...
+    def skip_collective(self, reason: str, /) -> None: ...
+    def abort(self, ranks: Sequence[int], cause: str, /) -> None: ...
     def close(self, finish: bool, /) -> None: ...
     def departed(self) -> list[int]: ...
-    def stats(self, network: str, /) -> dict[str, Any]: ...
+    def stats(self, network: str, /) -> tuple[dict[str, Any], dict[str, int], int | None]: ...
 
+def start_collective(
+    communicator: Communicator,
+    kind: int,
+    program: Program,
+    inputs: tuple[NDArray[Any], ...],
+    outputs: tuple[NDArray[Any], ...],
+    dtype: DType,
+    count: int,
+    shape: Sequence[int] | int,
+    op: int,
+    root: int,
+    detail: str,
+    offsets: Sequence[Sequence[int]] | None,
+    detail_hash: int,
+    balance: int,
+    timeout: float | None,
+    is_async: bool,
+) -> Operation: ...
+def start_message(
+    communicator: Communicator,
+    kind: int,
+    arrays: tuple[NDArray[Any], ...],
+    dtype: DType,
+    count: int,
+    shape: Sequence[int] | int,
+    peer: int | None,
+    tag: int,
+    timeout: float | None,
+    is_async: bool,
+) -> Operation: ...
 def start_multicast(
-    context: Context,
+    communicator: Communicator,
     group: int,
     datagram_bytes: int,
     batch: int,
@@ -139,7 +142,6 @@ def start_multicast(
     is_source: Sequence[bool],
     required: bool,
 ) -> None: ...
-def multicast_counters(context: Context, /) -> tuple[dict[str, int], int | None]: ...
 def hmac(key: bytes, message: bytes, /) -> bytes: ...
 def same_digest(a: bytes, b: bytes, /) -> bool: ...
 def fail_at_exit() -> None: ...

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 class Error(Exception):
     """The base of every error that plait raises."""
 
+    _cause = ""  # if the engine raised it; native/engine/core/failure.hpp has the names
+
 
 class UsageError(Error, ValueError):
     """A bad argument or setting. No data was sent."""

@@ -68,6 +68,19 @@ def test_a_request_that_is_held_keeps_its_error(launch):
     launch(2).run(work)
 
 
+def test_a_standing_receive_is_no_failure_if_its_sender_closes_first(launch, transport):
+    def work(g):
+        standing = [g.recv(np.ones(1), source, async_op=True) for source in (None, 1)]
+        until(lambda: all(request.done() for request in standing))
+        standing.clear()
+        g.close()
+
+    job = launch(2, transport)
+    job.start(work, ranks=[0])
+    job.run(lambda g: g.close(), ranks=[1])
+    job.results([0])
+
+
 def test_one_death_is_reported_once(launch):
     def work(g):
         g.barrier()

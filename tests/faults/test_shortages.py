@@ -45,7 +45,7 @@ def test_an_exception_in_the_engine_breaks_the_group_and_no_more(launch, transpo
             leave_address_space(megabytes)
         with raises(plait.PeerError, word, ranks=[0]):
             request = call(g, x)
-            while not request._doze(1):
+            while not request._wait_passively(1):
                 pass
             request.wait()
         lift_limit()

@@ -18,6 +18,7 @@ from support.cases import (
 )
 
 import plait.algorithms
+from plait.cost.tuning import Cpu
 
 EVERY_LAYOUT = [(*LAYOUTS[first:], *LAYOUTS[:first]) for first in range(len(LAYOUTS))]
 
@@ -47,16 +48,23 @@ def test_every_algorithm_on_a_few_mebibytes(every_job):
 
 
 def test_blocks_that_are_bound_by_memory(job):
-    """They are tuned apart: lent, and copied past the cache."""
+    """They are tuned apart: zero-copy, and with non-temporal stores."""
     names = ["allgather", "alltoall", "broadcast", "gather", "scatter", "reduce_scatter"]
     job.run(check, [Case(name, (7 << 20 | 5,), "uint8", root=1) for name in names])
 
 
-@pytest.mark.parametrize("processor", ["IS_INTEL", "IS_EARLY_ZEN", "other"])
+@pytest.mark.parametrize(
+    "processor",
+    [
+        Cpu(stages_slowly=True, uncached_from_bytes=4 << 20, cached_message_bytes=128 << 10),
+        Cpu(stages_slowly=True),
+        Cpu(),
+    ],
+    ids=["intel", "zen2", "other"],
+)
 def test_long_alltoall_as_each_processor_tunes_it(launch, processor):
     def pretend(_):
-        for flag in ("IS_INTEL", "IS_EARLY_ZEN"):
-            setattr(plait._engine, flag, flag == processor)
+        plait._engine.CPU_PROFILE = processor._asdict()
 
     job = launch(2, join=False)
     job.run(pretend)

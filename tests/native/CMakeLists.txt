@@ -8,7 +8,7 @@ if(link_time_optimization)
 endif()
 
 if(PLAIT_SANITIZE MATCHES "fuzzer-no-link")
-  foreach(name datagrams frames handshake note tcp_link)
+  foreach(name datagrams frames handshake control_message tcp_link)
     add_executable(fuzz_${name} fuzz_${name}.cpp)
     target_link_libraries(fuzz_${name} PRIVATE engine)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "check.hpp"
-#include "transport/datagrams.hpp"
+#include "transport/multicast/datagrams.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace plait;

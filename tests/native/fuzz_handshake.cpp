@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "check.hpp"
-#include "transport/handshake.hpp"
+#include "control/handshake.hpp"
 
 namespace plait {
 namespace {

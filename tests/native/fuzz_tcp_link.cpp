@@ -16,7 +16,7 @@ class Reader {
       if (input.ConsumeBool()) {
         wire_.queue(input.ConsumeBytes<std::byte>(input.ConsumeIntegral<uint8_t>()));
       } else {
-        wire_.queue_frame({.context = wire_.stream().size(), .bytes = length()});
+        wire_.queue_frame({.communicator = wire_.stream().size(), .bytes = length()});
       }
     }
   }
@@ -28,9 +28,9 @@ class Reader {
       WireHeader wire{};
       if (rest.size() >= sizeof wire) std::memcpy(&wire, rest.data(), sizeof wire);
       const FrameHeader& header = wire.frame;
-      CHECK(link_->severed() ==
+      CHECK(link_->is_disconnected() ==
             (header.bytes > max_frame_bytes || wire.lead >= WireHeader::stride));
-      CHECK(found == (!link_->severed() && rest.size() >= sizeof wire + wire.lead));
+      CHECK(found == (!link_->is_disconnected() && rest.size() >= sizeof wire + wire.lead));
       if (!found) return;
       CHECK(std::memcmp(&frame->header, &header, sizeof header) == 0);
       rest = rest.subspan(sizeof wire + wire.lead);
@@ -51,7 +51,7 @@ class Reader {
   template <class Attempt>
   bool eventually(Attempt attempt) {
     for (int spare_turns = 16; !attempt(); spare_turns -= wire_.all_released() ? 1 : 0) {
-      if (spare_turns == 0 || link_->severed()) return false;
+      if (spare_turns == 0 || link_->is_disconnected()) return false;
       wire_.release(input_.remaining_bytes() > 0 ? length() : SIZE_MAX);
     }
     return true;

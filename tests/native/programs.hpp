@@ -1,12 +1,12 @@
 // Python builds the real programs. The native tests need just one.
 #pragma once
 
-#include "engine/program.hpp"
+#include "engine/core/program.hpp"
 
 namespace plait::testing {
 
 inline Program direct_allreduce(uint32_t rank, uint32_t size, size_t slice_bytes,
-                                size_t lend_from_bytes) {
+                                size_t zero_copy_from_bytes) {
   const std::vector<Chunk> input{{Buffer::input, 0, 0}};
   Step send{.sources = {{input, {}}}, .like = input};
   Step reduce{.into = {{Buffer::output, 0, 0}}, .like = input};
@@ -19,10 +19,10 @@ inline Program direct_allreduce(uint32_t rank, uint32_t size, size_t slice_bytes
           .parts = 1,
           .scratch_chunks = 0,
           .slice_bytes = slice_bytes,
-          .lend_from_bytes = lend_from_bytes,
-          .cold_from_bytes = SIZE_MAX,
+          .zero_copy_from_bytes = zero_copy_from_bytes,
+          .uncached_from_bytes = SIZE_MAX,
           .rounds_once = true,
-          .simple = true};
+          .is_simple = true};
 }
 
 }  // namespace plait::testing

@@ -44,95 +44,107 @@ inline void in_parallel(uint32_t count, const std::function<void(uint32_t)>& wor
 }
 
 // One rank's part in a group of all ranks.
-struct Group {
-  Group(Endpoint& endpoint, uint32_t rank, uint64_t id)
-      : endpoint(endpoint), program(direct_allreduce(rank, job_size, 16 << 10, 8 << 10)) {
-    context.id = id;
-    context.rank = rank;
-    context.timeout = patience;
-    endpoint.open(context, std::array<uint32_t, job_size>{0, 1, 2}, caller);
-  }
-  ~Group() { endpoint.close(context, true, caller); }
+struct Member {
+  Member(Endpoint& endpoint, uint32_t rank, uint64_t id)
+      : endpoint(endpoint),
+        program(direct_allreduce(rank, job_size, 16 << 10, 8 << 10)),
+        group(endpoint.open(id, rank, std::array<uint32_t, job_size>{0, 1, 2}, caller)) {}
+  ~Member() { endpoint.close(*group, true, caller); }
 
-  void start(Operation& operation, bool detached) {
-    operation.context = &context;
-    operation.timeout = patience;
-    operation.detached = detached;
-    CHECK(endpoint.run(operation, caller));
-  }
-
-  // The type of the operation's failure, if any, once it has ended.
-  std::optional<Failure::Type> outcome(Operation& operation) const {
+  // The class of the operation's error, or nothing, once it has ended.
+  std::string_view outcome(Operation& operation) const {
     CHECK(endpoint.wait(operation, patience, caller) == Endpoint::Outcome::done);
-    return operation.failure ? std::optional(operation.failure->type) : std::nullopt;
+    return operation.failure() != nullptr ? operation.failure()->info().error_class : "";
   }
 
   Endpoint& endpoint;
   Program program;
-  Context context;
+  std::unique_ptr<Group> group;
 };
 
-struct Allreduce : Task {
-  Allreduce(Group& group, size_t count, int32_t seed, bool detached)
-      : group(group),
+struct Allreduce {
+  Allreduce(Member& member, size_t count, int32_t seed, bool is_async)
+      : member(member),
         seed(seed),
-        input(ramp(count, seed + static_cast<int32_t>(group.context.rank))),
-        output(count) {
-    program = &group.program;
-    call = {Kind::allreduce, Operator::sum, 0, count, 0, &int32(), program->name};
-    point_at(buffers[0], input);
-    point_at(buffers[1], output);
-    group.start(*this, detached);
+        input(ramp(count, seed + static_cast<int32_t>(member.group->communicator().rank()))),
+        output(count),
+        request(make_request(is_async)),
+        operation(member.group->communicator(), request) {
+    CHECK(member.endpoint.run(*member.group, operation, caller));
   }
 
+  CollectiveRequest make_request(bool is_async) {
+    const Call call{Kind::allreduce, Operator::sum,      0, input.size(), 0,
+                    &int32(),        member.program.name};
+    CollectiveRequest made{{call, {}, patience, is_async}, &member.program};
+    point_at(made.buffers.views[0], input);
+    point_at(made.buffers.views[1], output);
+    return made;
+  }
+
+  std::string_view outcome() { return member.outcome(operation); }
   void verify() {
-    CHECK(!group.outcome(*this));
+    CHECK(outcome().empty());
     CHECK(output == ramp(output.size(), 3 * seed + 0 + 1 + 2, 3));
   }
 
-  Group& group;
+  Member& member;
   int32_t seed;
   Values input;
   Values output;
+  CollectiveRequest request;
+  CollectiveOp operation;
 };
 
-struct Message : Transfer {
-  Message(Group& group, Kind kind, uint32_t other, Values content) : values(std::move(content)) {
-    call = {kind, Operator::sum, other, values.size(), 0, &int32(), nullptr};
-    point_at(buffer, values);
-    if (other != any_rank) peer = group.context.members[other];
-    group.start(*this, true);
+struct Message {
+  Message(Member& member, Kind kind, uint32_t other, Values content)
+      : member(member),
+        values(std::move(content)),
+        request(make_request(kind, other)),
+        operation(member.group->communicator(), request) {
+    CHECK(member.endpoint.run(*member.group, operation, caller));
   }
 
+  MessageRequest make_request(Kind kind, uint32_t other) {
+    MessageRequest made{
+        {{kind, Operator::sum, other, values.size(), 0, &int32()}, {}, patience, true}};
+    point_at(made.buffer, values);
+    return made;
+  }
+
+  std::string_view outcome() { return member.outcome(operation); }
+
+  Member& member;
   Values values;
+  MessageRequest request;
+  MessageOp operation;
 };
 
 // Runs `work` on each rank: over shared memory, over TCP, and with one rank apart from the others.
 inline void on_every_transport(const std::function<void(Endpoint&, uint32_t)>& work) {
   for (const uint32_t neighbours : {job_size, 0U, job_size - 1}) {
     current_case = std::to_string(neighbours) + " ranks share memory";
-    std::vector<std::unique_ptr<Endpoint>> endpoints;
-    std::vector<PeerCard> cards;
+    std::vector<Listeners> listeners;
+    std::vector<PeerInfo> peers;
     for (uint32_t rank = 0; rank < job_size; ++rank) {
       const std::string name =
           "plait-test-" + std::to_string(getpid()) + "-" + std::to_string(rank);
-      PeerCard card{name, rank < neighbours ? name : "", neighbours < job_size ? "127.0.0.1" : ""};
-      card.port =
-          endpoints.emplace_back(std::make_unique<Endpoint>(card.socket_name, card.ip))->port();
-      cards.push_back(card);
+      PeerInfo info{name, rank < neighbours ? name : "", neighbours < job_size ? "127.0.0.1" : ""};
+      info.port = port_of(listeners.emplace_back(open_listeners(info.socket_name, info.ip)).tcp);
+      peers.push_back(info);
     }
     Digest key;
     fill_random(key);
     in_parallel(job_size, [&](uint32_t rank) {
-      Membership membership{rank, key, cards, true, rank == 0, false, "tcp", 1 + rank};
-      for (PeerCard& card : membership.cards) {
-        if (rank >= neighbours) card.socket_name.clear();
+      Membership membership{rank,  key,   peers,   true, {.is_crowded = rank == 0},
+                            false, "tcp", 1 + rank};
+      for (PeerInfo& info : membership.peers) {
+        if (rank >= neighbours) info.socket_name.clear();
       }
-      endpoints[rank]->join(membership);
-      work(*endpoints[rank], rank);
-      endpoints[rank]->flush(patience, caller);
-      endpoints[rank]->announce_end(true, caller);
-      endpoints[rank]->close(caller);
+      Endpoint endpoint(std::move(listeners[rank]), membership);
+      work(endpoint, rank);
+      endpoint.flush(patience, caller);
+      endpoint.say_goodbye(true, caller);
     });
   }
 }

@@ -17,7 +17,7 @@ Bytes framed(std::span<const std::byte> content, size_t offset) {
   return bytes;
 }
 
-void check_copy(const Kernels& kernels, Copying how, std::span<const std::byte> from,
+void check_copy(const Kernels& kernels, CopyMethod how, std::span<const std::byte> from,
                 size_t offset) {
   current_case = std::string(kernels.name) + ", mode " + std::to_string(static_cast<int>(how)) +
                  ", " + std::to_string(from.size()) + " bytes at " + std::to_string(offset);
@@ -36,8 +36,9 @@ TEST(kernels_copy_in_every_mode_and_alignment) {
        {0, 1, 63, 2047, 2048, 2049, 2111, 2560, 3071, 20'011, 32'768, 33'333}) {
     const Bytes source = random_bytes(bytes + 3, random);
     for (const Kernels* kernels : supported_kernels()) {
-      for (const Copying how : {Copying::plain, Copying::looped, Copying::interleaved,
-                                Copying::past_cache, Copying::interleaved_past_cache}) {
+      for (const CopyMethod how :
+           {CopyMethod::memcpy, CopyMethod::vector_loop, CopyMethod::interleaved,
+            CopyMethod::non_temporal, CopyMethod::interleaved_non_temporal}) {
         for (size_t offset = 0; offset < 64; ++offset) {
           check_copy(*kernels, how, std::span(source).last(bytes), offset);
         }

@@ -2,7 +2,7 @@
 
 #include "bytes.hpp"
 #include "check.hpp"
-#include "transport/hmac.hpp"
+#include "control/hmac.hpp"
 
 namespace plait::testing {
 namespace {

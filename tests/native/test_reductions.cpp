@@ -6,7 +6,7 @@
 
 #include "bytes.hpp"
 #include "check.hpp"
-#include "engine/call.hpp"
+#include "engine/core/call.hpp"
 
 namespace plait::testing {
 namespace {

@@ -1,4 +1,4 @@
-// Messages that are written past the cache, and the gauge that asks for it.
+// Messages that are written with non-temporal stores, and the gauge that asks for it.
 #include "ranks.hpp"
 
 namespace plait::testing {
@@ -7,12 +7,12 @@ namespace {
 constexpr size_t message_bytes = size_t{256} << 10;
 
 TEST(only_slow_stores_in_a_row_bypass_the_cache_and_not_for_long) {
-  StagingGauge gauge;
+  StoreGauge gauge;
   Time now = Clock::now();
   const auto bypasses_after = [&](Duration taken, size_t other_streams = 1) {
     const Time began = std::exchange(now, now + taken);
     gauge.record(began, now, message_bytes, other_streams);
-    return gauge.bypasses_cache(now);
+    return gauge.wants_non_temporal(now);
   };
   for (const auto taken : {25us, 25us, 5000us, 25us, 90us}) CHECK(!bypasses_after(taken));
   CHECK(bypasses_after(90us));
@@ -23,15 +23,16 @@ TEST(only_slow_stores_in_a_row_bypass_the_cache_and_not_for_long) {
 // The first step sends twice or once the input, and may store it too.
 TEST(threads_stage_past_the_cache) {
   on_every_transport([](Endpoint& endpoint, uint32_t rank) {
-    endpoint.inspect(caller, [](Hub& hub) {
-      for (int turn = 0; turn < 2; ++turn) hub.staging.record({}, Clock::now() + 1h, 1, 0);
+    endpoint.inspect(caller, [](const Engine& engine) {
+      for (int turn = 0; turn < 2 && engine.shared_memory() != nullptr; ++turn)
+        engine.shared_memory()->gauge().record({}, Clock::now() + 1h, 1, 0);
     });
-    Group group(endpoint, rank, 1);
+    Member member(endpoint, rank, 1);
     for (const int32_t terms : {1, 2, 1, 2}) {
       for (const bool stores : {false, true}) {
-        group.program = direct_allreduce(rank, job_size, 128 << 10, SIZE_MAX);
-        Step& send = group.program.phases[0][0][0];
-        Step& reduce = group.program.phases[0][0][1];
+        member.program = direct_allreduce(rank, job_size, 128 << 10, SIZE_MAX);
+        Step& send = member.program.phases[0][0][0];
+        Step& reduce = member.program.phases[0][0][1];
         const Source input = send.sources[0];
         send.sources.resize(terms, input);
         reduce.sources.resize(job_size + terms - 1, input);
@@ -40,8 +41,8 @@ TEST(threads_stage_past_the_cache) {
           reduce.sources.resize(job_size);
           reduce.sources[rank].chunks = send.into;
         }
-        Allreduce call(group, 100'003, 5, false);
-        CHECK(!group.outcome(call));
+        Allreduce call(member, 100'003, 5, false);
+        CHECK(call.outcome().empty());
         CHECK(call.output == ramp(call.output.size(), terms * 18, terms * 3));
       }
     }

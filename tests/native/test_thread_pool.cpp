@@ -4,7 +4,7 @@
 
 #include "bytes.hpp"
 #include "check.hpp"
-#include "engine/shared_adasum.hpp"
+#include "kernels/threaded_adasum.hpp"
 
 namespace plait::testing {
 namespace {
@@ -56,7 +56,7 @@ TEST(threads_leave_adasums_bits_alone) {
     for (const size_t threads : {1, 2, 3, 8}) {
       ThreadPool pool;
       pool.resize(threads);
-      SharedAdasum shared(pool);
+      ThreadedAdasum shared(pool);
       Products products;
       Bytes into(pair.bytes);
       shared.measure(kernels->adasum(Scalar::float64), pair, products, pair.second, into.data());

@@ -6,12 +6,12 @@
 namespace plait::testing {
 namespace {
 
-// In a cell, in a shuttle or the pool, and lent in many slices.
+// In a cell, in a bounce buffer or the pool, and zero-copy in many slices.
 constexpr std::array<size_t, 5> counts{0, 1, 200, 1500, 40'001};
 
 void await_without_driving(const Operation& operation) {
   const Time deadline = Clock::now() + patience;
-  while (!operation.done) {
+  while (!operation.is_done()) {
     CHECK(Clock::now() < deadline);
     std::this_thread::sleep_for(200us);
   }
@@ -21,12 +21,12 @@ TEST(threads_run_collectives_side_by_side) {
   on_every_transport([](Endpoint& endpoint, uint32_t rank) {
     in_parallel(3, [&](uint32_t thread) {
       for (uint32_t life = 0; life < 2; ++life) {
-        Group group(endpoint, rank, 1 + thread + 3 * life);
+        Member member(endpoint, rank, 1 + thread + 3 * life);
         for (int turn = 0; turn < 10; ++turn) {
-          Allreduce detached(group, counts[turn % counts.size()], turn, true);
-          Allreduce(group, counts[(turn + thread) % counts.size()], -turn, false).verify();
+          Allreduce posted(member, counts[turn % counts.size()], turn, true);
+          Allreduce(member, counts[(turn + thread) % counts.size()], -turn, false).verify();
           endpoint.poll();
-          detached.verify();
+          posted.verify();
         }
       }
     });
@@ -35,12 +35,12 @@ TEST(threads_run_collectives_side_by_side) {
 
 TEST(threads_finish_what_nobody_waits_for) {
   on_every_transport([](Endpoint& endpoint, uint32_t rank) {
-    Group group(endpoint, rank, 1);
+    Member member(endpoint, rank, 1);
     for (int turn = 0; turn < 10; ++turn) {
       // Long enough for the others' progress threads to fall asleep.
       if (turn % job_size == rank) std::this_thread::sleep_for(8ms);
-      Allreduce call(group, counts[turn % counts.size()], turn, true);
-      await_without_driving(call);
+      Allreduce call(member, counts[turn % counts.size()], turn, true);
+      await_without_driving(call.operation);
       call.verify();
     }
   });
@@ -48,18 +48,18 @@ TEST(threads_finish_what_nobody_waits_for) {
 
 TEST(threads_send_amid_collectives) {
   on_every_transport([](Endpoint& endpoint, uint32_t rank) {
-    Group group(endpoint, rank, 1);
+    Member member(endpoint, rank, 1);
     in_parallel(2, [&](uint32_t thread) {
       for (int turn = 0; turn < 15; ++turn) {
         const size_t count = 3 * counts[turn % counts.size()];
         if (thread == 0) {
-          Allreduce(group, count / 3, turn, false).verify();
+          Allreduce(member, count / 3, turn, false).verify();
           continue;
         }
         const uint32_t source = turn % 2 == 0 ? (rank + job_size - 1) % job_size : any_rank;
-        Message receive(group, Kind::recv, source, Values(count));
-        Message send(group, Kind::send, (rank + 1) % job_size, ramp(count, turn));
-        CHECK(!group.outcome(send) && !group.outcome(receive));
+        Message receive(member, Kind::recv, source, Values(count));
+        Message send(member, Kind::send, (rank + 1) % job_size, ramp(count, turn));
+        CHECK(send.outcome().empty() && receive.outcome().empty());
         CHECK(receive.values == send.values);
       }
     });
@@ -68,11 +68,11 @@ TEST(threads_send_amid_collectives) {
 
 TEST(threads_settle_a_mismatch_and_go_on) {
   on_every_transport([](Endpoint& endpoint, uint32_t rank) {
-    Group group(endpoint, rank, 1);
+    Member member(endpoint, rank, 1);
     for (const size_t count : counts) {
-      Allreduce odd(group, count + (rank == 1 ? 1 : 0), 0, rank == 2);
-      CHECK(group.outcome(odd) == Failure::Type::mismatch);
-      Allreduce(group, count, 1, false).verify();
+      Allreduce odd(member, count + (rank == 1 ? 1 : 0), 0, rank == 2);
+      CHECK(odd.outcome() == "MismatchError");
+      Allreduce(member, count, 1, false).verify();
     }
   });
 }
@@ -80,18 +80,18 @@ TEST(threads_settle_a_mismatch_and_go_on) {
 TEST(threads_that_wait_are_freed_by_an_abort) {
   std::barrier all_freed(job_size);
   on_every_transport([&](Endpoint& endpoint, uint32_t rank) {
-    Group group(endpoint, rank, 1);
-    Group other(endpoint, rank, 2);
+    Member member(endpoint, rank, 1);
+    Member other(endpoint, rank, 2);
     in_parallel(3, [&](uint32_t thread) {
       if (thread == 0) {
-        Message unanswered(group, Kind::recv, (rank + 1) % job_size, Values(1));
-        CHECK(group.outcome(unanswered) == Failure::Type::peer);
+        Message unanswered(member, Kind::recv, (rank + 1) % job_size, Values(1));
+        CHECK(unanswered.outcome() == "PeerError");
       } else if (thread == 1 && rank != 0) {
-        Allreduce incomplete(group, counts.back(), 0, false);
-        CHECK(group.outcome(incomplete) == Failure::Type::peer);
+        Allreduce incomplete(member, counts.back(), 0, false);
+        CHECK(incomplete.outcome() == "PeerError");
       } else if (thread == 2) {
         Allreduce(other, counts.back(), 0, false).verify();
-        if (rank == 0) endpoint.abort(group.context, {0}, "aborted the group", caller);
+        if (rank == 0) endpoint.abort(*member.group, Cause::aborted, {0}, caller);
       }
     });
     Allreduce(other, 5, 0, false).verify();
@@ -101,23 +101,24 @@ TEST(threads_that_wait_are_freed_by_an_abort) {
 
 TEST(threads_close_with_calls_in_flight) {
   on_every_transport([](Endpoint& endpoint, uint32_t rank) {
-    Group group(endpoint, rank, 1);
-    Allreduce finished(group, counts.back(), 0, true);
-    Message unmatched(group, Kind::recv, any_rank, Values(1));
-    endpoint.close(group.context, true, caller);
-    CHECK(finished.done && unmatched.done && unmatched.failure != nullptr);
+    Member member(endpoint, rank, 1);
+    Allreduce finished(member, counts.back(), 0, true);
+    Message unmatched(member, Kind::recv, any_rank, Values(1));
+    endpoint.close(*member.group, true, caller);
+    CHECK(finished.operation.is_done() && unmatched.operation.is_done() &&
+          unmatched.operation.failure() != nullptr);
     finished.verify();
   });
 }
 
 TEST(threads_learn_that_a_rank_has_left) {
   on_every_transport([](Endpoint& endpoint, uint32_t rank) {
-    Group group(endpoint, rank, 1);
-    Allreduce(group, 1, 0, false).verify();
+    Member member(endpoint, rank, 1);
+    Allreduce(member, 1, 0, false).verify();
     if (rank == 1) return;
-    Allreduce orphan(group, counts.back(), 0, rank == 0);
-    CHECK(group.outcome(orphan) == Failure::Type::peer);
-    CHECK(orphan.failure->ranks == std::vector<uint32_t>{1});
+    Allreduce orphan(member, counts.back(), 0, rank == 0);
+    CHECK(orphan.outcome() == "PeerError");
+    CHECK(orphan.operation.failure()->ranks == std::vector<uint32_t>{1});
   });
 }
 

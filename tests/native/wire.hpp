@@ -7,7 +7,7 @@
 
 #include "bytes.hpp"
 #include "check.hpp"
-#include "transport/tcp.hpp"
+#include "transport/tcp/tcp_link.hpp"
 
 namespace plait::testing {
 
@@ -17,7 +17,7 @@ class Wire {
     std::array<int, 2> ends{};
     CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
     far_ = Fd::open([&] { return ends[0]; });
-    return std::make_unique<TcpLink>(Fd::open([&] { return ends[1]; }));
+    return std::make_unique<TcpLink>(Stream(Fd::open([&] { return ends[1]; })));
   }
 
   void queue(std::span<const std::byte> bytes) {
@@ -30,7 +30,7 @@ class Wire {
       std::mt19937 random(1);
       return random_bytes(max_frame_bytes + 512, random);
     }();
-    const WireHeader wire{header, (header.bytes ^ header.context) % WireHeader::stride};
+    const WireHeader wire{header, (header.bytes ^ header.communicator) % WireHeader::stride};
     queue(std::as_bytes(std::span(&wire, 1)));
     if (header.bytes <= max_frame_bytes) {
       queue(std::span(noise).subspan(stream_.size() % 256, wire.lead + header.bytes + wire.tail()));

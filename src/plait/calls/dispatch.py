@@ -1,4 +1,4 @@
-"""Starting checked calls on a group's context in the engine."""
+"""Starting checked calls on a group's communicator in the engine."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _MAX_TENSORS = 1 << 15  # their dot products travel in one frame
 class Dispatcher:
     def __init__(
         self,
-        context: _engine.Context,
+        communicator: _engine.Communicator,
         config: programs.RankConfig,
         topology: Topology,
         schedules: tuple[Schedule, ...],
@@ -41,7 +41,7 @@ class Dispatcher:
         self.topology = topology
         self.schedules = schedules
         self._candidates: dict[tuple[str, str, int], Candidate] = {}
-        self._context = context
+        self._communicator = communicator
         self.config = config
         self._routes: dict[
             tuple[str, int, int, str | None], list[tuple[int, int, programs.Runnable]]
@@ -55,7 +55,7 @@ class Dispatcher:
         root: int,
         algorithm: object,
         timeout: Any,
-        detached: bool,
+        is_async: bool,
     ) -> _engine.Operation:
         source, target = blocks.source, blocks.target
         dtype = engine_dtype(blocks.data.dtype)
@@ -73,7 +73,8 @@ class Dispatcher:
             needs_copy = not runnable.in_place if blocks.in_place else source.may_overlap(target)
             if needs_copy:
                 inputs = tuple(array.copy() for array in inputs)
-        return self._context.collective(
+        return _engine.start_collective(
+            self._communicator,
             KIND[name],
             runnable.program,
             inputs,
@@ -88,13 +89,14 @@ class Dispatcher:
             blocks.detail_hash,
             blocks.balance,
             options.timeout(timeout),
-            detached,
+            is_async,
         )
 
     def transfer(
-        self, name: str, data: Operand, peer: int | None, tag: Any, timeout: Any, detached: bool
+        self, name: str, data: Operand, peer: int | None, tag: Any, timeout: Any, is_async: bool
     ) -> _engine.Operation:
-        return self._context.transfer(
+        return _engine.start_message(
+            self._communicator,
             KIND[name],
             data.arrays,
             engine_dtype(data.dtype),
@@ -103,7 +105,7 @@ class Dispatcher:
             peer,
             options.integer(tag, "tag", 0, _MAX_TAG),
             options.timeout(timeout),
-            detached,
+            is_async,
         )
 
     def _runnable(
@@ -115,7 +117,7 @@ class Dispatcher:
             # No rank knows all the counts, so they cannot guide the choice.
             direct = self._named(name, "direct", root)
             runnable = programs.runnable(direct, name, root, self.config, False)
-            self._context.route_uneven_alltoall(runnable.program)
+            self._communicator.route_uneven_alltoall(runnable.program)
             return runnable
         bulk = block_bytes >= BULK_FROM_BYTES
         if isinstance(algorithm, Schedule):
@@ -190,7 +192,7 @@ class Dispatcher:
         )
         # The fast path assumes that a program may run in place, so others stay off it.
         if runnable.in_place or COLLECTIVES[name].per_rank:
-            self._context.add_route(
+            self._communicator.add_route(
                 KIND[name], precision, root, least, most, runnable.program, algorithm or ""
             )
         return runnable

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from plait import _engine, logs
+from plait import _engine
 from plait.algorithms import multicast
 from plait.algorithms.algorithm import PLAIN, TO_ALL
 from plait.cost.candidate import BuiltIn, Candidate, multicasts, traits_of
@@ -12,6 +12,7 @@ from plait.cost.tuning import ANY_SIZE, Platform, Tuning, tune, tune_multicast
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.steps import Buffer, Program
+from plait.utils import logs
 
 
 class RankConfig(NamedTuple):
@@ -139,8 +140,8 @@ def _to_engine(
         parts=program.chunks,
         scratch_chunks=program.lengths[Buffer.SCRATCH],
         slice_bytes=slice_bytes,
-        lend_from_bytes=tuning.zero_copy_from_bytes,
-        cold_from_bytes=tuning.non_temporal_from_bytes,
+        zero_copy_from_bytes=tuning.zero_copy_from_bytes,
+        uncached_from_bytes=tuning.non_temporal_from_bytes,
         rounds_once=rounds_once,
         keeps_scratch=keeps_scratch,
         divisor=divisor,

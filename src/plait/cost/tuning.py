@@ -18,7 +18,7 @@ ANY_SIZE = sys.maxsize
 BULK_FROM_BYTES = 4 * MiB
 """A call with blocks this long is bound by memory, and is tuned apart."""
 
-_POOL_BYTES = 2 * MiB  # as in native/transport/shm_layout.hpp
+_POOL_BYTES = 2 * MiB  # as in native/transport/shm/layout.hpp
 _MAX_WRITE_BYTES = 64_000
 _QUEUE_BYTES = 448 * KiB  # what a switch's queue for one port is assumed to hold
 
@@ -32,11 +32,13 @@ class Multicast(NamedTuple):
 
 
 class Cpu(NamedTuple):
-    """The kinds of processor that are tuned apart."""
+    """A row of the table in native/kernels/cpu_profile.cpp. The defaults suit any host."""
 
-    intel: bool = False
-    early_zen: bool = False
-    """AMD's processors before Zen 3."""
+    uncached_from_bytes: int = 8 * MiB
+    adasum_uncached_from_bytes: int = 32 * MiB
+    cached_message_bytes: int = 256 * KiB
+    stages_slowly: bool = False
+    peer_read_rate: float = 6e9
 
 
 GENERIC_CPU = Cpu()
@@ -93,27 +95,26 @@ class Tuning(NamedTuple):
 
 def tune(collective: str, traits: Traits, platform: Platform, width: int, *, bulk: bool) -> Tuning:
     """For a program with at most `width` chunks in one message."""
-    non_temporal_from_bytes = 4 * MiB if platform.cpu.intel else 8 * MiB
+    non_temporal_from_bytes = platform.cpu.uncached_from_bytes
     if collective == "allreduce":  # it writes what it has just read, which is in the cache
         non_temporal_from_bytes = ANY_SIZE
-    elif (
-        collective.endswith("adasum") and not platform.cpu.intel
-    ):  # in place, but in several passes
-        non_temporal_from_bytes = 32 * MiB
+    elif collective.endswith("adasum"):  # in place, but in several passes
+        non_temporal_from_bytes = platform.cpu.adasum_uncached_from_bytes
     if traits.multicasts:
         return Tuning(tune_multicast(collective, platform)[0], ANY_SIZE, non_temporal_from_bytes)
     zero_copy_from_bytes = ANY_SIZE
     message_bytes = 256 * KiB
-    stages_slowly = platform.cpu.intel or platform.cpu.early_zen
+    stages_slowly = platform.cpu.stages_slowly
     reads_in_place = traits.reads_in_place or (collective == "alltoall" and bulk and stages_slowly)
     if platform.shares_memory and platform.peer_memory and reads_in_place:
         # If the kernel forbids zero-copy reads, messages are staged, so they must fit the pool.
         message_bytes = max(min(MiB, _POOL_BYTES // platform.size), 4 * KiB)
         zero_copy_from_bytes = 16 * KiB
     elif platform.shares_memory:
-        # A broadcast's only reader is idle until the first slice is there.
-        if not bulk and (platform.cpu.intel or (collective == "broadcast" and platform.size == 2)):
-            message_bytes = 128 * KiB
+        if not bulk:
+            # A broadcast's only reader is idle until the first slice is there.
+            is_one_to_one = collective == "broadcast" and platform.size == 2
+            message_bytes = 128 * KiB if is_one_to_one else platform.cpu.cached_message_bytes
         # A message to each rank must fit the staging pool at once.
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // platform.size), 4 * KiB)
     elif platform.size == 2:  # no pipeline has to fill, and each frame costs system calls

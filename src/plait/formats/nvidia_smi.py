@@ -6,12 +6,12 @@ import itertools
 import re
 from typing import NamedTuple
 
-from plait import logs
 from plait.errors import UsageError
 from plait.formats.format import Format
 from plait.topology import Topology
 from plait.topology.printable import printable
 from plait.topology.widths import FAR, MAX_RANKS, Pair, Switch, Widths
+from plait.utils import logs
 
 WIRINGS = ("switch", "mesh")
 

@@ -30,6 +30,7 @@ def init(
     rank: int | None = None,
     size: int | None = None,
     transport: str | None = None,
+    network: str | None = None,
     peer_memory: Literal["auto", "off"] | None = None,
     multicast: Literal["off", "auto", "require"] | None = None,
     threads: int | None = None,

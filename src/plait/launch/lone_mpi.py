@@ -13,8 +13,8 @@ import gc
 import sys
 from typing import TYPE_CHECKING, Any
 
-from plait import logs
 from plait.errors import UsageError
+from plait.utils import logs
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence

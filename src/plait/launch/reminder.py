@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from plait import logs
 from plait.launch.launchers import text
+from plait.utils import logs
 
 TICK = 0.25
 """No wait blocks for longer than this without a look at its reminder."""

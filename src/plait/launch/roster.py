@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from plait import logs
 from plait.errors import Error, MismatchError, PeerError, Timeout
 from plait.launch import addresses, wire
 from plait.launch.launchers import MAX_SIZE
 from plait.launch.reminder import Reminder
+from plait.utils import logs
 from plait.utils.interfaces import family, is_loopback
 
 MAX_HELLO_BYTES = 1 << 14

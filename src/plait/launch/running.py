@@ -152,7 +152,8 @@ class _Job:
             self._settled = min(self._settled, time.monotonic() + _SETTLE_SECONDS)
 
     def _stop_the_rest(self) -> None:
-        self._relay.notice(f"stopping the {len(self._running)} still running")
+        if self._relay.error is None:
+            self._relay.notice(f"stopping the {len(self._running)} still running")
         self._running.clear()  # how they end says nothing more
         self._processes.signal(signal.SIGTERM)
         self._processes.signal(signal.SIGCONT)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from plait import _engine, logs
+from plait import _engine
 from plait.runtime import hosts
 from plait.runtime.group import Group
 from plait.runtime.job import Job
 from plait.runtime.settings import Settings
 from plait.runtime.tuning_inputs import TuningFiles, too_limited_to_share
+from plait.utils import logs
 
 _FIRST_GROUP = 1
 
@@ -21,9 +22,10 @@ class Endpoint:
             logs.print_from(settings.log)
         self._settings = settings
         socket_name = f"plait-{os.urandom(16).hex()}" if settings.shares_memory else ""
-        self._engine = _engine.Endpoint(socket_name, address)
+        self._listeners = _engine.Listeners(socket_name, address)
+        self._engine: _engine.Endpoint | None = None
         self.peer_info = hosts.PeerInfo.of_this_process(
-            socket_name, address, self._engine.port
+            socket_name, address, self._listeners.port
         ).encode()
 
     def join(
@@ -44,10 +46,11 @@ class Endpoint:
         crowded = hosts.is_crowded(own, everyone)
         # Threads that wait for each other's core would only slow a call.
         threads = min(self._settings.threads, hosts.most_threads(own, everyone))
-        self._engine.join(
+        self._engine = _engine.Endpoint(
+            self._listeners,
             rank=rank,
             key=key,
-            cards=[
+            peers=[
                 (
                     f"host {peer.hostname}, pid {peer.pid}",
                     peer.socket_name if shares_memory and peer.host == own.host else "",
@@ -60,7 +63,7 @@ class Endpoint:
             crowded=crowded,
             throttled=hosts.is_throttled(own, everyone),
             trace=bool(self._settings.trace),
-            transport=self._settings.network,
+            network=self._settings.network,
             threads=threads,
         )
         logs.info(
@@ -76,4 +79,6 @@ class Endpoint:
         return Group(job, _FIRST_GROUP, range(size), range(size))
 
     def close(self) -> None:
-        self._engine.close()
+        self._listeners.close()
+        if self._engine:
+            self._engine.close()

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from plait import _engine, request
+from plait import _engine
 from plait.calls import blocks, options
 from plait.calls.blocks import Blocks
 from plait.calls.dispatch import KIND
 from plait.calls.operands import Operand
 from plait.cost.candidate import Candidate
 from plait.errors import UsageError
-from plait.request import Receipt, Request
+from plait.runtime import request
 from plait.runtime.job import Job
+from plait.runtime.request import Receipt, Request
 from plait.schedule import Custom, Schedule
 from plait.schedule.steps import CALLERS_BUFFERS
 
@@ -47,7 +48,7 @@ def _collective(method: Method) -> Method:
 
     @functools.wraps(method)
     def guarded(group: Group, /, *args: Any, **kwargs: Any) -> Any:
-        before = group._context.collectives
+        before = group._communicator.collectives
         try:
             return method(group, *args, **kwargs)
         except BaseException as error:
@@ -81,7 +82,7 @@ class Group:
     __slots__ = (
         "__weakref__",
         "_calls",
-        "_context",
+        "_communicator",
         "_identity",
         "_job",
         "_members",
@@ -94,7 +95,7 @@ class Group:
     def __init__(
         self, job: Job, identity: int, members: Sequence[int], parent_ranks: Iterable[int]
     ) -> None:
-        self._context, self._calls = job.open(identity, members)
+        self._communicator, self._calls = job.open(identity, members)
         self._job = job
         self._identity = identity
         self._members = members
@@ -371,17 +372,17 @@ class Group:
         return Request(operation, self, result) if async_op else result
 
     def _refuse_unless_started(self, collectives: int, name: str, error: BaseException) -> None:
-        """`collectives` is the context's count from before the call that failed."""
-        if self._context.collectives != collectives:
+        """`collectives` is the communicator's count from before the call that failed."""
+        if self._communicator.collectives != collectives:
             return
         if not isinstance(error, Exception):  # such as Ctrl-C, which also breaks a call that waits
-            self._context.abort([self.rank], "was interrupted in a call")
+            self._communicator.abort([self.rank], "interrupted")
         else:
             reason = f"refused {name}: {str(error) or type(error).__name__}"
-            self._context.refuse(reason.encode(errors="replace").decode())
+            self._communicator.skip_collective(reason.encode(errors="replace").decode())
 
     def _set_timeout(self, timeout: float | timedelta) -> None:
-        self._context.set_timeout(options.timeout(timeout) or self._job.settings.timeout)
+        self._communicator.set_timeout(options.timeout(timeout) or self._job.settings.timeout)
 
     @_collective
     def split(self, color: int | None, *, key: int = 0, timeout: Seconds = None) -> Group | None:
@@ -396,7 +397,7 @@ class Group:
             return None
         ranks = np.flatnonzero(votes["joins"] & (votes["color"] == number))
         ranks = ranks[np.argsort(votes["key"][ranks], kind="stable")].tolist()
-        return self._child(ranks, ("split", self._context.collectives, number))
+        return self._child(ranks, ("split", self._communicator.collectives, number))
 
     def subgroup(self, ranks: Iterable[int]) -> Group:
         """Return the group of these ranks, in this order. Only they call it, and none waits."""
@@ -419,11 +420,13 @@ class Group:
         from plait.runtime.recovery import Survivors
 
         patience = options.timeout(timeout) or self._job.settings.timeout
-        if departed := self._context.departed():
-            self._context.abort(departed, "exited or was killed")  # frees ranks that still wait
+        if departed := self._communicator.departed():
+            self._communicator.abort(departed, "exited")  # frees ranks that still wait
         attempt = self._count("shrink")
         with self._child(range(self.size), ("survivors", attempt)) as talk:
-            ranks = Survivors(talk._context, talk._calls, self.rank, self.size, patience).agree()
+            ranks = Survivors(
+                talk._communicator, talk._calls, self.rank, self.size, patience
+            ).agree()
         return self._child(ranks, ("shrink", attempt))
 
     def _count(self, what: object) -> int:
@@ -433,7 +436,7 @@ class Group:
     def _child(self, ranks: Sequence[int], occasion: tuple[object, ...]) -> Group:
         import hashlib
 
-        if not self._job.is_open(self._context):
+        if not self._job.is_open(self._communicator):
             raise UsageError("the group is closed")
         lineage = repr((self._identity, list(ranks), occasion)).encode()
         identity = int.from_bytes(hashlib.blake2b(lineage, digest_size=8).digest())
@@ -441,20 +444,20 @@ class Group:
 
     def stats(self) -> dict[str, Any]:
         """Count this group's calls, bytes and datagrams, and name its last algorithm."""
-        return self._job.stats(self._context, self._members)
+        return self._job.stats(self._communicator, self._members)
 
     def abort(self) -> None:
         """Break the group: every call on it, now or later, on every rank, raises `PeerError`."""
-        self._context.abort([self.rank], "aborted the group")
+        self._communicator.abort([self.rank], "aborted")
 
     def close(self) -> None:
         """Finish the calls in flight, cancel unmatched receives, and leave the group.
 
         Then raise the error of a dropped request that has failed, if there is one.
         """
-        self._job.close(self._context, finish=True)
+        self._job.close(self._communicator, finish=True)
         request.release_finished()
-        self._context.raise_unreported(held_too=False)
+        self._communicator.raise_unreported(at_exit=False)
 
     def __enter__(self) -> Self:
         return self
@@ -464,11 +467,11 @@ class Group:
             self.close()
         else:
             is_clean_exit = isinstance(error, SystemExit) and not error.code
-            self._job.close(self._context, finish=False, failed=not is_clean_exit)
+            self._job.close(self._communicator, finish=False, failed=not is_clean_exit)
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not hasattr(self, "_job") or finalizing():
             return
         # With no caller the program has ended, and the exit handler knows better how.
         if sys._getframe().f_back or _thread.get_native_id() != os.getpid():
-            self._job.close(self._context, finish=False)
+            self._job.close(self._communicator, finish=False)

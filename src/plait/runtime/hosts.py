@@ -14,7 +14,6 @@ from plait.runtime.cgroups import Quota, cpu_limit, cpu_quotas
 from plait.runtime.settings import Settings
 from plait.topology.parts import (
     GIGABIT,
-    INTEL,
     LOOPBACK,
     SHARED_MEMORY,
     USUAL_CONTENTION,
@@ -143,7 +142,9 @@ def on_one_host(peers: Sequence[PeerInfo]) -> bool:
     return len({peer.host for peer in peers}) == 1 and len(outside) <= 1
 
 
-def assumed_topology(peers: Sequence[PeerInfo], settings: Settings, intel: bool) -> Topology:
+def assumed_topology(
+    peers: Sequence[PeerInfo], settings: Settings, peer_read_rate: float
+) -> Topology:
     """Without calibration: a typical processor, and 10 Gbit/s Ethernet between hosts."""
     machines: dict[str, list[PeerInfo]] = {}
     for peer in peers:
@@ -158,7 +159,7 @@ def assumed_topology(peers: Sequence[PeerInfo], settings: Settings, intel: bool)
         local=SHARED_MEMORY if settings.shares_memory else LOOPBACK,
         card=10 * GIGABIT,
         card_contention=USUAL_CONTENTION,
-        processor=INTEL if intel and alone else Processor(),
+        processor=Processor(peer_read_rate=peer_read_rate) if alone else Processor(),
         shared_memory=settings.shares_memory,
     )
 

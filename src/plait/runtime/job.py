@@ -39,56 +39,64 @@ class Job:
         self._rank = rank
         self._peers = peers
         self._topology = files.topology or self.assumed_topology(range(len(peers)))
-        self._open: list[_engine.Context] = []
-        self._closed_with_requests: list[_engine.Context] = []
+        self._open: list[_engine.Communicator] = []
+        self._closed_with_requests: list[_engine.Communicator] = []
         self._is_exiting = False
         atexit.register(self._close_at_exit)
 
-    def open(self, identity: int, members: Sequence[int]) -> tuple[_engine.Context, Dispatcher]:
-        """A context for a group of these ranks of the job. All give it the same identity."""
+    def open(
+        self, identity: int, members: Sequence[int]
+    ) -> tuple[_engine.Communicator, Dispatcher]:
+        """A communicator for a group of these ranks of the job. All give it the same identity."""
         rank = members.index(self._rank)
         peers = [self._peers[member] for member in members]
         topology = self._topology.restricted(members)
-        context = _engine.Context(self._endpoint, identity, rank, members, self.settings.timeout)
-        self._open.append(context)
+        communicator = _engine.Communicator(
+            self._endpoint, identity, rank, members, self.settings.timeout
+        )
+        self._open.append(communicator)
         # Only the probed terms count, and the group that does the probing has none yet.
-        multicast = self.multicast.start(context, identity, peers, rank) if self.multicast else None
+        multicast = (
+            self.multicast.start(communicator, identity, peers, rank) if self.multicast else None
+        )
         platform = platform_of(self.settings, topology, peers)._replace(multicast=multicast)
         config = RankConfig(rank, platform, self.settings.slice_bytes)
-        return context, Dispatcher(context, config, topology, self._schedules)
+        return communicator, Dispatcher(communicator, config, topology, self._schedules)
 
-    def stats(self, context: _engine.Context, members: Sequence[int]) -> dict[str, Any]:
-        counters, deaf_rank = _engine.multicast_counters(context)
+    def stats(self, communicator: _engine.Communicator, members: Sequence[int]) -> dict[str, Any]:
+        calls, counters, lossy_rank = communicator.stats(self.settings.network)
         if self.multicast is None:
             reason = "PLAIT_MULTICAST is off"
-        elif deaf_rank is not None:
-            reason = f"rank {deaf_rank} lost most of the datagrams"
+        elif lossy_rank is not None:
+            reason = f"rank {lossy_rank} lost most of the datagrams"
         else:
             reason = self.multicast.obstacle([self._peers[member] for member in members])
         multicast = {"active": not reason, "reason": reason, **counters}
-        return context.stats(self.settings.network) | {"multicast": multicast}
+        return calls | {"multicast": multicast}
 
     def assumed_topology(self, members: Sequence[int]) -> Topology:
         peers = [self._peers[member] for member in members]
         return assumed_topology(peers, self.settings)
 
-    def is_open(self, context: _engine.Context) -> bool:
-        return context in self._open
+    def is_open(self, communicator: _engine.Communicator) -> bool:
+        return communicator in self._open
 
-    def close(self, context: _engine.Context, *, finish: bool, failed: bool = False) -> None:
+    def close(
+        self, communicator: _engine.Communicator, *, finish: bool, failed: bool = False
+    ) -> None:
         """With `finish`, wait for the group's calls in flight. The last group ends the job.
 
         With `failed`, peers report this rank as dead, not as having left.
         """
         try:
-            self._open.remove(context)
+            self._open.remove(communicator)
         except ValueError:
             return
         try:
-            context.close(finish)
+            communicator.close(finish)
         finally:
-            closed = self._closed_with_requests + ([] if failed else [context])
-            self._closed_with_requests = [each for each in closed if each.has_unreported]
+            closed = self._closed_with_requests + ([] if failed else [communicator])
+            self._closed_with_requests = [each for each in closed if each.has_requests]
             if not self._open and not self._endpoint.inherited_by_fork:
                 self._leave(failed)
 
@@ -115,9 +123,9 @@ class Job:
             self.close(self._open[-1], finish=not failed, failed=failed)
         if failed or self._endpoint.inherited_by_fork:
             return
-        for context in self._closed_with_requests:
+        for communicator in self._closed_with_requests:
             try:
-                context.raise_unreported(held_too=True)
+                communicator.raise_unreported(at_exit=True)
             except Error as error:
                 sys.excepthook(type(error), error.with_traceback(None), None)
                 _engine.fail_at_exit()

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from plait import logs
 from plait.errors import Error
 from plait.runtime.group import Group
 from plait.runtime.hosts import PeerInfo
 from plait.runtime.job import Job
 from plait.runtime.multicast.service import Service, Terms
 from plait.runtime.multicast.sockets import Sockets
+from plait.utils import logs
 
 # Probes are repeated, as a switch needs a moment to act on an IGMP or MLD join.
 _PROBE_TIMEOUTS = (0.01, 0.02, 0.04, 0.08, 0.16)

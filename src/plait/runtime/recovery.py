@@ -19,15 +19,21 @@ from plait.calls.operands import Operand
 from plait.errors import PeerError, Timeout
 
 _FIRST_GREETING, _SECOND_GREETING, _BELIEF = range(3)
+_CLOSED = ("closed", "closed_during_call")
 
 
 class Survivors:
-    """Talks by send and receive on a context of its own, where a death fails one message alone."""
+    """Sends and receives on a communicator of its own, where a death fails one message alone."""
 
     def __init__(
-        self, context: _engine.Context, calls: Dispatcher, rank: int, size: int, patience: float
+        self,
+        communicator: _engine.Communicator,
+        calls: Dispatcher,
+        rank: int,
+        size: int,
+        patience: float,
     ) -> None:
-        self._context = context
+        self._communicator = communicator
         self._calls = calls
         self._rank = rank
         self._size = size
@@ -66,7 +72,7 @@ class Survivors:
         self, kind: str, data: object, peer: int, tag: int, patience: float
     ) -> _engine.Operation:
         operand = Operand(data, "x", writable=kind == "recv")
-        operation = self._calls.transfer(kind, operand, peer, tag, patience, detached=True)
+        operation = self._calls.transfer(kind, operand, peer, tag, patience, is_async=True)
         operation.start_timeout()
         return operation
 
@@ -76,7 +82,7 @@ class Survivors:
         except Timeout:
             return False
         except PeerError as error:
-            if "closed the group" in str(error) and rank not in self._context.departed():
+            if error._cause in _CLOSED and rank not in self._communicator.departed():
                 raise self._left_out() from None
             return False
 

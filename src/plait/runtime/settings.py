@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from plait import _engine, logs
+from plait import _engine
 from plait.errors import UsageError
+from plait.utils import logs
 from plait.utils.durations import seconds
 
 _MAX_THREADS = 256
@@ -39,6 +40,7 @@ def _paths(value: Any) -> tuple[str, ...]:
 
 class Settings(NamedTuple):
     transport: str = "auto"
+    network: str = "tcp"
     peer_memory: str = "auto"
     multicast: str = "off"
     slice_bytes: int = 0
@@ -54,11 +56,6 @@ class Settings(NamedTuple):
     @property
     def shares_memory(self) -> bool:
         return self.transport == "auto"
-
-    @property
-    def network(self) -> str:
-        """The transport between ranks that share no memory."""
-        return "tcp" if self.shares_memory else self.transport
 
     def __repr__(self) -> str:
         shown = self._asdict() | {"secret": "..." if self.secret else ""}
@@ -79,8 +76,14 @@ class Setting(NamedTuple):
 TABLE = (
     Setting(
         "transport",
-        _one_of("auto", *_engine.TRANSPORTS),
+        _one_of("auto", "tcp"),
         "`tcp` uses no shared memory.",
+        must_agree=True,
+    ),
+    Setting(
+        "network",
+        _one_of(*_engine.NETWORKS),
+        "The transport between ranks that share no memory.",
         must_agree=True,
     ),
     Setting(

@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from plait import _engine, logs
+from plait import _engine
+from plait.utils import logs
 
 
 def write(endpoint: _engine.Endpoint, folder: str, rank: int) -> None:

@@ -14,12 +14,12 @@ from plait.topology import Topology
 
 
 def _this_cpu() -> Cpu:
-    return Cpu(intel=_engine.IS_INTEL, early_zen=_engine.IS_EARLY_ZEN)
+    return Cpu(**_engine.CPU_PROFILE)
 
 
 def assumed_topology(peers: Sequence[hosts.PeerInfo], settings: Settings) -> Topology:
     """The topology of a job that is given none."""
-    return hosts.assumed_topology(peers, settings, _this_cpu().intel)
+    return hosts.assumed_topology(peers, settings, _this_cpu().peer_read_rate)
 
 
 def platform_of(

@@ -54,7 +54,7 @@ def reshard(
     All ranks of the group call it. One outside `src` passes None and `out` or `dtype`, and one
     outside `dst` gets None. `method` is "direct", "relayed" or "spread", by default the cheapest.
     """
-    before = g._context.collectives
+    before = g._communicator.collectives
     try:
         return _reshard(g, x, shape, src, dst, out, dtype, method, timeout)
     except BaseException as error:
@@ -101,7 +101,8 @@ def _reshard(
     data = source.arrays[0].copy() if target and source.may_overlap(target) else source.arrays[0]
     result = target.arrays[0] if target else data
 
-    g._context.collective(
+    _engine.start_collective(
+        g._communicator,
         KIND["reshard"],
         call.program,
         tuple([data[box] for box in call.boxes[0]]),

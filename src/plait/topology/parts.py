@@ -56,9 +56,6 @@ class Processor(NamedTuple):
 TIMES = ("call", "context_switch", "shm_overhead", "tcp_overhead", "latency")
 """The fields that are seconds."""
 
-INTEL = Processor(peer_read_rate=3e9)
-"""On a Xeon, reading a peer's buffer in place is slower than staging it."""
-
 SHARED_MEMORY = Link(latency=0.2e-6)
 LOOPBACK = Link(latency=1e-6)
 ETHERNET = Link()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 
-from plait import logs
 from plait.errors import ScheduleError, UsageError
 from plait.formats import nvidia_smi
 from plait.formats.format import Format
@@ -25,6 +24,7 @@ from plait.formats.msccl.threadblocks import (
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES, Collective
 from plait.schedule.dataflow import Dataflow, dataflow_of
+from plait.utils import logs
 
 
 def read_schedule(text: str, stem: str) -> Schedule:

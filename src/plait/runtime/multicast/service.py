@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from plait import _engine, logs
+from plait import _engine
 from plait.cost.tuning import Multicast
 from plait.runtime.hosts import PeerInfo
 from plait.runtime.multicast.sockets import Sockets, Station
 from plait.runtime.settings import Settings
 from plait.topology.topology import renumbered
+from plait.utils import logs
 
 
 class Terms(NamedTuple):
@@ -46,7 +47,11 @@ class Service:
         return Sockets(self.station(identity, own), own.ip, listens=listens, echoes=echoes)
 
     def start(
-        self, context: _engine.Context, identity: int, peers: Sequence[PeerInfo], rank: int
+        self,
+        communicator: _engine.Communicator,
+        identity: int,
+        peers: Sequence[PeerInfo],
+        rank: int,
     ) -> Multicast:
         hosts = self.hosts(peers)
         if self.obstacle(peers):
@@ -54,7 +59,7 @@ class Service:
 
         def hand_over(batch: int, sender: int | None, receiver: int | None) -> None:
             _engine.start_multicast(
-                context,
+                communicator,
                 group=self.station(identity, peers[rank]).number,
                 datagram_bytes=self.terms.datagram_bytes,
                 batch=batch,

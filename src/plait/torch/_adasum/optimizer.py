@@ -14,10 +14,10 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
 from _plait_torch import patches
-from plait import logs
 from plait.errors import UsageError
 from plait.torch._adasum import rank_state, wrappers
 from plait.torch._adasum.calls import FLOATS, AdasumState
+from plait.utils import logs
 
 _KEY = "plait_adasum"
 _VERSION = 2

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from plait import logs
+from plait.utils import logs
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint import LoadPlan, Metadata

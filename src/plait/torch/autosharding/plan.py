@@ -19,6 +19,7 @@ from plait.formats import files
 from plait.runtime.group import Group
 from plait.sharding.graph import Rates
 from plait.sharding.solver import solve
+from plait.topology.printable import printable
 from plait.torch.autosharding import layers
 from plait.torch.autosharding.options import Graph
 from plait.torch.autosharding.rates import measure_rates
@@ -66,16 +67,15 @@ class ShardingPlan:
     def __str__(self) -> str:
         file, width = self._file, max(map(len, self.layers), default=0)
         unknown = ", ".join(f"{name} ({count})" for name, count in self.unknown.items())
-        return "\n".join(
-            [
-                f"{'training' if file.training else 'inference'} on {file.ranks} ranks: "
-                f"{units.duration(file.compute_seconds)} of computing, "
-                f"{units.duration(file.move_seconds)} of resharding, "
-                f"{units.size(file.parameter_bytes)} of parameters a rank",
-                *(f"  {name:{width}}  {strategy}" for name, strategy in self.layers.items()),
-                *[f"replicated for lack of a rule: {unknown}"] * bool(unknown),
-            ]
-        )
+        lines = [
+            f"{'training' if file.training else 'inference'} on {file.ranks} ranks: "
+            f"{units.duration(file.compute_seconds)} of computing, "
+            f"{units.duration(file.move_seconds)} of resharding, "
+            f"{units.size(file.parameter_bytes)} of parameters a rank",
+            *(f"  {name:{width}}  {strategy}" for name, strategy in self.layers.items()),
+            *[f"replicated for lack of a rule: {unknown}"] * bool(unknown),
+        ]
+        return "\n".join(map(printable, lines))
 
     def save(self, path: files.FilePath) -> None:
         files.write(path, files.encode(self._file))

@@ -15,7 +15,7 @@ class Pending(Protocol):
 
     def done(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> Any: ...
-    def _doze(self, limit: float) -> bool: ...
+    def _wait_passively(self, limit: float) -> bool: ...
 
 
 class Batch:
@@ -40,8 +40,8 @@ class Batch:
         if failures:
             raise failures[0]
 
-    def _doze(self, limit: float) -> bool:
-        return all(part._doze(limit) for part in self._parts)
+    def _wait_passively(self, limit: float) -> bool:
+        return all(part._wait_passively(limit) for part in self._parts)
 
 
 def start_each(
@@ -59,7 +59,7 @@ def start_each(
         return start(group, *rows[0], detach)
     parts, refusals = [], []
     for row in rows:
-        before = group._context.collectives
+        before = group._communicator.collectives
         try:
             parts.append(start(group, *row, True))
         except Exception as error:

@@ -12,7 +12,7 @@ import torch
 
 from plait.errors import Error
 from plait.torch.backend.batch import Pending
-from plait.torch.backend.threads import DOZE_SECONDS, Line, pool
+from plait.torch.backend.threads import PASSIVE_WAIT_SECONDS, Line, pool
 
 
 class _ThreadState(threading.local):
@@ -41,8 +41,12 @@ class Promise:
         self._trigger: Any = torch.futures.Future()
         self.future: torch.futures.Future[Any] = self._trigger.then(value)
 
-    def doze(self) -> None:
-        while self._pending and not self._pending._doze(DOZE_SECONDS) and not pool.stopping:
+    def wait_passively(self) -> None:
+        while (
+            self._pending
+            and not self._pending._wait_passively(PASSIVE_WAIT_SECONDS)
+            and not pool.stopping
+        ):
             pass
 
     def fulfil(self) -> None:
@@ -61,7 +65,7 @@ class Promise:
             pass
 
     def drive(self) -> None:
-        """Wait in the engine, which is quicker than dozing and hears Ctrl-C, and then fulfil."""
+        """Wait in the engine, which beats a passive wait and hears Ctrl-C, and then fulfil."""
         if self._pending is not None:
             with contextlib.suppress(Error):  # the future carries it
                 self._pending.wait()

@@ -43,7 +43,7 @@ def _collective(start: Callable[..., Any], event: str, options_type: type, *dept
         group, futures, record = self.group, self.futures, None
         if futures.of_hooks:
             futures.settle_hooks()
-        before = group._context.collectives
+        before = group._communicator.collectives
         try:
             if opts is not None:
                 args = (*args, opts)
@@ -203,7 +203,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._store
 
     def _get_sequence_number_for_group(self) -> int:
-        return self.group._context.collectives
+        return self.group._communicator.collectives
 
     # C++ looks these up by their C++ names.
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from plait.errors import Error
-from plait.request import Request
-from plait.torch.backend.threads import DOZE_SECONDS, Line, pool
+from plait.runtime.request import Request
+from plait.torch.backend.threads import PASSIVE_WAIT_SECONDS, Line, pool
 
 
 class _WriteBack:
@@ -22,8 +22,8 @@ class _WriteBack:
         self._lock = threading.Lock()
         self.error: Error | None = None
 
-    def doze(self) -> None:
-        while not self._operation.doze(DOZE_SECONDS) and not pool.stopping:
+    def wait_passively(self) -> None:
+        while not self._operation.wait_passively(PASSIVE_WAIT_SECONDS) and not pool.stopping:
             pass
 
     def fulfil(self) -> None:
@@ -87,8 +87,8 @@ class Staged:
         if self._write_back.error is not None:
             raise self._write_back.error
 
-    def _doze(self, limit: float) -> bool:
-        return self._request._doze(limit) and self.done()
+    def _wait_passively(self, limit: float) -> bool:
+        return self._request._wait_passively(limit) and self.done()
 
     def __del__(self) -> None:
         self._request._operation.drop()  # the write-back may hold it for longer

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-DOZE_SECONDS = 0.1  # between looks at whether Python is ending
+PASSIVE_WAIT_SECONDS = 0.1  # between looks at whether Python is ending
 
 
 class _Pool:
@@ -54,7 +54,7 @@ os.register_at_fork(after_in_child=pool.reset)
 
 
 class Awaited(Protocol):
-    def doze(self) -> None: ...
+    def wait_passively(self) -> None: ...
     def fulfil(self) -> None: ...
 
 
@@ -76,7 +76,7 @@ class Line:
             pool.submit(self._serve)
 
     def _serve(self) -> None:
-        self._waiting[0].doze()
+        self._waiting[0].wait_passively()
         with self._lock:
             first = self._waiting.popleft()
             more = bool(self._waiting)

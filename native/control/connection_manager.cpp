@@ -1,0 +1,343 @@
+#include "control/connection_manager.hpp"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+namespace plait {
+namespace {
+
+using namespace std::chrono_literals;
+using HandshakeState = Handshake::State;
+
+// A peer whose connection is dropped by either limit dials again.
+constexpr size_t max_unidentified = 128;
+constexpr Duration handshake_timeout = 10s;
+// A listener that keeps hanging up is not the peer's: its port has passed to another program.
+constexpr unsigned max_hang_ups = 100;
+constexpr Duration short_pause = 5ms;
+constexpr Duration long_pause = 100ms;
+
+// A live host's kernel answers a keep-alive probe every second, even if the rank is stopped.
+constexpr Duration host_check_gap = 1s;
+constexpr Duration usual_silence = 3s;
+// A connection is also silent if it is full, or if a firewall drops it. A new one tells these
+// apart.
+constexpr unsigned checks_before_redial = 6;
+constexpr unsigned checks_before_giving_up = 20;
+
+}  // namespace
+
+ConnectionManager::ConnectionManager(Client& client, ControlPlane& control, Setup setup)
+    : client_(client),
+      control_(control),
+      setup_(std::move(setup)),
+      thread_(start_thread("plait-control", [this] { run(); })) {}
+
+ConnectionManager::~ConnectionManager() {
+  control_.stop();
+  thread_.join();
+}
+
+void ConnectionManager::run() {
+  while (!control_.is_stopped()) {
+    try {
+      take_requests();
+      const Time now = Clock::now();
+      serve_peers(now);
+      connections_.remove_if([](const Connection& connection) { return connection.is_finished; });
+      poll_once(now);
+    } catch (const std::exception&) {
+      client_.on_exception();
+      std::this_thread::sleep_for(long_pause);
+    }
+  }
+}
+
+void ConnectionManager::take_requests() {
+  for (const ControlPlane::Request& request : control_.take_requests()) {
+    PeerState& state = peers_[request.peer];
+    (request.message.empty() ? state.wants_link : state.is_watched) = true;
+    if (request.message.empty()) continue;
+    state.posted_at = Clock::now();
+    state.outbox.push(request.message);
+  }
+}
+
+void ConnectionManager::serve_peers(Time now) {
+  const bool checks_hosts = now >= check_hosts_at_;
+  if (checks_hosts) check_hosts_at_ = now + host_check_gap;
+  bool has_unsent = false;
+  for (auto& [peer, state] : peers_) {
+    if (checks_hosts) check_host(peer, state, now);
+    state.is_gone ? state.outbox.clear() : dial_and_write(peer, state, now);
+    has_unsent = has_unsent || !state.outbox.empty();
+  }
+  control_.set_has_unsent(has_unsent);
+}
+
+// A waiter posts several queries a second, which wakes this thread. Checks are counted, not timed,
+// so that a rank that was itself stopped blames nobody.
+void ConnectionManager::check_host(uint32_t peer, PeerState& state, Time now) {
+  const auto is_heard = [peer](const Connection& connection) {
+    return connection.leads_to(peer) && silence_of_peer(connection.stream.socket()) < usual_silence;
+  };
+  if (state.is_gone || setup_.addresses[peer].local || now > state.posted_at + 2 * host_check_gap ||
+      std::ranges::any_of(connections_, is_heard) || control_.lacks_descriptors()) {
+    state.silent_checks = 0;
+  } else if (++state.silent_checks == checks_before_giving_up) {
+    const int error = control_.dial_error(peer);
+    give_up(peer, "its host has not answered for " + std::to_string(checks_before_giving_up) +
+                      " s" +
+                      (error != 0 ? " (" + std::generic_category().message(error) + ")" : ""));
+  } else if (state.silent_checks % checks_before_redial == 0) {
+    while (Connection* connection = find(peer, Purpose::control)) {
+      reset_on_close(connection->stream.socket());  // a clean end would say that this process ended
+      redial(*connection);
+    }
+  }
+}
+
+// Prefers the oldest, so that all messages to a peer take one connection.
+ConnectionManager::Connection* ConnectionManager::find(uint32_t peer,
+                                                       std::optional<Purpose> purpose) {
+  const auto found = std::ranges::find_if(connections_, [&](const Connection& connection) {
+    return connection.leads_to(peer) && (!purpose || connection.handshake.purpose() == purpose);
+  });
+  return found == connections_.end() ? nullptr : &*found;
+}
+
+void ConnectionManager::dial_and_write(uint32_t peer, PeerState& state, Time now) {
+  Connection* control = find(peer, Purpose::control);
+  if (now >= state.retry_at) {
+    state.retry_at = {};
+    const bool is_local = static_cast<bool>(setup_.addresses[peer].local);
+    const bool needs_link = state.wants_link && !state.is_linked;
+    if (needs_link && !is_local && find(peer, Purpose::data) == nullptr) {
+      start_dial(peer, Purpose::data);
+    }
+    if ((state.is_watched || (needs_link && is_local)) && control == nullptr) {
+      start_dial(peer, Purpose::control);
+    }
+  }
+  if (control != nullptr && control->is_open()) state.outbox.write_to(control->stream);
+}
+
+void ConnectionManager::poll_once(Time now) {
+  Time wake_at = accept_at_ > now ? accept_at_ : Time::max();
+  for (const auto& [peer, state] : peers_) {
+    if (state.retry_at != Time{} && !state.is_gone) wake_at = std::min(wake_at, state.retry_at);
+  }
+  const short accepting = accept_at_ > now ? 0 : POLLIN;
+  std::vector<pollfd> polled{{control_.doorbell_fd(), POLLIN, 0},
+                             {setup_.listeners.local.get(), accepting, 0},
+                             {setup_.listeners.tcp.get(), accepting, 0}};
+  const size_t first_connection = polled.size();
+  for (const Connection& connection : connections_) {
+    const uint32_t peer = connection.handshake.peer();
+    const bool writing = connection.is_open() && !peers_[peer].outbox.empty() &&
+                         find(peer, Purpose::control) == &connection;
+    polled.push_back({connection.stream.socket().get(),
+                      static_cast<short>(POLLIN | (writing ? POLLOUT : 0)), 0});
+    if (connection.is_unidentified()) {
+      wake_at = std::min(wake_at, connection.opened + handshake_timeout);
+    }
+  }
+  const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(std::max(wake_at, now) - now);
+  poll(polled.data(), polled.size(),
+       wake_at == Time::max() ? -1 : static_cast<int>(timeout.count()));
+
+  auto connection = connections_.begin();
+  for (size_t i = first_connection; i < polled.size(); ++i, ++connection) {
+    if ((polled[i].revents & ~POLLOUT) != 0) {
+      connection->is_open() ? read_messages(*connection) : read_handshake(*connection);
+    }
+    if (connection->is_unidentified() && now >= connection->opened + handshake_timeout) {
+      connection->is_finished = true;
+    }
+  }
+  if (polled[1].revents != 0) accept_all(setup_.listeners.local, true);
+  if (polled[2].revents != 0) accept_all(setup_.listeners.tcp, false);
+}
+
+void ConnectionManager::start_dial(uint32_t peer, Purpose purpose) {
+  const PeerAddress& address = setup_.addresses[peer];
+  const bool is_local = static_cast<bool>(address.local);
+  Fd socket = dial(is_local ? address.local : address.tcp);
+  int error = socket ? 0 : errno;
+  control_.record_new_socket(error);
+  if ((error == EMFILE || error == ENFILE) && purpose == Purpose::control &&
+      control_.free_spare_descriptor()) {
+    socket = dial(is_local ? address.local : address.tcp);
+    error = socket ? 0 : errno;
+  }
+  if (!socket) {
+    on_dial_failed(peer, is_local, error);
+  } else if (is_local && !peer_is_same_user(socket)) {
+    give_up(peer, "it belongs to another user, and the ranks of one machine must have the same");
+  } else {
+    connections_.push_back({.stream = Stream(std::move(socket)),
+                            .handshake = Handshake::dialler(setup_.self, peer, purpose),
+                            .is_local = is_local,
+                            .opened = Clock::now()});
+  }
+}
+
+void ConnectionManager::on_dial_failed(uint32_t peer, bool is_local, int error) {
+  PeerState& state = peers_[peer];
+  PeerAddress& address = setup_.addresses[peer];
+  const bool hang_up = error == 0 || error == ECONNRESET || error == EPIPE;
+  state.retry_at = Clock::now() + (hang_up || error == EAGAIN ? short_pause : long_pause);
+  if (error == ECONNREFUSED && is_local && address.tcp && !state.is_linked) {
+    address.local = {};  // it only looked like this host
+    state.retry_at = Clock::now();
+  } else if (error == ECONNREFUSED || (hang_up && ++state.hang_ups > max_hang_ups)) {
+    suspect(peer);
+  } else if (!hang_up) {
+    control_.set_dial_error(peer, error);
+  }
+}
+
+void ConnectionManager::accept_all(const Fd& listener, bool is_local) {
+  // Bounded, so that those accepted are read before they can be crowded out.
+  for (size_t accepted = 0; accepted < max_unidentified / 4; ++accepted) {
+    Fd socket = accept_from(listener);
+    const int error = socket ? 0 : errno;
+    // Without a free descriptor, `accept` fails even if no connection is waiting.
+    if (socket || accepted == 0) control_.record_new_socket(error);
+    if (!socket) {
+      if (error != EAGAIN && error != ECONNABORTED) accept_at_ = Clock::now() + long_pause;
+      return;
+    }
+    if (is_local && !peer_is_same_user(socket)) continue;
+    if (static_cast<size_t>(std::ranges::count_if(connections_, &Connection::is_unidentified)) >=
+        max_unidentified) {
+      std::ranges::find_if(connections_, &Connection::is_unidentified)->is_finished = true;
+    }
+    connections_.push_back({.stream = Stream(std::move(socket)),
+                            .handshake = Handshake::listener(setup_.self),
+                            .is_local = is_local,
+                            .opened = Clock::now()});
+    write_handshake(connections_.back(), false);
+  }
+}
+
+// These messages are far smaller than a new socket's buffer, so a short write is a failure.
+bool ConnectionManager::write_handshake(Connection& connection, bool with_handles) {
+  std::vector<std::byte> output = connection.handshake.take_output();
+  if (output.empty() && !with_handles) return true;
+  if (output.empty()) output.resize(1);  // descriptors must be attached to a byte
+  const auto handles = std::span(setup_.handles).first(with_handles ? setup_.handles.size() : 0);
+  if (connection.stream.write(output, handles) == output.size()) return true;
+  connection.is_finished = true;
+  if (connection.handshake.dialling()) {
+    on_dial_failed(connection.handshake.peer(), connection.is_local, 0);
+  }
+  return false;
+}
+
+void ConnectionManager::read_handshake(Connection& connection) {
+  Handshake& handshake = connection.handshake;
+  std::vector<std::byte> bytes(handshake.wanted());
+  const size_t count = connection.stream.read(bytes, connection.handles);
+  if (connection.stream.at_end()) on_hang_up(connection);
+  if (count == 0) return;
+  handshake.feed(std::span(bytes).first(count));
+  if (handshake.state() == HandshakeState::introduced) {
+    // If both ends dial for data at once, the lower rank's connection is the one that stays.
+    const uint32_t peer = handshake.peer();
+    const bool own_wins = setup_.self.rank < peer && find(peer, Purpose::data) != nullptr;
+    handshake.answer(handshake.purpose() == Purpose::control ||
+                     !(peers_[peer].is_linked || own_wins));
+  }
+  const bool accepted = handshake.state() == HandshakeState::accepted;
+  if (!write_handshake(connection, accepted && connection.is_local)) return;
+  if (accepted) {
+    establish(connection);
+  } else if (handshake.state() != HandshakeState::reading) {
+    connection.is_finished = true;
+    if (!handshake.dialling()) return;
+    peers_[handshake.peer()].retry_at = Clock::now() + short_pause;
+    if (handshake.state() == HandshakeState::failed) suspect(handshake.peer());
+  }
+}
+
+void ConnectionManager::establish(Connection& connection) {
+  const uint32_t peer = connection.handshake.peer();
+  peers_[peer].hang_ups = 0;
+  control_.set_dial_error(peer, 0);
+  if (connection.handshake.purpose() == Purpose::data) {
+    connection.is_finished = true;
+    hand_over(connection);
+  } else if (connection.is_local && connection.handshake.dialling()) {
+    hand_over(connection);
+  } else {
+    connection.awaits_handles = connection.is_local;
+  }
+}
+
+// The first connection to a peer makes its link.
+void ConnectionManager::hand_over(Connection& connection) {
+  PeerConnection parts{.handles = std::move(connection.handles)};
+  if (connection.is_local) {
+    parts.pid = pid_of_peer(connection.stream.socket());
+  } else {
+    parts.stream = std::move(connection.stream);
+  }
+  const uint32_t peer = connection.handshake.peer();
+  if (std::exchange(peers_[peer].is_linked, true)) return;
+  client_.on_connection(peer, connection.is_local, std::move(parts));
+}
+
+void ConnectionManager::read_messages(Connection& connection) {
+  std::array<std::byte, 4096> bytes;
+  auto fresh = std::span(bytes).first(connection.stream.read(bytes, connection.handles));
+  if (!fresh.empty() && std::exchange(connection.awaits_handles, false)) {
+    hand_over(connection);
+    fresh = fresh.subspan(1);
+  }
+  connection.inbox.append(fresh);
+  while (const auto message = connection.inbox.pop()) {
+    client_.on_message(connection.handshake.peer(), *message);
+  }
+  if (connection.stream.at_end() || connection.inbox.is_corrupt()) on_hang_up(connection);
+}
+
+void ConnectionManager::on_hang_up(Connection& connection) {
+  const bool was_open = connection.is_open();
+  const uint32_t peer = connection.handshake.peer();
+  const int error = connection.stream.error();
+  if (was_open && !connection.is_local && error != 0) {
+    redial(connection);  // a firewall may have reset it; if the peer has ended, dialling is refused
+    return;
+  }
+  connection.is_finished = true;
+  if (was_open && (peers_[peer].is_linked || !connection.awaits_handles)) {
+    suspect(peer);
+  } else if (connection.handshake.dialling()) {
+    on_dial_failed(peer, connection.is_local, error);
+  }
+}
+
+void ConnectionManager::redial(Connection& connection) {
+  const uint32_t peer = connection.handshake.peer();
+  if (find(peer, Purpose::control) == &connection) peers_[peer].outbox.rewind();
+  connection.is_finished = true;
+  peers_[peer].is_watched = true;
+}
+
+// Another connection may still hold what the peer sent last. If so, look again once it is read.
+void ConnectionManager::suspect(uint32_t peer) {
+  PeerState& state = peers_[peer];
+  state.is_watched = true;
+  state.retry_at = Clock::now() + short_pause;
+  if (find(peer, std::nullopt) == nullptr) give_up(peer, {});
+}
+
+void ConnectionManager::give_up(uint32_t peer, const std::string& fault) {
+  if (!std::exchange(peers_[peer].is_gone, true)) client_.on_gone(peer, fault);
+}
+
+}  // namespace plait

@@ -1,0 +1,123 @@
+// The control thread. It makes and authenticates connections, carries control messages, and notices
+// deaths. All its state is the thread's own.
+//
+// Nothing connects until it is needed. Between ranks of one host, one Unix connection hands over
+// the shared memory and then carries control messages. Between hosts, control and data have a TCP
+// connection each.
+#pragma once
+
+#include <list>
+
+#include "control/control_plane.hpp"
+#include "control/handshake.hpp"
+#include "control/message_queues.hpp"
+#include "system/sockets.hpp"
+#include "transport/transport.hpp"
+
+namespace plait {
+
+struct PeerAddress {
+  SocketAddress local;  // empty unless the peer seems to be on this host
+  SocketAddress tcp;
+};
+
+// Either may be absent.
+struct Listeners {
+  Fd local;
+  Fd tcp;
+};
+
+class ConnectionManager {
+ public:
+  // Called on the control thread, with no lock held.
+  class Client {
+   public:
+    virtual void on_connection(uint32_t peer, bool is_local, PeerConnection connection) = 0;
+    virtual void on_message(uint32_t peer, const ControlMessage& message) = 0;
+    // Comes after all that the peer sent on any connection but that of its data. `fault` is empty
+    // if the peer's process has ended.
+    virtual void on_gone(uint32_t peer, const std::string& fault) = 0;
+    // Called in a `catch` block.
+    virtual void on_exception() noexcept = 0;
+
+   protected:
+    ~Client() = default;
+  };
+
+  struct Setup {
+    Identity self;
+    std::vector<PeerAddress> addresses;
+    Listeners listeners;
+    std::array<int, 2> handles;  // this rank's segment and doorbell
+  };
+
+  ConnectionManager(Client& client, ControlPlane& control, Setup setup);
+  // No call reaches the client after this.
+  ~ConnectionManager();
+
+ private:
+  struct Connection {
+    Stream stream;
+    Handshake handshake;
+    bool is_local;
+    Time opened;
+    bool awaits_handles = false;
+    bool is_finished = false;
+    Handles handles;
+    Inbox inbox;
+
+    [[nodiscard]] bool is_open() const {
+      return !is_finished && handshake.state() == Handshake::State::accepted;
+    }
+    [[nodiscard]] bool is_unidentified() const {
+      return !is_finished && !is_open() && !handshake.dialling();
+    }
+    [[nodiscard]] bool leads_to(uint32_t peer) const {
+      return !is_finished && !is_unidentified() && handshake.peer() == peer;
+    }
+  };
+
+  struct PeerState {
+    bool is_watched = false;
+    bool wants_link = false;
+    bool is_linked = false;
+    bool is_gone = false;
+    unsigned hang_ups = 0;
+    unsigned silent_checks = 0;  // in a row, of its host
+    Time posted_at;
+    Time retry_at;
+    Outbox outbox;
+  };
+
+  void run();
+  void take_requests();
+  void serve_peers(Time now);
+  void check_host(uint32_t peer, PeerState& state, Time now);
+  void dial_and_write(uint32_t peer, PeerState& state, Time now);
+  void poll_once(Time now);
+  Connection* find(uint32_t peer, std::optional<Purpose> purpose);
+
+  void start_dial(uint32_t peer, Purpose purpose);
+  void on_dial_failed(uint32_t peer, bool is_local, int error);
+  void accept_all(const Fd& listener, bool is_local);
+  void read_handshake(Connection& connection);
+  bool write_handshake(Connection& connection, bool with_handles);
+  void establish(Connection& connection);
+  void hand_over(Connection& connection);
+  void read_messages(Connection& connection);
+  void on_hang_up(Connection& connection);
+  void redial(Connection& connection);
+  void suspect(uint32_t peer);
+  void give_up(uint32_t peer, const std::string& fault);
+
+  Client& client_;
+  ControlPlane& control_;
+  Setup setup_;
+  std::map<uint32_t, PeerState> peers_;
+  std::list<Connection> connections_;
+  Time accept_at_;
+  Time check_hosts_at_;
+  std::thread thread_;
+};
+
+}  // namespace plait

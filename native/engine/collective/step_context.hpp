@@ -1,0 +1,65 @@
+// The parts of a running collective that its steps work with. `CollectiveRun` owns them.
+#pragma once
+
+#include "engine/collective/adasum_state.hpp"
+#include "engine/collective/agreement.hpp"
+#include "engine/collective/local_ops.hpp"
+#include "engine/collective/multicast_channel.hpp"
+
+namespace plait {
+
+// Frames that still depend on the call: their payloads are zero-copy, or queued.
+class PendingSends {
+ public:
+  void add(Peer& peer, Ticket ticket) {
+    std::erase_if(sends_, [&](const Send& send) { return send.peer == &peer; });
+    sends_.push_back({&peer, ticket});
+  }
+
+  bool are_delivered() {
+    std::erase_if(sends_,
+                  [](const Send& send) { return send.peer->link()->is_delivered(send.ticket); });
+    return sends_.empty();
+  }
+
+  void append_waits(std::vector<Wait>& waits) const {
+    for (const Send& send : sends_) waits.push_back({send.peer, Wait::For::delivery});
+  }
+
+  void revoke(uint64_t communicator) {
+    for (const Send& send : sends_) send.peer->link()->revoke(communicator, FrameKind::collective);
+    sends_.clear();
+  }
+
+ private:
+  struct Send {
+    Peer* peer;
+    Ticket ticket;  // its latest
+  };
+  std::vector<Send> sends_;
+};
+
+struct StepContext {
+  StepContext(Communicator& owner, ThreadPool& threads) : communicator(owner), adasum(threads) {}
+
+  Communicator& communicator;
+  const Program* program = nullptr;
+  Agreement agreement;
+  BufferLayout layout;
+  Arithmetic arithmetic;
+  PendingSends pending_sends;
+  MulticastChannel* multicast = nullptr;  // null unless the program multicasts
+  AdasumState adasum;
+};
+
+// How far one lane has come in its slice.
+struct LaneState {
+  uint32_t next_step = 0;
+  bool is_stored =
+      false;  // the step's message has gone straight to its place; only sending remains
+  Wait wait;
+};
+
+enum class StepResult : uint8_t { done, waiting, disputed };
+
+}  // namespace plait

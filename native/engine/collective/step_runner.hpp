@@ -1,0 +1,51 @@
+// One step on one slice: take the sources, combine them, store the result and send it.
+#pragma once
+
+#include "engine/collective/step_context.hpp"
+
+namespace plait {
+
+class StepRunner {
+ public:
+  StepRunner(PeerTable& peers, FrameDemux& demux, LocalOps& local_ops)
+      : peers_(peers), demux_(demux), local_ops_(local_ops) {}
+
+  // Never blocks. If the step has to wait, the lane says for what.
+  StepResult run(StepContext& context, const Step& step, uint32_t slice, LaneState& lane);
+
+ private:
+  // One try at one step.
+  struct Attempt {
+    StepContext& context;
+    const Step& step;
+    Slice slice;
+    LaneState& lane;
+    size_t bytes;  // of its message
+
+    [[nodiscard]] Peer& peer(Channel channel) const {
+      return context.communicator.peer(channel.rank);
+    }
+    [[nodiscard]] bool is_multicast(Channel channel) const {
+      return channel.number == context.program->multicast_channel;
+    }
+  };
+
+  StepResult find_frames(const Attempt& attempt);
+  bool load_frames(const Attempt& attempt);
+  void consume_frames(const Attempt& attempt);
+  bool forward(const Attempt& attempt);
+  std::byte* stage(const Attempt& attempt, Link& link);
+  void send(const Attempt& attempt, FrameHeader header, const std::byte* message, bool multicasts);
+  void evaluate(const Attempt& attempt, std::byte* message, bool message_is_non_temporal = false);
+  void evaluate_with_gauge(const Attempt& attempt, std::byte* message, StoreGauge& gauge);
+
+  PeerTable& peers_;
+  FrameDemux& demux_;
+  LocalOps& local_ops_;
+
+  // Good for one attempt.
+  std::vector<const Frame*> frames_;  // by source; null for a local one
+  Workspace message_;
+};
+
+}  // namespace plait

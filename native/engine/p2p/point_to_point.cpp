@@ -1,0 +1,297 @@
+#include "engine/p2p/point_to_point.hpp"
+
+#include <algorithm>
+
+#include "engine/core/wording.hpp"
+
+namespace plait {
+namespace {
+
+constexpr size_t part_bytes = size_t{256} << 10;
+constexpr size_t zero_copy_from_bytes = size_t{32} << 10;
+constexpr size_t credit_bytes = size_t{8} << 20;
+constexpr size_t return_credit_from_bytes = size_t{1} << 20;
+
+// What an unexpected message costs its receiver, book-keeping included.
+size_t charge(size_t bytes) { return bytes + 128; }
+
+uint32_t dtype_hash(const Operation& operation) {
+  return static_cast<uint32_t>(operation.call().dtype->name.hash);
+}
+
+void add_once(std::vector<Peer*>& peers, Peer* peer) {
+  if (std::ranges::count(peers, peer) == 0) peers.push_back(peer);
+}
+
+}  // namespace
+
+bool PointToPoint::matches(const MessageOp& receive, const Arrival& arrival) {
+  const Communicator& communicator = receive.communicator();
+  return !receive.is_send() && receive.stage_ == Stage::posted &&
+         communicator.id() == arrival.communicator &&
+         receive.call().detail == arrival.envelope.tag &&
+         (receive.peer_ == arrival.peer ||
+          (receive.peer_ == nullptr && communicator.rank_of(*arrival.peer) < communicator.size()));
+}
+
+void PointToPoint::start(MessageOp& operation) {
+  pending_.push_back(&operation);
+  const auto found = std::ranges::find_if(
+      unexpected_, [&](const Unexpected& each) { return matches(operation, each.arrival); });
+  if (found == unexpected_.end()) return;
+  match(operation, found->arrival, found->payload.data());
+  unexpected_.erase(found);
+}
+
+bool PointToPoint::progress() {
+  bool moved = false;
+  to_drain_.clear();
+  without_room_.clear();
+  for (auto next = pending_.begin(); next != pending_.end();) {
+    MessageOp& operation = **next++;  // it may leave the list
+    Peer* peer = operation.peer_;
+    if (peer == nullptr) {
+      for (Peer* member : operation.communicator().members()) add_once(to_drain_, member);
+      continue;
+    }
+    const bool sends = operation.is_send();
+    if (!sends || operation.stage_ == Stage::requested || peer->link() == nullptr ||
+        credit_[peer->number()].spent > return_credit_from_bytes || peer->is_self()) {
+      add_once(to_drain_, peer);
+    }
+    if (sends && operation.stage_ == Stage::posted) {
+      // A later send to the same peer must not overtake one that has no room.
+      if (std::ranges::count(without_room_, peer) > 0) continue;
+      announce(operation) ? void(moved = true) : without_room_.push_back(peer);
+    } else if (sends && operation.stage_ != Stage::requested) {
+      moved = stream(operation) || moved;
+    }
+  }
+  for (Peer* peer : to_drain_) moved = demux_.drain(*peer, FrameDemux::LaterSlices::leave) || moved;
+  return send_replies() || moved;
+}
+
+bool PointToPoint::send_replies() {
+  return replies_.remove_if([this](const auto& reply) {
+    const auto& [peer, header] = reply;
+    if (header.kind == FrameKind::closed && std::ranges::count(without_room_, peer) > 0)
+      return false;
+    Link* link = peers_.link_with_room(*peer, header);
+    if (link != nullptr) peers_.send(*link, header, nullptr);
+    return link != nullptr || peer->is_gone();
+  }) > 0;
+}
+
+bool PointToPoint::send_payload(MessageOp& send, const FrameHeader& header) {
+  Link* link = peers_.link_with_room(*send.peer_, header);
+  if (link == nullptr) return false;
+  const View& buffer = send.request_.buffer;
+  const std::byte* payload = buffer.locate(send.moved_bytes_, header.bytes);
+  const bool allows_zero_copy =
+      header.kind == FrameKind::data && payload != nullptr && header.bytes >= zero_copy_from_bytes;
+  if (link->needs_staging(allows_zero_copy) || payload == nullptr) {
+    std::byte* staged = link->needs_staging(false) ? link->stage(header.bytes, Staging::one_reader)
+                                                   : packed_.reserve(header.bytes + size_t{1});
+    if (staged == nullptr) return false;
+    threads_.share(header.bytes, [&](size_t begin, size_t end, size_t /*part*/) {
+      if (end > 0) buffer.pack(send.moved_bytes_ + begin, end - begin, staged + begin);
+    });
+    payload = staged;
+  }
+  send.ticket_ = std::max(send.ticket_, peers_.send(*link, header, payload));
+  send.moved_bytes_ += header.bytes;
+  send.communicator().count_sent(link->medium(), header.bytes);
+  send.record_progress();
+  return true;
+}
+
+bool PointToPoint::announce(MessageOp& send) {
+  Credit& credit = credit_[send.peer_->number()];
+  const size_t bytes = send.bytes();
+  const bool is_eager = bytes <= eager_bytes && credit.spent + charge(bytes) <= credit_bytes;
+  send.number_ = credit.next_number;
+  const Envelope envelope{bytes, send.number_, static_cast<uint32_t>(send.call().detail),
+                          dtype_hash(send), send.request_.shape.hash()};
+  const uint64_t id = send.communicator().id();
+  if (!send_payload(send, is_eager ? FrameHeader::of(id, EagerHeader{envelope}, bytes)
+                                   : FrameHeader::of(id, RequestToSendHeader{envelope}))) {
+    return false;
+  }
+  ++credit.next_number;
+  send.stage_ = Stage::requested;
+  if (is_eager) {
+    credit.spent += charge(bytes);
+    finish(send);
+  }
+  return true;
+}
+
+bool PointToPoint::stream(MessageOp& send) {
+  if (const size_t left = send.bytes() - send.moved_bytes_; left > 0) {
+    return send_payload(send, FrameHeader::of(send.communicator().id(), DataHeader{send.number_},
+                                              std::min(left, part_bytes)));
+  }
+  send.stage_ = Stage::draining;
+  if (!send.peer_->link()->is_delivered(send.ticket_)) return false;
+  finish(send);
+  return true;
+}
+
+bool PointToPoint::on_frame(Peer& peer, const Frame& frame) {
+  const FrameHeader& header = frame.header;
+  switch (header.kind) {
+    case FrameKind::eager:
+      return on_arrival({&peer, header.communicator, header.as<EagerHeader>().envelope, true},
+                        frame);
+    case FrameKind::request_to_send:
+      return on_arrival(
+          {&peer, header.communicator, header.as<RequestToSendHeader>().envelope, false}, frame);
+    case FrameKind::data: return on_data(peer, frame);
+    case FrameKind::clear_to_send: on_clear_to_send(peer, header.as<ClearToSendHeader>()); break;
+    case FrameKind::credit: {
+      size_t& spent = credit_[peer.number()].spent;
+      spent -= std::min(spent, header.as<CreditHeader>().bytes);
+      break;
+    }
+    case FrameKind::closed:
+      if (Communicator* communicator = communicators_.find(header.communicator)) {
+        communicator->set_closed_by(peer, header.as<ClosedHeader>().collectives_issued);
+      }
+      break;
+    default: peer.link()->disconnect("it sent a frame of an unknown kind");
+  }
+  return true;
+}
+
+bool PointToPoint::on_arrival(const Arrival& arrival, const Frame& frame) {
+  Link& link = *arrival.peer->link();
+  if (frame.header.bytes != (arrival.is_eager ? arrival.envelope.message_bytes : 0)) {
+    link.disconnect("it sent a message of two lengths");
+    return true;
+  }
+  const Communicator* communicator = communicators_.find(arrival.communicator);
+  if (communicator != nullptr ? communicator->failure() != nullptr
+                              : communicators_.is_closed(arrival.communicator)) {
+    return_credit(arrival);
+    return true;
+  }
+  if (!link.load()) return false;
+  const auto receive = std::ranges::find_if(
+      pending_, [&](const MessageOp* posted) { return matches(*posted, arrival); });
+  if (receive != pending_.end()) {
+    match(**receive, arrival, frame.data);
+  } else {
+    unexpected_.push_back({arrival, {frame.data, frame.data + frame.header.bytes}});
+  }
+  return true;
+}
+
+void PointToPoint::match(MessageOp& receive, const Arrival& arrival, const std::byte* payload) {
+  const Envelope& envelope = arrival.envelope;
+  Communicator& communicator = receive.communicator();
+  const bool fits = envelope.message_bytes == receive.bytes() &&
+                    envelope.dtype == dtype_hash(receive) &&
+                    ArrayShape::match(envelope.shape, receive.request_.shape.hash());
+  receive.peer_ = arrival.peer;
+  return_credit(arrival);
+  if (!arrival.is_eager) {
+    const ClearToSendHeader reply{envelope.number, fits ? 1U : 0U};
+    replies_.emplace_back(arrival.peer, FrameHeader::of(arrival.communicator, reply));
+  }
+  if (!fits) {
+    fail(receive, message_mismatch(receive, communicator.rank_of(*arrival.peer), envelope));
+  } else if (receive.bytes() == 0) {
+    finish(receive);
+  } else if (arrival.is_eager) {
+    receive.request_.buffer.unpack(0, receive.bytes(), payload);
+    communicator.count_received(arrival.peer->link()->medium(), receive.bytes());
+    finish(receive);
+  } else {
+    receive.stage_ = Stage::streaming;
+    receive.number_ = envelope.number;
+    receive.record_progress();
+  }
+}
+
+void PointToPoint::return_credit(const Arrival& arrival) {
+  if (!arrival.is_eager) return;
+  size_t& owed = credit_[arrival.peer->number()].owed;
+  owed += charge(arrival.envelope.message_bytes);
+  if (owed >= return_credit_from_bytes) {
+    replies_.emplace_back(arrival.peer, FrameHeader::of(0, CreditHeader{std::exchange(owed, 0)}));
+  }
+}
+
+// A send that does not fit its receive ends well whatever its size; the receiver has the error.
+void PointToPoint::on_clear_to_send(Peer& peer, ClearToSendHeader header) {
+  MessageOp* send = find(Kind::send, peer, header.number);
+  if (send == nullptr || send->stage_ != Stage::requested) return;
+  send->stage_ = Stage::streaming;
+  send->record_progress();
+  if (header.is_wanted == 0) finish(*send);
+}
+
+bool PointToPoint::on_data(Peer& peer, const Frame& frame) {
+  MessageOp* receive = find(Kind::recv, peer, frame.header.as<DataHeader>().number);
+  if (receive == nullptr) return true;
+  Link& link = *peer.link();
+  const View& buffer = receive->request_.buffer;
+  const size_t offset = receive->moved_bytes_;
+  const size_t bytes = frame.header.bytes;
+  if (bytes == 0 || bytes > buffer.bytes() - offset) {
+    link.disconnect("it sent more than it announced");
+    return true;
+  }
+  std::byte* place = buffer.locate(offset, bytes);
+  if (frame.data == nullptr && place != nullptr) {
+    if (!link.fetch(place)) return false;
+  } else {
+    if (!link.load()) return false;
+    threads_.share(bytes, [&](size_t begin, size_t end, size_t /*part*/) {
+      buffer.unpack(offset + begin, end - begin, frame.data + begin);
+    });
+  }
+  receive->communicator().count_received(link.medium(), bytes);
+  receive->moved_bytes_ += bytes;
+  receive->record_progress();
+  if (receive->moved_bytes_ == buffer.bytes()) finish(*receive);
+  return true;
+}
+
+MessageOp* PointToPoint::find(Kind kind, const Peer& peer, uint32_t number) const {
+  const auto found = std::ranges::find_if(pending_, [&](const MessageOp* operation) {
+    return operation->call().kind == kind && operation->peer_ == &peer &&
+           operation->stage_ != Stage::posted && operation->number_ == number;
+  });
+  return found == pending_.end() ? nullptr : *found;
+}
+
+void PointToPoint::finish(MessageOp& operation) {
+  pending_.erase(std::ranges::find(pending_, &operation));
+  completions_.finish(operation);
+}
+
+void PointToPoint::fail(MessageOp& operation, const Failure& failure) {
+  auto copy = std::make_unique<Failure>(failure);
+  pending_.erase(std::ranges::find(pending_, &operation));
+  completions_.fail(operation, std::move(copy));
+}
+
+void PointToPoint::fail_all(const Communicator& communicator, const Failure& failure) {
+  for (auto next = pending_.begin(); next != pending_.end();) {
+    MessageOp& operation = **next++;
+    if (&operation.communicator() != &communicator) continue;
+    if (operation.ticket_ != 0) operation.peer_->link()->revoke(communicator.id(), FrameKind::data);
+    fail(operation, failure);
+  }
+  unexpected_.remove_if([&](const Unexpected& each) {
+    if (each.arrival.communicator == communicator.id()) return_credit(each.arrival);
+    return each.arrival.communicator == communicator.id();
+  });
+}
+
+void PointToPoint::announce_closed(Peer& peer, uint64_t communicator, uint32_t issued) {
+  replies_.emplace_back(&peer, FrameHeader::of(communicator, ClosedHeader{issued}));
+}
+
+}  // namespace plait

@@ -1,0 +1,168 @@
+#include "transport/tcp/tcp_link.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "kernels/kernels.hpp"
+#include "transport/transport.hpp"
+
+namespace plait {
+namespace {
+
+constexpr size_t framing_bytes = sizeof(WireHeader) + 2 * WireHeader::stride;
+constexpr std::array<std::byte, WireHeader::stride> padding{};
+
+// A small frame arrives with its header in one read. The bulk of a large one is left in the
+// socket, from where it can go straight to its place.
+constexpr size_t header_read_ahead = (size_t{32} << 10) + framing_bytes;
+constexpr size_t buffer_bytes = max_frame_bytes + 2 * header_read_ahead;
+
+}  // namespace
+
+size_t TcpLink::receive(std::byte* into, size_t bytes) {
+  if (is_disconnected()) return 0;
+  const size_t received = stream_.read({into, bytes});
+  if (stream_.at_end()) disconnect();
+  awaits_input_ = awaits_input_ || received < bytes;
+  return received;
+}
+
+bool TcpLink::buffer_at_least(size_t bytes, size_t read_ahead) {
+  if (buffered() >= bytes) return true;
+  std::byte* buffer = buffer_.reserve(buffer_bytes);
+  if (begin_ > header_read_ahead || buffered() == 0) {
+    const size_t start = begin_ % WireHeader::stride;
+    std::memmove(buffer + start, buffer + begin_, buffered());
+    end_ -= std::exchange(begin_, start) - start;
+  }
+  end_ += receive(buffer + end_, read_ahead - buffered());
+  return buffered() >= bytes;
+}
+
+const Frame* TcpLink::peek() {
+  if (has_frame_) return &frame_;
+  while (to_discard_ > 0) {
+    if (!buffer_at_least(1, header_read_ahead)) return nullptr;
+    const size_t dropped = std::min(to_discard_, buffered());
+    begin_ += dropped;
+    to_discard_ -= dropped;
+  }
+  WireHeader wire;
+  if (!buffer_at_least(sizeof wire, header_read_ahead)) return nullptr;
+  std::memcpy(&wire, buffer_.data() + begin_, sizeof wire);
+  if (wire.frame.bytes > max_frame_bytes || wire.lead >= WireHeader::stride) {
+    disconnect("it sent a frame that is too long");
+    return nullptr;
+  }
+  if (!buffer_at_least(sizeof wire + wire.lead, header_read_ahead)) return nullptr;
+  begin_ += sizeof wire + wire.lead;
+  tail_ = wire.tail();
+  frame_.header = wire.frame;
+  frame_.data = buffered() >= frame_.header.bytes ? buffer_.data() + begin_ : nullptr;
+  has_frame_ = true;
+  return &frame_;
+}
+
+bool TcpLink::load() {
+  const size_t bytes = frame_.header.bytes;
+  if (fetched_ > 0 || !buffer_at_least(bytes, bytes + framing_bytes)) return false;
+  frame_.data = buffer_.data() + begin_;
+  return true;
+}
+
+bool TcpLink::fetch(std::byte* into) {
+  const size_t bytes = frame_.header.bytes;
+  const size_t buffered_part = std::min(buffered(), bytes - fetched_);
+  copy_cached(into + fetched_, buffer_.data() + begin_, buffered_part);
+  begin_ += buffered_part;
+  fetched_ += buffered_part;
+  if (fetched_ < bytes) {
+    const size_t received = receive(into + fetched_, bytes - fetched_);
+    fetched_ += received;
+    // The buffer is empty, and keeps its alignment with the stream.
+    begin_ = end_ = (end_ + received) % WireHeader::stride;
+  }
+  return fetched_ == bytes;
+}
+
+void TcpLink::pop() {
+  const size_t unread = frame_.header.bytes + tail_ - std::exchange(fetched_, 0);
+  const size_t buffered_part = std::min(buffered(), unread);
+  begin_ += buffered_part;
+  to_discard_ = unread - buffered_part;
+  has_frame_ = false;
+}
+
+bool TcpLink::has_room(const FrameHeader& header) {
+  return std::ranges::none_of(
+      backlog_, [&](const Remainder& queued) { return queued.header.same_flow(header); });
+}
+
+Ticket TcpLink::send(const FrameHeader& header, const std::byte* payload) {
+  struct {
+    WireHeader wire;
+    std::array<std::byte, WireHeader::stride> lead{};
+  } head{
+      {header, (reinterpret_cast<uintptr_t>(payload) - sizeof(WireHeader)) % WireHeader::stride}};
+  std::array parts{iovec{&head, sizeof(WireHeader) + head.wire.lead},
+                   iovec{const_cast<std::byte*>(payload), header.bytes},
+                   iovec{const_cast<std::byte*>(padding.data()), head.wire.tail()}};
+  size_t written = backlog_.empty() ? stream_.write(parts) : 0;
+  if (written == parts[0].iov_len + parts[1].iov_len + parts[2].iov_len) return 0;
+  const bool is_begun = written > 0;
+  try {
+    Remainder rest{header, {}, 0};
+    for (const iovec& part : parts) {
+      const auto* bytes = static_cast<const std::byte*>(part.iov_base);
+      const size_t skipped = std::min(written, part.iov_len);
+      rest.bytes.insert(rest.bytes.end(), bytes + skipped, bytes + part.iov_len);
+      written -= skipped;
+    }
+    backlog_.push_back(std::move(rest));
+  } catch (const std::bad_alloc&) {
+    // The peer would take the next frame for the rest of this one.
+    if (is_begun) stream_.shut_down();
+    throw;
+  }
+  return ++queued_;
+}
+
+bool TcpLink::flush() {
+  bool moved = false;
+  while (!backlog_.empty()) {
+    Remainder& rest = backlog_.front();
+    const iovec part{rest.bytes.data() + rest.written, rest.bytes.size() - rest.written};
+    const size_t written = stream_.write({&part, 1});
+    moved = moved || written > 0;
+    rest.written += written;
+    if (rest.written < rest.bytes.size()) break;
+    backlog_.pop_front();
+  }
+  return moved;
+}
+
+// Closing a socket with unread input resets it, which discards what the peer has not acknowledged.
+bool TcpLink::is_safe_to_close() const {
+  return !stream_.is_writable() || stream_.is_reset() ||
+         (backlog_.empty() && stream_.is_all_acknowledged());
+}
+
+std::optional<pollfd> TcpLink::take_poll_request() {
+  short events = 0;
+  if (std::exchange(awaits_input_, false) && !is_disconnected()) events |= POLLIN;
+  if (has_backlog()) events |= POLLOUT;
+  if (events == 0) return std::nullopt;
+  return pollfd{stream_.socket().get(), events, 0};
+}
+
+class TcpTransport final : public Transport {
+ public:
+  std::unique_ptr<Link> open_link(uint32_t /*peer*/, PeerConnection connection) override {
+    return std::make_unique<TcpLink>(std::move(connection.stream));
+  }
+};
+
+const Registration<TcpTransport> tcp_registration("tcp");
+
+}  // namespace plait

@@ -1,0 +1,74 @@
+// Frames over a byte stream.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "transport/link.hpp"
+#include "transport/stream.hpp"
+
+namespace plait {
+
+// On the wire a frame is this, `lead` bytes of padding, the payload, and padding to a whole stride.
+//
+// The kernel copies with `rep movsb`, which on Zen is up to fifteen times slower unless source and
+// destination are aligned alike. So the payload lies in the stream as it does in memory.
+struct WireHeader {
+  static constexpr size_t stride = 32;
+
+  FrameHeader frame;
+  uint64_t lead;
+
+  [[nodiscard]] size_t tail() const { return -(sizeof(WireHeader) + lead + frame.bytes) % stride; }
+};
+
+class TcpLink final : public Link {
+ public:
+  explicit TcpLink(Stream stream) : Link(Medium::network), stream_(std::move(stream)) {}
+
+  const Frame* peek() override;
+  bool load() override;
+  bool fetch(std::byte* into) override;
+  void pop() override;
+
+  bool has_room(const FrameHeader& header) override;
+  Ticket send(const FrameHeader& header, const std::byte* payload) override;
+  bool is_delivered(Ticket ticket) override { return ticket + backlog_.size() <= queued_; }
+
+  bool flush() override;
+  [[nodiscard]] bool has_backlog() const override {
+    return !backlog_.empty() && stream_.is_writable();
+  }
+  [[nodiscard]] bool is_safe_to_close() const override;
+  std::optional<pollfd> take_poll_request() override;
+  void on_peer_gone() override { stream_.stop_writing(); }
+
+ private:
+  // The part of a frame that the socket did not take.
+  struct Remainder {
+    FrameHeader header;
+    std::vector<std::byte> bytes;
+    size_t written;
+  };
+
+  size_t receive(std::byte* into, size_t bytes);
+  bool buffer_at_least(size_t bytes, size_t read_ahead);
+  [[nodiscard]] size_t buffered() const { return end_ - begin_; }
+
+  Stream stream_;
+
+  Workspace buffer_;
+  size_t begin_ = 0;
+  size_t end_ = 0;
+  Frame frame_{};
+  bool has_frame_ = false;
+  size_t fetched_ = 0;     // bytes of the payload that `fetch` has moved
+  size_t tail_ = 0;        // the padding after it
+  size_t to_discard_ = 0;  // bytes of a popped frame that are still to come
+  bool awaits_input_ = false;
+
+  std::deque<Remainder> backlog_;
+  Ticket queued_ = 0;
+};
+
+}  // namespace plait
