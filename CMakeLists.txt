@@ -7,6 +7,9 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Each target is one translation unit, since parsing headers is most of the work.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 option(PLAIT_PYTHON "Build the Python extension" ON)
 option(PLAIT_NATIVE_TESTS "Build the tests and fuzzers in tests/native" OFF)
