@@ -14,10 +14,15 @@ from plait.schedule.steps import Action
 from plait.topology import Topology
 
 
+def check(proof):
+    assert proof.identical_bits and proof.in_place and proof.agrees
+    assert proof.zero_copy == adasum.ZERO_COPY
+    assert proof.zero_copy_in_place == adasum.ZERO_COPY_IN_PLACE
+
+
 @pytest.mark.parametrize("size", [*range(1, 18), 32])
 def test_proved(size):
-    proof = adasum.schedule(size).proof
-    assert proof.identical_bits and proof.in_place and proof.agrees
+    check(adasum.schedule(size).proof)
 
 
 @pytest.mark.parametrize("op", ["ring_adasum", "sum_adasum", "avg_adasum"])
@@ -25,8 +30,7 @@ def test_proved_on_any_hosts(op):
     rng = random.Random(0)
     for size in range(1, 12):
         hosts = Topology([rng.randrange(4) for _ in range(size)]).hosts
-        proof = adasum.schedule(size, op, hosts=hosts).proof
-        assert proof.identical_bits and proof.in_place and proof.agrees
+        check(adasum.schedule(size, op, hosts=hosts).proof)
 
 
 def changed(schedule, change):

@@ -34,7 +34,7 @@ def test_proved_as_declared(algorithm):
             assert algorithm.width(size) == schedule.width, (size, root)
             assert schedule.runnable(size - 1) == algorithm.program(size - 1, size, root)
             proofs.append(proof)
-    for claim in ("uneven", "rounds_once", "writes_once"):
+    for claim in ("uneven", "rounds_once", "writes_once", "zero_copy", "zero_copy_in_place"):
         assert getattr(algorithm, claim) == all(getattr(proof, claim) for proof in proofs), claim
 
 

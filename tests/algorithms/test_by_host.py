@@ -33,7 +33,13 @@ def test_proved_as_declared(algorithm):
             proof = schedule.proof
             assert proof.agrees and proof.identical_bits and proof.in_place, (hosts, root)
             assert schedule.width == algorithm.width(size)
-            for claim in ("uneven", "rounds_once", "writes_once"):
+            for claim in (
+                "uneven",
+                "rounds_once",
+                "writes_once",
+                "zero_copy",
+                "zero_copy_in_place",
+            ):
                 assert getattr(proof, claim) >= getattr(algorithm, claim), (claim, hosts)
 
 

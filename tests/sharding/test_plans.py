@@ -12,6 +12,7 @@ from support.layouts import random_cases
 import plait
 from plait.schedule.steps import Peer
 from plait.sharding import Layout, Partial, Shard, plan
+from plait.sharding.programs import ZERO_COPY
 from plait.topology import Processor, Topology
 
 SHAPE = (2048, 2048)
@@ -41,7 +42,8 @@ def test_random_plans_are_proved_and_receive_just_what_they_lack():
     for shape, src, dst in random_cases(120, 6):
         whole = plan(shape, "int64", src, dst)
         for method in ("direct", "relayed", "spread"):
-            assert whole.schedule(method).proof.uneven, whole
+            proof = whole.schedule(method).proof
+            assert proof.uneven and proof.zero_copy == ZERO_COPY, whole
         assert [received(whole.share(rank)) for rank in range(whole.size)] == whole.received
         if len(whole.overlay.terms) == 1:
             numbers = np.arange(math.prod(shape)).reshape(shape)

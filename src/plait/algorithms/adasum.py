@@ -20,6 +20,9 @@ from plait.schedule.agreement import distances
 from plait.schedule.spans import Span
 from plait.schedule.steps import Action, Program
 
+ZERO_COPY = ZERO_COPY_IN_PLACE = True
+"""As in a `Proof`, for every operator and group. The tests hold them to the proofs."""
+
 _PRODUCTS_CHANNEL = 1
 
 Owners = list[int]

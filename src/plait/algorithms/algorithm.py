@@ -36,6 +36,7 @@ class Algorithm:
     rank to every other although the collective does not require it, and ``relays_counts`` that
     ranks pass on blocks whose counts they are not given. ``sample`` picks the ranks that stand for
     a large group when it is priced. ``by_host`` says that programs depend on which ranks share one.
+    ``overwrites_sent`` says when a rank may write over a chunk that a peer has yet to receive.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Algorithm:
         rounds_once: bool = False,
         all_to_all: bool = False,
         relays_counts: bool = False,
+        overwrites_sent: Literal["never", "in place", "always"] = "never",
         sample: samples.Sampler = samples.shifted,
         by_host: bool = False,
         traits: Traits = PLAIN,
@@ -58,6 +60,8 @@ class Algorithm:
         self.uneven = definition.has_counts and not relays_counts
         self.rounds_once = rounds_once or not definition.reduces
         self.writes_once = not definition.reduces
+        self.zero_copy = overwrites_sent != "always"
+        self.zero_copy_in_place = overwrites_sent == "never" and definition.has_in_place_form
         self.by_host = by_host
         self.traits = traits
         self._sample = sample

@@ -138,7 +138,14 @@ def _in_rank_order(p: Builder, own: Span, count: int) -> list[Span | int]:
 
 _READ_IN_PLACE = TO_ALL._replace(reads_in_place=True)
 ALGORITHMS = (
-    Algorithm("allreduce", "direct", allreduce, rounds_once=True, traits=TO_ALL),
+    Algorithm(
+        "allreduce",
+        "direct",
+        allreduce,
+        rounds_once=True,
+        overwrites_sent="in place",
+        traits=TO_ALL,
+    ),
     Algorithm("allreduce", "direct2", allreduce_in_two, rounds_once=True, traits=TO_ALL),
     Algorithm("reduce", "direct", reduce, rounds_once=True, sample=samples.star, traits=TO_ALL),
     Algorithm(
@@ -150,7 +157,15 @@ ALGORITHMS = (
         sample=samples.pair,
         traits=TO_ALL,
     ),
-    Algorithm("scan", "direct", scan, rounds_once=True, sample=samples.ends, traits=TO_ALL),
+    Algorithm(
+        "scan",
+        "direct",
+        scan,
+        rounds_once=True,
+        overwrites_sent="in place",
+        sample=samples.ends,
+        traits=TO_ALL,
+    ),
     Algorithm("broadcast", "direct", broadcast, sample=samples.star, traits=TO_ALL),
     Algorithm("broadcast", "direct2", broadcast_in_two, sample=samples.pair, traits=TO_ALL),
     Algorithm("allgather", "direct", allgather, traits=TO_ALL),

@@ -63,7 +63,7 @@ def scan(p: Builder) -> None:
 
 
 ALGORITHMS = (
-    Algorithm("allreduce", "doubling", allreduce, sample=samples.cube),
-    Algorithm("scan", "doubling", scan, sample=samples.ends),
+    Algorithm("allreduce", "doubling", allreduce, overwrites_sent="always", sample=samples.cube),
+    Algorithm("scan", "doubling", scan, overwrites_sent="always", sample=samples.ends),
     Algorithm("allgather", "doubling", allgather, allgather_width, sample=samples.cube),
 )

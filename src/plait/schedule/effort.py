@@ -6,7 +6,7 @@ The unit is the work of following one chunk through one step. Outside `limited` 
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ class _Budget:
 
 
 _BUDGET: ContextVar[_Budget | None] = ContextVar("budget", default=None)
+_SHARE_FOR_A_BONUS = 1 / 4
 
 
 @contextmanager
@@ -43,3 +44,15 @@ def spend(units: float) -> None:
         budget.left -= units
         if budget.left < 0:
             raise UsageError(budget.refusal)
+
+
+def if_affordable(proves: Callable[[], bool]) -> bool:
+    """For a fact that a schedule can do without: too hard a proof is none, and refuses no file."""
+    budget = _BUDGET.get()
+    token = _BUDGET.set(budget and _Budget(budget.left * _SHARE_FOR_A_BONUS, budget.refusal))
+    try:
+        return proves()
+    except UsageError:
+        return False
+    finally:
+        _BUDGET.reset(token)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from plait.errors import ScheduleError
+from plait.schedule import effort
 from plait.schedule.ordering import Event
 from plait.schedule.steps import Buffer, Chunk, Peer
 from plait.schedule.structure import name_chunk
@@ -15,13 +17,24 @@ from plait.schedule.verifiable import Verifiable
 class _Cell:
     """A chunk's value, and the accesses that the next write must follow."""
 
-    __slots__ = ("readers", "value", "writer")
+    __slots__ = ("readers", "senders", "value", "writer")
 
     def __init__(self, value: Value, writer: Event | None = None) -> None:
         self.value = value
         self.writer = writer
         self.readers: dict[int, Event] = {}
         """The latest of each lane."""
+        self.senders: list[Event] = []
+        """The steps that may have sent it zero-copy."""
+
+
+class _Overwrite(NamedTuple):
+    """A write to a chunk that an earlier step of the phase may have sent zero-copy."""
+
+    send: Event
+    write: Event
+    value: Value
+    """What was sent."""
 
 
 class Execution:
@@ -39,6 +52,7 @@ class Execution:
         self.serves_uneven = collective.has_counts
         self.overwrites_output = False
         self.reductions: set[Value] = set()
+        self._overwrites: list[_Overwrite] = []
 
     def run(self, phases: Sequence[Sequence[Event]]) -> list[list[Value]]:
         """Each rank's output, checked against the collective's postcondition."""
@@ -54,6 +68,22 @@ class Execution:
             [self._checked_output(rank, chunk) for chunk in held(Buffer.OUTPUT, rank)]
             for rank in range(self._schedule.size)
         ]
+
+    def allows_zero_copy(self, uneven: bool) -> bool:
+        """After `run`: whether each chunk that is sent stays as it is until all have received it.
+
+        A step has read its sources before it sends, so a message from it shows that it is done.
+        """
+
+        def waits(overwrite: _Overwrite) -> bool:
+            send, write, value = overwrite
+            length = (value.index, value.count) if uneven else value.index
+            return all(
+                write.follows_by_messages(receiver, lambda each: length in self._lengths_in(each))
+                for receiver in send.receivers
+            )
+
+        return effort.if_affordable(lambda: all(map(waits, self._overwrites)))
 
     def _load_input(self, rank: int) -> dict[Chunk, _Cell]:
         return {
@@ -93,6 +123,8 @@ class Execution:
                 event.rank, chunk
             ):
                 self._write(event, chunk, results[position])
+        if (sent := step.zero_copy_chunk()) is not None:
+            self._memory[event.rank][self._locate(event.rank, sent)].senders.append(event)
 
     def _combine(self, event: Event, operands: Sequence[list[Value]]) -> list[Value]:
         if len(operands) == 1:
@@ -141,6 +173,11 @@ class Execution:
             self._check_order(cell.writer, "writes", event, "writes", chunk, (cell.value, value))
             for reader in cell.readers.values():
                 self._check_order(reader, "reads", event, "writes", chunk, (cell.value, value))
+            self._overwrites += (
+                _Overwrite(send, event, cell.value)
+                for send in cell.senders
+                if send.phase == event.phase
+            )
             self.overwrites_output |= chunk.buffer == Buffer.OUTPUT
         cells[location] = _Cell(value, event)
 

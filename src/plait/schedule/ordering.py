@@ -23,7 +23,7 @@ class Event:
 
     __slots__ = (
         *("clock", "follows", "lane", "makers_of_room", "number", "phase", "rank", "senders"),
-        *("step", "time"),
+        *("receivers", "step", "time"),
     )
 
     def __init__(self, rank: int, phase: int, lane: int, number: int, step: UnrolledStep) -> None:
@@ -35,6 +35,7 @@ class Event:
         self.follows: list[Event] = []
         """The lane's previous step, and those named in ``after``."""
         self.senders: dict[Peer, Event] = {}
+        self.receivers: list[Event] = []
         self.makers_of_room: list[Event] = []
         """The steps that take the previous message from each channel that this one sends on."""
         self.clock: dict[int, int] = {}
@@ -146,6 +147,7 @@ def _match_messages(events: list[Event]) -> None:
             if len(send.step.like) != len(receive.step.like):
                 raise receive.fault(f"expects {_cargo(receive)}, but {send} sends {_cargo(send)}")
             receive.senders[Peer(sender, channel)] = send
+            send.receivers.append(receive)
             if position:
                 send.makers_of_room.append(received[position - 1])
 

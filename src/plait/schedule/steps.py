@@ -102,6 +102,12 @@ class UnrolledStep(NamedTuple):
     after: tuple[Position, ...]
     action: Action = Action.REDUCE
 
+    def zero_copy_chunk(self) -> Chunk | None:
+        """The chunk of the caller's that holds its whole message, for receivers to read there."""
+        only = self.sources[0] if len(self.sources) == 1 else None
+        home = self.into if only is None or isinstance(only, Peer) else only
+        return home[0] if self.to and len(home) == 1 and home[0].buffer != Buffer.SCRATCH else None
+
 
 class Program(NamedTuple):
     """One rank's share of a schedule.

@@ -29,6 +29,11 @@ class Proof(NamedTuple):
     """Every reduction takes raw inputs only, and yields a final value."""
     writes_once: bool
     """No step reduces, and no chunk of output is written twice."""
+    zero_copy: bool
+    """Receivers may read a chunk in the sender's array, if input and output are apart: within a
+    phase, no chunk that was sent is written again before every receiver has made its result."""
+    zero_copy_in_place: bool
+    """So they may when input and output share memory."""
 
 
 def verify(schedule: Verifiable) -> Proof:
@@ -65,14 +70,17 @@ def verify(schedule: Verifiable) -> Proof:
         in_place = False
 
     final = {value for output in outputs for value in output}
+    uneven = apart.serves_uneven and (aliased.serves_uneven or not in_place)
     return Proof(
         identical_bits=len(final) == len({(value.ranks, value.number) for value in final}),
         in_place=in_place,
-        uneven=apart.serves_uneven and (aliased.serves_uneven or not in_place),
+        uneven=uneven,
         agrees=gap is None,
         rounds_once=all(
             value in final and not any(operand.operands for operand in value.operands)
             for value in apart.reductions
         ),
         writes_once=not apart.reductions and not apart.overwrites_output,
+        zero_copy=apart.allows_zero_copy(uneven),
+        zero_copy_in_place=in_place and aliased.allows_zero_copy(uneven),
     )

@@ -17,6 +17,8 @@ from plait.schedule.steps import Buffer, Chunks, Peer, Program, Run, Step
 from plait.sharding.overlay import Box, Overlay
 
 METHODS = ("direct", "relayed", "spread")
+ZERO_COPY = True
+"""As in a `Proof`, for every method. A resharding has no form in place."""
 
 _RELAY_CHANNEL = 1
 
