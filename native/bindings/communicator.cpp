@@ -65,9 +65,10 @@ nb::tuple stats(const PythonCommunicator& self, const nb::str& network) {
 }
 
 void add_route(PythonCommunicator& self, uint8_t kind, uint8_t precision, uint32_t root,
-               size_t least, size_t most, std::shared_ptr<Program> program, std::string name) {
+               size_t least, size_t most, std::shared_ptr<Program> program, std::string name,
+               bool takes_uneven) {
   self.routes().add(Kind{kind}, Precision{precision}, root,
-                    {least, most, std::move(program), std::move(name)});
+                    {least, most, std::move(program), std::move(name), takes_uneven});
 }
 
 }  // namespace

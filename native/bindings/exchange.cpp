@@ -9,23 +9,6 @@ namespace {
 
 constexpr size_t max_listed = 64;
 
-bool read_counts(PyObject* list, uint32_t size, std::vector<size_t>& counts) {
-  if (list == nullptr || !PyList_CheckExact(list) || PyList_GET_SIZE(list) != size) return false;
-  counts.reserve(size);
-  for (uint32_t rank = 0; rank < size; ++rank) {
-    uint32_t count = 0;
-    if (!read_below(PyList_GET_ITEM(list, rank), UINT32_MAX, count)) return false;
-    counts.push_back(count);
-  }
-  return true;
-}
-
-std::vector<size_t> offsets_of(const std::vector<size_t>& counts, size_t item_bytes) {
-  std::vector<size_t> offsets(counts.size() + 1);
-  for (size_t i = 0; i < counts.size(); ++i) offsets[i + 1] = offsets[i] + counts[i] * item_bytes;
-  return offsets;
-}
-
 std::string listed(const std::vector<size_t>& counts) {
   std::string text = "[";
   for (size_t i = 0; i < std::min(counts.size(), max_listed); ++i) {
@@ -42,10 +25,10 @@ uint32_t hash_of(uint64_t sender, uint64_t receiver, uint64_t count) {
 
 std::optional<Exchange> Exchange::read(PyObject* send_counts, PyObject* recv_counts,
                                        uint32_t size) {
-  Exchange exchange;
-  const bool plain = read_counts(send_counts, size, exchange.sent) &&
-                     read_counts(recv_counts, size, exchange.received);
-  return plain ? std::optional(std::move(exchange)) : std::nullopt;
+  std::optional<Counts> sent = read_counts(send_counts, size);
+  std::optional<Counts> received = read_counts(recv_counts, size);
+  if (!sent || !received) return std::nullopt;
+  return Exchange{std::move(*sent), std::move(*received)};
 }
 
 uint32_t Exchange::balance(uint32_t rank) const {

@@ -1,16 +1,16 @@
 // The counts of an uneven alltoall, which may change at every call.
 #pragma once
 
-#include "bindings/python.hpp"
+#include "bindings/counts.hpp"
 
 namespace plait {
 
 // What this rank sends to each rank and receives from it.
 struct Exchange {
-  std::vector<size_t> sent;
-  std::vector<size_t> received;
+  Counts sent;
+  Counts received;
 
-  // Nothing unless both are lists of a small count for each of `size` ranks.
+  // Nothing unless `read_counts` takes both.
   static std::optional<Exchange> read(PyObject* send_counts, PyObject* recv_counts, uint32_t size);
 
   // Over all ranks, these add up to zero if every sender and its receiver agree.

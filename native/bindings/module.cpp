@@ -51,6 +51,8 @@ NB_MODULE(_engine, module) {
   plait::bind_dlpack(module);
   plait::bind_storage(module);
   plait::bind_plain(module);
+  plait::bind_counts(module);
+  plait::bind_host_mapping(module);
   plait::bind_exchange(module);
   plait::bind_program(module);
   plait::bind_endpoint(module);

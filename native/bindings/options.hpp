@@ -18,6 +18,10 @@ struct Words {
   PyObject* async_op;
   PyObject* send_counts;
   PyObject* recv_counts;
+  PyObject* counts;
+  PyObject* stack;
+  PyObject* source;
+  PyObject* destination;
   std::array<PyObject*, static_cast<size_t>(Operator::adasum)> operators;  // Adasum has no route
 };
 inline Words words;
@@ -30,7 +34,9 @@ inline void intern_words() {
            word("root"),        word("tag"),
            word("timeout"),     word("algorithm"),
            word("async_op"),    word("send_counts"),
-           word("recv_counts"), {}};
+           word("recv_counts"), word("counts"),
+           word("stack"),       word("source"),
+           word("destination"), {}};
   std::ranges::transform(std::span(operator_names).first(words.operators.size()),
                          words.operators.begin(), word);
 }
@@ -40,18 +46,41 @@ struct Options {
   PyObject* out = nullptr;
   PyObject* send_counts = nullptr;
   PyObject* recv_counts = nullptr;
+  PyObject* counts = nullptr;
+  PyObject* peer = nullptr;
   std::string_view algorithm;
   uint32_t root = 0;
   uint32_t tag = 0;
+  bool stack = false;
   bool is_async = false;
   Duration timeout;
 };
+
+inline PyObject* unless_none(PyObject* value) { return value != Py_None ? value : nullptr; }
+
+// The keywords that say how the arrays are cut and joined.
+inline bool read_block_option(Kind kind, PyObject* name, PyObject* value, Options& options) {
+  const bool gathers = kind == Kind::allgather || kind == Kind::gather;
+  if (name == words.counts) {
+    options.counts = unless_none(value);
+    return gathers || kind == Kind::scatter || kind == Kind::reduce_scatter;
+  }
+  if (name == words.stack) {
+    options.stack = value == Py_True;
+    return gathers && PyBool_Check(value);
+  }
+  if (name == words.send_counts || name == words.recv_counts) {
+    (name == words.send_counts ? options.send_counts : options.recv_counts) = unless_none(value);
+    return kind == Kind::alltoall;
+  }
+  return false;
+}
 
 // False leaves the call to Python.
 inline bool read_option(Kind kind, const Communicator& communicator, PyObject* name,
                         PyObject* value, Options& options) {
   if (name == words.out && kind != Kind::barrier && !is_point_to_point(kind)) {
-    options.out = value != Py_None ? value : nullptr;
+    options.out = unless_none(value);
     return true;
   }
   if (name == words.op && reduces(kind)) {
@@ -79,10 +108,8 @@ inline bool read_option(Kind kind, const Communicator& communicator, PyObject* n
     options.is_async = value == Py_True;
     return PyBool_Check(value);
   }
-  if (name == words.send_counts || name == words.recv_counts) {
-    (name == words.send_counts ? options.send_counts : options.recv_counts) = value;
-    return kind == Kind::alltoall;
-  }
+  if (is_point_to_point(kind) && name == (kind == Kind::recv ? words.source : words.destination))
+    return std::exchange(options.peer, value) == nullptr;
   if (name == words.algorithm && !is_point_to_point(kind)) {
     if (PyUnicode_CheckExact(value) && PyUnicode_IS_COMPACT_ASCII(value)) {
       options.algorithm = {static_cast<const char*>(PyUnicode_DATA(value)),
@@ -90,7 +117,7 @@ inline bool read_option(Kind kind, const Communicator& communicator, PyObject* n
     }
     return value == Py_None || !options.algorithm.empty();
   }
-  return name == words.timeout;
+  return name == words.timeout || read_block_option(kind, name, value, options);
 }
 
 }  // namespace plait

@@ -69,6 +69,10 @@ void Plain::read_tensor(bool writable) {
           nb::cast<npy_intp>(nb::handle(PyTuple_GET_ITEM(sizes.ptr(), axis)));
     }
     extents = std::span(tensor_extents_).first(axes);
+    if (count == 0) {  // as a rank's share of an uneven call may be; it has no address
+      dtype = known->second;
+      return;
+    }
     data = static_cast<std::byte*>(PyLong_AsVoidPtr(ask(object, tensor_words.data_ptr).ptr()));
     const nb::object storage = ask(object, tensor_words.untyped_storage);
     const size_t end = nb::cast<size_t>(ask(object, tensor_words.storage_offset)) + count;

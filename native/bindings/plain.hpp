@@ -34,8 +34,16 @@ struct Plain {
   [[nodiscard]] bool overlaps(const Plain& other) const {
     return data < other.data + other.bytes().size() && other.data < data + bytes().size();
   }
-  // The length of axis 0, or a negative number for a scalar.
-  [[nodiscard]] npy_intp rows() const { return extents.empty() ? -1 : extents.front(); }
+  // The length of axis 0. A scalar is one row.
+  [[nodiscard]] size_t rows() const { return extents.empty() ? 1 : extents.front(); }
+  [[nodiscard]] std::span<const npy_intp> row_extents() const {
+    return extents.empty() ? extents : extents.subspan(1);
+  }
+  [[nodiscard]] size_t row_count() const {
+    size_t elements = 1;
+    for (const npy_intp extent : row_extents()) elements *= extent;
+    return elements;
+  }
   [[nodiscard]] ArrayShape shape() const { return ArrayShape(extents); }
   // What keeps `data` alive. A tensor can be pointed at another storage while a call runs.
   [[nodiscard]] nb::object owner() const;

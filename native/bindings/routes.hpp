@@ -21,6 +21,7 @@ class Routes {
     size_t most;
     std::shared_ptr<const Program> program;
     std::string name;  // that a call gives as its algorithm; empty for plait's own choice
+    bool takes_uneven;
   };
 
   void add(Kind kind, Precision precision, uint32_t root, Route route) {
@@ -31,24 +32,36 @@ class Routes {
 
   // Null if Python has yet to choose.
   [[nodiscard]] const Program* find(const Call& call, std::string_view algorithm) const {
-    const auto& by_root =
-        routes_[static_cast<size_t>(call.kind)][static_cast<size_t>(precision_of(*call.dtype))];
-    if (call.root >= by_root.size()) return nullptr;
-    const size_t bytes = call.count * call.dtype->item_bytes;
-    for (const Route& route : by_root[call.root]) {
-      if (route.least <= bytes && bytes <= route.most && route.name == algorithm)
-        return route.program.get();
-    }
-    return nullptr;
+    const Route* route = route_of(call, algorithm);
+    return route != nullptr ? route->program.get() : nullptr;
+  }
+
+  // Where plait's own choice cannot take uneven counts, `direct` runs.
+  [[nodiscard]] const Program* find_uneven(const Call& call, std::string_view algorithm) const {
+    if (call.kind == Kind::alltoall) return algorithm.empty() ? uneven_alltoall_.get() : nullptr;
+    const Route* route = route_of(call, algorithm);
+    if (route != nullptr && !route->takes_uneven && algorithm.empty())
+      route = route_of(call, "direct");
+    return route != nullptr && route->takes_uneven ? route->program.get() : nullptr;
   }
 
   // It has one route, whatever the counts. The first stays, since a call in flight may be using it.
   void add_uneven_alltoall(std::shared_ptr<const Program> program) {
     if (!uneven_alltoall_) uneven_alltoall_ = std::move(program);
   }
-  [[nodiscard]] const Program* uneven_alltoall() const { return uneven_alltoall_.get(); }
 
  private:
+  [[nodiscard]] const Route* route_of(const Call& call, std::string_view algorithm) const {
+    const auto& by_root =
+        routes_[static_cast<size_t>(call.kind)][static_cast<size_t>(precision_of(*call.dtype))];
+    if (call.root >= by_root.size()) return nullptr;
+    const size_t bytes = call.count * call.dtype->item_bytes;
+    for (const Route& route : by_root[call.root]) {
+      if (route.least <= bytes && bytes <= route.most && route.name == algorithm) return &route;
+    }
+    return nullptr;
+  }
+
   std::array<std::array<std::vector<std::vector<Route>>, 3>, kind_names.size()> routes_;
   std::shared_ptr<const Program> uneven_alltoall_;
 };

@@ -13,7 +13,6 @@ from plait.calls import options
 from plait.calls.operands import FLAT, ComparedShape, Operand
 from plait.errors import UsageError
 
-_MASK = (1 << 64) - 1
 _ANY_ROWS = -1
 
 
@@ -69,18 +68,8 @@ class Blocks:
 
     def declare(self, label: str, numbers: Sequence[int]) -> None:
         """Add numbers that all ranks must agree on."""
-        self.detail = f"{label}={_abridged(numbers)}"
-        self.detail_hash = _hash(*numbers)
-
-
-def _hash(*numbers: int) -> int:
-    return hash(numbers) & _MASK  # that of integers is the same in every process
-
-
-def _abridged(numbers: Sequence[int]) -> str:
-    if len(numbers) <= 64:
-        return str(list(numbers))
-    return f"{list(numbers[:8])} and {len(numbers) - 8} more, hash {_hash(*numbers):x}"
+        listed, self.detail_hash = _engine.count_terms(numbers)
+        self.detail = f"{label}={listed}"
 
 
 def _output(out: Any, source: Operand, shape: tuple[int, ...]) -> Operand:
@@ -109,7 +98,7 @@ def _with_rows(operand: Operand, rows: int) -> ComparedShape:
 def _check_equal_parts(operand: Operand | None, size: int) -> None:
     """A list of one array a rank is surely meant to be cut where its arrays end."""
     if operand and len(operand.arrays) == size and len({a.size for a in operand.arrays}) > 1:
-        lengths = _abridged([array.size for array in operand.arrays])
+        lengths, _ = _engine.count_terms([array.size for array in operand.arrays])
         raise UsageError(
             f"{operand.name} has one array a rank, with the unequal lengths {lengths}, "
             "but the ranks' parts are equal; pass the counts"

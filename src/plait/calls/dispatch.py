@@ -193,6 +193,13 @@ class Dispatcher:
         # The fast path assumes that a program may run in place, so others stay off it.
         if runnable.in_place or COLLECTIVES[name].per_rank:
             self._communicator.add_route(
-                KIND[name], precision, root, least, most, runnable.program, algorithm or ""
+                KIND[name],
+                precision,
+                root,
+                least,
+                most,
+                runnable.program,
+                algorithm or "",
+                runnable.uneven,
             )
         return runnable

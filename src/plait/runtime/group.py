@@ -15,7 +15,7 @@ from plait import _engine
 from plait.calls import blocks, options
 from plait.calls.blocks import Blocks
 from plait.calls.dispatch import KIND
-from plait.calls.operands import Operand
+from plait.calls.operands import Array, Operand
 from plait.cost.candidate import Candidate
 from plait.errors import UsageError
 from plait.runtime import request
@@ -136,6 +136,7 @@ class Group:
         data = blocks.whole(x, out)
         return self._run("allreduce", data, op, 0, algorithm, timeout, async_op)
 
+    @_fast
     @_collective
     def reduce(
         self,
@@ -205,6 +206,7 @@ class Group:
         data = blocks.gathered(x, out, counts, stack, self.rank, self.size)
         return self._run("allgather", data, _NO_OP, 0, algorithm, timeout, async_op)
 
+    @_fast
     @_collective
     def gather(
         self,
@@ -245,6 +247,7 @@ class Group:
         data = blocks.scattered(x, out, counts, self.rank, self.size)
         return self._run("reduce_scatter", data, op, 0, algorithm, timeout, async_op)
 
+    @_fast
     @_collective
     def scatter(
         self,
@@ -383,6 +386,20 @@ class Group:
 
     def _set_timeout(self, timeout: float | timedelta) -> None:
         self._communicator.set_timeout(options.timeout(timeout) or self._job.settings.timeout)
+
+    @_collective
+    def shared(self, shape: Any, dtype: Any = "float64", *, timeout: Seconds = None) -> Array:
+        """Return a NumPy array of zeros whose memory is the same for the ranks of one host.
+
+        All ranks call it, with the same shape and dtype. It lives until the last of them drops it.
+        """
+        from plait.runtime import host_array
+
+        allgather = functools.partial(self.allgather, timeout=timeout)
+        own = host_array.Participant(
+            self._job, self._members, self.rank, self._communicator, allgather
+        )
+        return host_array.create(own, shape, dtype)
 
     @_collective
     def split(self, color: int | None, *, key: int = 0, timeout: Seconds = None) -> Group | None:

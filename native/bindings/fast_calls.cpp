@@ -1,0 +1,210 @@
+#include "bindings/fast_calls.hpp"
+
+#include <numeric>
+
+#include "bindings/exchange.hpp"
+#include "bindings/results.hpp"
+
+namespace plait {
+namespace {
+
+// On some processors a 64-bit division takes a twentieth of a small call's time.
+size_t divide(size_t count, uint32_t parts) {
+  return count <= UINT32_MAX ? static_cast<uint32_t>(count) / parts : count / parts;
+}
+
+size_t total_of(const Counts& counts) { return std::reduce(counts.begin(), counts.end()); }
+
+// Whether an array can have so many rows of this shape. NumPy's limit leaves out empty axes.
+bool can_hold(size_t rows, std::span<const npy_intp> row, const DType& dtype) {
+  ptrdiff_t bytes = 0;
+  if (__builtin_mul_overflow(rows, dtype.item_bytes, &bytes)) return false;
+  return std::ranges::none_of(row, [&](npy_intp extent) {
+    return extent != 0 && __builtin_mul_overflow(bytes, extent, &bytes);
+  });
+}
+
+// Whether this rank of a gather or a reduce only gives.
+bool gets_nothing(const Callee& callee, const Call& call) {
+  return (call.kind == Kind::gather || call.kind == Kind::reduce) &&
+         callee.communicator().rank() != call.root;
+}
+
+// Runs the call into `out`, or into a new result. Either must have `count` elements.
+nb::object try_into(const Callee& callee, const Call& call, Buffers buffers, const Options& options,
+                    ResultShape shape, size_t count) {
+  if (gets_nothing(callee, call)) return try_program(callee, call, buffers, options, Py_None);
+  const Plain& input = *buffers.input;
+  const nb::object result =
+      options.out != nullptr ? nb::borrow(options.out) : new_result(input, shape);
+  if (!result.is_valid()) return {};
+  const Plain output(result.ptr(), true);
+  if (output.dtype != input.dtype || output.count != count || output.overlaps(input)) return {};
+  buffers.output = &output;
+  return try_program(callee, call, buffers, options, result);
+}
+
+// The blocks of a call with `counts`: one buffer has a block for each rank, and the other is this
+// rank's block.
+class CountedBlocks {
+ public:
+  // Fills in what `call` and `buffers` say about the blocks. They then point into this object.
+  CountedBlocks(Counts lengths, size_t row, uint32_t rank, Call& call, Buffers& buffers) {
+    for (size_t& length : lengths) length *= row;
+    const auto [shortest, longest] = std::ranges::minmax(lengths);
+    call.count = longest;
+    if (shortest == longest) return;
+    const size_t item_bytes = call.dtype->item_bytes;
+    uneven_.offsets = {offsets_of(lengths, item_bytes),
+                       offsets_of(std::span(lengths).subspan(rank, 1), item_bytes)};
+    if (call.kind == Kind::allgather || call.kind == Kind::gather)
+      std::swap(uneven_.offsets[0], uneven_.offsets[1]);
+    detail_ = "counts in elements=" + abridge_counts(lengths);
+    call.detail = hash_counts(lengths);
+    buffers.uneven = &uneven_;
+    buffers.detail = detail_;
+  }
+  CountedBlocks(const CountedBlocks&) = delete;
+  CountedBlocks& operator=(const CountedBlocks&) = delete;
+
+ private:
+  UnevenBlocks uneven_;
+  std::string detail_;
+};
+
+nb::object try_gathered(const Callee& callee, Call& call, const Plain& input,
+                        const Options& options) {
+  const uint32_t size = callee.communicator().size();
+  Buffers buffers{&input};
+  if (options.counts == nullptr) {
+    const ResultShape shape{options.stack ? size : size * input.rows(), options.stack};
+    return try_into(callee, call, buffers, options, shape, size * input.count);
+  }
+  const uint32_t rank = callee.communicator().rank();
+  std::optional<Counts> shares = read_counts(options.counts, size);
+  if (!shares || (*shares)[rank] != input.rows()) return {};
+  const size_t rows = total_of(*shares);
+  const auto [fewest, most] = std::ranges::minmax(*shares);
+  if (!can_hold(rows, input.row_extents(), *input.dtype) || (options.stack && fewest != most))
+    return {};
+  buffers.compared_rows = static_cast<npy_intp>(most);
+  const size_t row = input.row_count();
+  const CountedBlocks blocks(std::move(*shares), row, rank, call, buffers);
+  return try_into(callee, call, buffers, options, {options.stack ? size : rows, options.stack},
+                  rows * row);
+}
+
+// Also an even alltoall, whose input is cut in the same way.
+nb::object try_scattered(const Callee& callee, Call& call, const Plain& input,
+                         const Options& options) {
+  const uint32_t size = callee.communicator().size();
+  Buffers buffers{&input};
+  if (options.counts == nullptr) {
+    const size_t share = divide(input.rows(), size);
+    if (share * size != input.rows() || input.extents.empty()) return {};
+    call.count = divide(input.count, size);
+    const bool is_alltoall = call.kind == Kind::alltoall;
+    return try_into(callee, call, buffers, options, {is_alltoall ? input.rows() : share},
+                    is_alltoall ? input.count : call.count);
+  }
+  const uint32_t rank = callee.communicator().rank();
+  std::optional<Counts> shares = read_counts(options.counts, size);
+  if (!shares || total_of(*shares) != input.rows()) return {};
+  const size_t share = (*shares)[rank];
+  const size_t row = input.row_count();
+  const CountedBlocks blocks(std::move(*shares), row, rank, call, buffers);
+  return try_into(callee, call, buffers, options, {share}, share * row);
+}
+
+// A scatter off its root, where only `out` tells the dtype and the length of a row.
+nb::object try_dealt(const Callee& callee, const Options& options) {
+  const Plain output(options.out, true);
+  if (output.dtype == nullptr) return {};
+  Call call{Kind::scatter, Operator::sum, options.root, output.count, 0, output.dtype, nullptr};
+  Buffers buffers{.output = &output};
+  if (options.counts == nullptr) return try_program(callee, call, buffers, options, options.out);
+  const uint32_t rank = callee.communicator().rank();
+  std::optional<Counts> shares = read_counts(options.counts, callee.communicator().size());
+  if (!shares) return {};
+  const size_t share = (*shares)[rank];
+  const size_t row = share > 0 ? output.count / share : output.row_count();
+  const std::array row_extents{static_cast<npy_intp>(row)};
+  if (row * share != output.count || !can_hold(total_of(*shares), row_extents, *output.dtype))
+    return {};
+  const CountedBlocks blocks(std::move(*shares), row, rank, call, buffers);
+  return try_program(callee, call, buffers, options, options.out);
+}
+
+nb::object try_exchange(const Callee& callee, const Plain& input, const Options& options) {
+  const uint32_t rank = callee.communicator().rank();
+  auto exchange =
+      Exchange::read(options.send_counts, options.recv_counts, callee.communicator().size());
+  if (!exchange) return {};
+  auto& [sent, received] = *exchange;
+  const size_t rows = total_of(received);
+  if (total_of(sent) != input.rows() || sent[rank] != received[rank] ||
+      !can_hold(rows, input.row_extents(), *input.dtype)) {
+    return {};
+  }
+  const size_t row = input.row_count();
+  for (size_t& count : sent) count *= row;
+  for (size_t& count : received) count *= row;
+  const UnevenBlocks uneven = exchange->blocks(rank, input.dtype->item_bytes);
+  const Call call{.kind = Kind::alltoall, .detail = exchange_detail, .dtype = input.dtype};
+  constexpr npy_intp any_rows = -1;
+  return try_into(callee, call, {&input, nullptr, &uneven, exchange->describe(), any_rows}, options,
+                  {rows}, rows * row);
+}
+
+}  // namespace
+
+nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Options& options) {
+  if (kind == Kind::scatter && options.out != nullptr &&
+      callee.communicator().rank() != options.root) {
+    return try_dealt(callee, options);
+  }
+  Call call{kind, options.op, options.root, 0, 0, nullptr, nullptr};
+  const bool is_whole = kind == Kind::allreduce || kind == Kind::scan || kind == Kind::broadcast ||
+                        kind == Kind::reduce;
+  const bool in_place = is_whole && options.out == nullptr && !gets_nothing(callee, call);
+  const Plain input(x, in_place);
+  if (input.dtype == nullptr) return {};
+  if (reduces(kind) && input.dtype->reducer(options.op) == nullptr) return {};
+  call.count = input.count;
+  call.dtype = input.dtype;
+
+  if (in_place) return try_program(callee, call, {&input, &input}, options, x);
+  if (is_whole) return try_into(callee, call, {&input}, options, {}, input.count);
+  if (kind == Kind::allgather || kind == Kind::gather)
+    return try_gathered(callee, call, input, options);
+  if (options.send_counts != nullptr || options.recv_counts != nullptr)
+    return try_exchange(callee, input, options);
+  return try_scattered(callee, call, input, options);
+}
+
+nb::object try_barrier(const Callee& callee, const Options& options) {
+  static const DType& no_data = intern_dtype("uint8", 1);
+  return try_program(callee, {.dtype = &no_data}, {}, options, Py_None);
+}
+
+nb::object try_message(const Callee& callee, Kind kind, PyObject* x, const Options& options) {
+  const Communicator& communicator = callee.communicator();
+  const Plain data(x, kind == Kind::recv);
+  const bool from_any = kind == Kind::recv && (options.peer == nullptr || options.peer == Py_None);
+  uint32_t rank = any_rank;
+  if (data.dtype == nullptr) return {};
+  if (!from_any &&
+      (options.peer == nullptr || !read_below(options.peer, communicator.size(), rank)))
+    return {};
+  const Call call{kind, Operator::sum, rank, data.count, options.tag, data.dtype, nullptr};
+  const nb::handle result = from_any ? nullptr : kind == Kind::recv ? options.peer : Py_None;
+  MessageRequest request{{call, data.shape(), options.timeout, options.is_async}, {}};
+  request.buffer.point_at(data.data, data.bytes().size());
+  if (options.is_async) return start_async(callee, request, {&data, &data}, result);
+  MessageOp operation(callee.communicator(), request);
+  callee.owner.run(operation);
+  if (from_any) return nb::int_(communicator.rank_of(*operation.peer()));
+  return nb::borrow(result);
+}
+
+}  // namespace plait

@@ -1,0 +1,99 @@
+// The mapping behind an array of `Group.shared`.
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <mutex>
+#include <set>
+
+#include "bindings/python.hpp"
+
+namespace plait {
+namespace {
+
+// Shared in this process, and private in a forked child. No descriptor stays open for the child to
+// map, so the private mapping is made beforehand, and the child moves it over the shared one.
+class HostMapping {
+ public:
+  HostMapping(int fd, size_t bytes) : bytes_(bytes) {
+    [[maybe_unused]] static const int handlers = pthread_atfork(
+        [] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); }, after_fork_in_child);
+    const std::scoped_lock lock(registry().mutex);
+    data_ = map(fd, PROT_READ | PROT_WRITE, MAP_SHARED);
+    try {
+      // It takes no memory, and until it is writable it is not charged for any.
+      for_child_ = map(fd, PROT_READ, MAP_PRIVATE | MAP_NORESERVE);
+      registry().shared.insert(this);
+    } catch (...) {
+      unmap();
+      throw;
+    }
+  }
+  HostMapping(const HostMapping&) = delete;
+  HostMapping& operator=(const HostMapping&) = delete;
+  ~HostMapping() {
+    const std::scoped_lock lock(registry().mutex);
+    registry().shared.erase(this);
+    unmap();
+  }
+
+  [[nodiscard]] void* data() const { return data_; }
+
+ private:
+  struct Registry {
+    std::mutex mutex;
+    std::set<HostMapping*> shared;
+  };
+
+  static Registry& registry() {
+    static auto* const only = new Registry;  // never freed: arrays may outlive `main`
+    return *only;
+  }
+
+  static void after_fork_in_child() {
+    for (HostMapping* mapping : registry().shared) mapping->make_private();
+    registry().shared.clear();
+    registry().mutex.unlock();
+  }
+
+  [[nodiscard]] void* map(int fd, int protection, int flags) const {
+    void* address = mmap(nullptr, bytes_, protection, flags, fd, 0);
+    if (address == MAP_FAILED) throw_errno("mmap");
+    return address;
+  }
+
+  void unmap() {
+    munmap(data_, bytes_);
+    if (for_child_ != nullptr) munmap(for_child_, bytes_);
+  }
+
+  // If the kernel refuses, the child can only read: a fault is better than a write to the parent.
+  void make_private() {
+    const bool moved =
+        mremap(for_child_, bytes_, bytes_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) != MAP_FAILED;
+    if (moved) for_child_ = nullptr;
+    mprotect(data_, bytes_, moved ? PROT_READ | PROT_WRITE : PROT_READ);
+  }
+
+  size_t bytes_;
+  void* data_ = nullptr;
+  void* for_child_ = nullptr;
+};
+
+nb::object map_host_memory(int fd, npy_intp bytes) {
+  auto mapping = std::make_unique<HostMapping>(fd, bytes);
+  nb::capsule owner(mapping.get(),
+                    [](void* held) noexcept { delete static_cast<HostMapping*>(held); });
+  void* data = mapping.release()->data();
+  nb::object array = nb::steal(PyArray_SimpleNewFromData(1, &bytes, NPY_UINT8, data));
+  if (!array.is_valid() || PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()),
+                                                 owner.release().ptr()) != 0) {
+    throw nb::python_error();
+  }
+  return array;
+}
+
+}  // namespace
+
+void bind_host_mapping(nb::module_& module) { module.def("map_host_memory", map_host_memory); }
+
+}  // namespace plait

@@ -1,0 +1,50 @@
+#include "bindings/results.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+namespace plait {
+namespace {
+
+PyObject* new_array(PyArrayObject* model, std::span<npy_intp> extents) {
+  Py_INCREF(PyArray_DESCR(model));
+  return PyArray_Empty(static_cast<int>(extents.size()), extents.data(), PyArray_DESCR(model), 0);
+}
+
+PyObject* new_tensor(const Plain& model, std::span<npy_intp> extents) {
+  static PyObject* const new_empty = PyUnicode_InternFromString("new_empty");
+  const nb::object shape =
+      nb::steal(PyArray_IntTupleFromIntp(static_cast<int>(extents.size()), extents.data()));
+  if (!shape.is_valid()) return nullptr;
+  nb::object made = nb::steal(PyObject_CallMethodOneArg(model.object, new_empty, shape.ptr()));
+  if (!made.is_valid()) return nullptr;
+
+  // NumPy asks for huge pages by itself, and PyTorch does not.
+  constexpr size_t huge_page = size_t{2} << 20;
+  size_t bytes = model.dtype->item_bytes;
+  for (const npy_intp extent : extents) bytes *= extent;
+  if (bytes >= 2 * huge_page) {
+    if (const Plain tensor(made.ptr(), false); tensor.dtype != nullptr) {
+      const size_t skipped = -reinterpret_cast<uintptr_t>(tensor.data) % huge_page;
+      madvise(tensor.data + skipped, (bytes - skipped) / huge_page * huge_page, MADV_HUGEPAGE);
+    }
+  }
+  return made.release().ptr();
+}
+
+}  // namespace
+
+nb::object new_result(const Plain& input, ResultShape shape) {
+  const auto row = shape.is_stack ? input.extents : input.row_extents();
+  std::array<npy_intp, NPY_MAXDIMS + 1> all;  // NumPy refuses one axis too many
+  all[0] = static_cast<npy_intp>(shape.rows);
+  std::ranges::copy(row, all.begin() + 1);
+  const auto extents = std::span(all).first(row.size() + 1);
+  PyObject* made =
+      input.is_array() ? new_array(input.array(), extents) : new_tensor(input, extents);
+  if (made == nullptr) PyErr_Clear();
+  return nb::steal(made);
+}
+
+}  // namespace plait
