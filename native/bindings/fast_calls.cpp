@@ -31,8 +31,9 @@ bool gets_nothing(const Callee& callee, const Call& call) {
 }
 
 // Runs the call into `out`, or into a new result. Either must have `count` elements.
-nb::object try_into(const Callee& callee, const Call& call, Buffers buffers, const Options& options,
-                    ResultShape shape, size_t count) {
+[[gnu::always_inline]] inline nb::object try_into(const Callee& callee, const Call& call,
+                                                  Buffers& buffers, const Options& options,
+                                                  ResultShape shape, size_t count) {
   if (gets_nothing(callee, call)) return try_program(callee, call, buffers, options, Py_None);
   const Plain& input = *buffers.input;
   const nb::object result =
@@ -72,14 +73,10 @@ class CountedBlocks {
   std::string detail_;
 };
 
-nb::object try_gathered(const Callee& callee, Call& call, const Plain& input,
-                        const Options& options) {
+[[gnu::noinline]] nb::object try_gathered_by_counts(const Callee& callee, Call& call,
+                                                    const Plain& input, const Options& options) {
   const uint32_t size = callee.communicator().size();
   Buffers buffers{&input};
-  if (options.counts == nullptr) {
-    const ResultShape shape{options.stack ? size : size * input.rows(), options.stack};
-    return try_into(callee, call, buffers, options, shape, size * input.count);
-  }
   const uint32_t rank = callee.communicator().rank();
   std::optional<Counts> shares = read_counts(options.counts, size);
   if (!shares || (*shares)[rank] != input.rows()) return {};
@@ -94,19 +91,10 @@ nb::object try_gathered(const Callee& callee, Call& call, const Plain& input,
                   rows * row);
 }
 
-// Also an even alltoall, whose input is cut in the same way.
-nb::object try_scattered(const Callee& callee, Call& call, const Plain& input,
-                         const Options& options) {
+[[gnu::noinline]] nb::object try_scattered_by_counts(const Callee& callee, Call& call,
+                                                     const Plain& input, const Options& options) {
   const uint32_t size = callee.communicator().size();
   Buffers buffers{&input};
-  if (options.counts == nullptr) {
-    const size_t share = divide(input.rows(), size);
-    if (share * size != input.rows() || input.extents.empty()) return {};
-    call.count = divide(input.count, size);
-    const bool is_alltoall = call.kind == Kind::alltoall;
-    return try_into(callee, call, buffers, options, {is_alltoall ? input.rows() : share},
-                    is_alltoall ? input.count : call.count);
-  }
   const uint32_t rank = callee.communicator().rank();
   std::optional<Counts> shares = read_counts(options.counts, size);
   if (!shares || total_of(*shares) != input.rows()) return {};
@@ -117,7 +105,7 @@ nb::object try_scattered(const Callee& callee, Call& call, const Plain& input,
 }
 
 // A scatter off its root, where only `out` tells the dtype and the length of a row.
-nb::object try_dealt(const Callee& callee, const Options& options) {
+[[gnu::noinline]] nb::object try_dealt(const Callee& callee, const Options& options) {
   const Plain output(options.out, true);
   if (output.dtype == nullptr) return {};
   Call call{Kind::scatter, Operator::sum, options.root, output.count, 0, output.dtype, nullptr};
@@ -135,7 +123,8 @@ nb::object try_dealt(const Callee& callee, const Options& options) {
   return try_program(callee, call, buffers, options, options.out);
 }
 
-nb::object try_exchange(const Callee& callee, const Plain& input, const Options& options) {
+[[gnu::noinline]] nb::object try_exchange(const Callee& callee, const Plain& input,
+                                          const Options& options) {
   const uint32_t rank = callee.communicator().rank();
   auto exchange =
       Exchange::read(options.send_counts, options.recv_counts, callee.communicator().size());
@@ -152,8 +141,9 @@ nb::object try_exchange(const Callee& callee, const Plain& input, const Options&
   const UnevenBlocks uneven = exchange->blocks(rank, input.dtype->item_bytes);
   const Call call{.kind = Kind::alltoall, .detail = exchange_detail, .dtype = input.dtype};
   constexpr npy_intp any_rows = -1;
-  return try_into(callee, call, {&input, nullptr, &uneven, exchange->describe(), any_rows}, options,
-                  {rows}, rows * row);
+  const std::string detail = exchange->describe();
+  Buffers buffers{&input, nullptr, &uneven, detail, any_rows};
+  return try_into(callee, call, buffers, options, {rows}, rows * row);
 }
 
 }  // namespace
@@ -173,13 +163,35 @@ nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Op
   call.count = input.count;
   call.dtype = input.dtype;
 
-  if (in_place) return try_program(callee, call, {&input, &input}, options, x);
-  if (is_whole) return try_into(callee, call, {&input}, options, {}, input.count);
-  if (kind == Kind::allgather || kind == Kind::gather)
-    return try_gathered(callee, call, input, options);
-  if (options.send_counts != nullptr || options.recv_counts != nullptr)
+  Buffers buffers{&input, in_place ? &input : nullptr};
+  if (in_place) return try_program(callee, call, buffers, options, x);
+
+  // The uneven calls are out of line, so that the even ones do not pay for them.
+  const bool gathers = kind == Kind::allgather || kind == Kind::gather;
+  if (options.counts != nullptr) [[unlikely]] {
+    return gathers ? try_gathered_by_counts(callee, call, input, options)
+                   : try_scattered_by_counts(callee, call, input, options);
+  }
+  if (options.send_counts != nullptr || options.recv_counts != nullptr) [[unlikely]]
     return try_exchange(callee, input, options);
-  return try_scattered(callee, call, input, options);
+
+  const uint32_t size = callee.communicator().size();
+  ResultShape shape{input.rows(), options.stack};
+  size_t count = input.count;
+  if (gathers) {
+    shape.rows = options.stack ? size : size * shape.rows;
+    count *= size;
+  } else if (!is_whole) {
+    const size_t share = divide(shape.rows, size);
+    if (share * size != shape.rows || input.extents.empty()) [[unlikely]]
+      return {};
+    call.count = divide(count, size);
+    if (kind != Kind::alltoall) {
+      shape.rows = share;
+      count = call.count;
+    }
+  }
+  return try_into(callee, call, buffers, options, shape, count);
 }
 
 nb::object try_barrier(const Callee& callee, const Options& options) {

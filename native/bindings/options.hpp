@@ -43,6 +43,8 @@ inline void intern_words() {
 
 struct Options {
   Operator op = Operator::sum;
+  bool stack = false;
+  bool is_async = false;
   PyObject* out = nullptr;
   PyObject* send_counts = nullptr;
   PyObject* recv_counts = nullptr;
@@ -51,8 +53,6 @@ struct Options {
   std::string_view algorithm;
   uint32_t root = 0;
   uint32_t tag = 0;
-  bool stack = false;
-  bool is_async = false;
   Duration timeout;
 };
 

@@ -12,7 +12,7 @@ struct Plain {
   size_t count = 1;
   std::span<const npy_intp> extents;
 
-  Plain(PyObject* given, bool writable) : object(given) {
+  [[gnu::always_inline]] Plain(PyObject* given, bool writable) : object(given) {
     if (!is_array()) {
       read_tensor(writable);
       return;

@@ -51,7 +51,8 @@ class Routes {
   }
 
  private:
-  [[nodiscard]] const Route* route_of(const Call& call, std::string_view algorithm) const {
+  [[nodiscard, gnu::always_inline]] const Route* route_of(const Call& call,
+                                                          std::string_view algorithm) const {
     const auto& by_root =
         routes_[static_cast<size_t>(call.kind)][static_cast<size_t>(precision_of(*call.dtype))];
     if (call.root >= by_root.size()) return nullptr;
