@@ -17,6 +17,7 @@ LAYERS = [
     ["control"],
     ["transport/shm", "transport/tcp", "transport/multicast"],
     ["transport"],
+    ["memory"],
     ["kernels"],
     ["system"],
 ]

@@ -4,6 +4,7 @@
 #include <system_error>
 
 #include "bindings/python.hpp"
+#include "bindings/shared_arrays.hpp"
 #include "bindings/storage.hpp"
 
 namespace nb = nanobind;
@@ -49,6 +50,7 @@ NB_MODULE(_engine, module) {
   module.attr("CPU_PROFILE") = tuning_of(plait::cpu_profile());
   plait::bind_arrays(module);
   plait::bind_dlpack(module);
+  plait::bind_shared_arrays(module);
   plait::bind_storage(module);
   plait::bind_plain(module);
   plait::bind_counts(module);

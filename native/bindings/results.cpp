@@ -3,13 +3,25 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <optional>
+
+#include "bindings/shared_arrays.hpp"
 
 namespace plait {
 namespace {
 
-PyObject* new_array(PyArrayObject* model, std::span<npy_intp> extents) {
-  Py_INCREF(PyArray_DESCR(model));
-  return PyArray_Empty(static_cast<int>(extents.size()), extents.data(), PyArray_DESCR(model), 0);
+size_t bytes_of(const Plain& model, std::span<const npy_intp> extents) {
+  size_t bytes = model.dtype->item_bytes;
+  for (const npy_intp extent : extents) bytes *= extent;
+  return bytes;
+}
+
+PyObject* new_array(const Plain& model, std::span<npy_intp> extents) {
+  std::optional<SharedAllocation> shared;
+  if (wants_shared_result(model.data, bytes_of(model, extents))) shared.emplace();
+  PyArray_Descr* dtype = PyArray_DESCR(model.array());
+  Py_INCREF(dtype);
+  return PyArray_Empty(static_cast<int>(extents.size()), extents.data(), dtype, 0);
 }
 
 PyObject* new_tensor(const Plain& model, std::span<npy_intp> extents) {
@@ -22,8 +34,7 @@ PyObject* new_tensor(const Plain& model, std::span<npy_intp> extents) {
 
   // NumPy asks for huge pages by itself, and PyTorch does not.
   constexpr size_t huge_page = size_t{2} << 20;
-  size_t bytes = model.dtype->item_bytes;
-  for (const npy_intp extent : extents) bytes *= extent;
+  const size_t bytes = bytes_of(model, extents);
   if (bytes >= 2 * huge_page) {
     if (const Plain tensor(made.ptr(), false); tensor.dtype != nullptr) {
       const size_t skipped = -reinterpret_cast<uintptr_t>(tensor.data) % huge_page;
@@ -41,8 +52,7 @@ nb::object new_result(const Plain& input, ResultShape shape) {
   all[0] = static_cast<npy_intp>(shape.rows);
   std::ranges::copy(row, all.begin() + 1);
   const auto extents = std::span(all).first(row.size() + 1);
-  PyObject* made =
-      input.is_array() ? new_array(input.array(), extents) : new_tensor(input, extents);
+  PyObject* made = input.is_array() ? new_array(input, extents) : new_tensor(input, extents);
   if (made == nullptr) PyErr_Clear();
   return nb::steal(made);
 }

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "system/system.hpp"
+#include "memory/shared_heap.hpp"
 
 namespace plait {
 namespace {
@@ -46,9 +46,10 @@ bool storage_holds(nb::handle storage, size_t end) {
   return end <= nb::cast<size_t>(ask_storage(storage, storage_words.nbytes));
 }
 
-// Memory that torch can resize is its own. Only other memory is worth a system call.
+// Memory that torch can resize is its own. Only memory of unknown origin is worth a system call.
 bool storage_is_writable(nb::handle storage, void* data) {
-  return ask_storage(storage, storage_words.resizable).is(Py_True) || is_writable(data);
+  return ask_storage(storage, storage_words.resizable).is(Py_True) ||
+         SharedHeap::instance().offset_of(static_cast<std::byte*>(data), 1) || is_writable(data);
 }
 
 bool StoragePin::applies_to(nb::handle owner) {

@@ -48,7 +48,7 @@ class ConnectionManager {
     Identity self;
     std::vector<PeerAddress> addresses;
     Listeners listeners;
-    std::array<int, 2> handles;  // this rank's segment and doorbell
+    std::array<int, 3> handles;  // this rank's, as in `Handles`
   };
 
   ConnectionManager(Client& client, ControlPlane& control, Setup setup);

@@ -10,6 +10,7 @@ using namespace std::chrono_literals;
 Engine::Setup engine_setup(const Membership& membership) {
   Engine::Setup setup{.rank = membership.rank,
                       .reads_peer_memory = membership.reads_peer_memory,
+                      .splits_copies = !membership.sharing.is_crowded,
                       .network = network_transports().at(membership.network)(),
                       .threads = membership.threads,
                       .traces = membership.traces};
@@ -50,7 +51,7 @@ Endpoint::Endpoint(Listeners listeners, const Membership& membership)
   if (const ShmTransport* shared_memory =
           loop_.access(nullptr, std::mem_fn(&Engine::shared_memory))) {
     setup.listeners.local = std::move(listeners.local);
-    setup.handles = {shared_memory->segment_fd(), loop_.doorbell_fd()};
+    setup.handles = {shared_memory->segment_fd(), shared_memory->heap_fd(), loop_.doorbell_fd()};
   }
   ConnectionManager::Client& client = *this;
   connections_ = std::make_unique<ConnectionManager>(client, control_, std::move(setup));

@@ -131,6 +131,16 @@ void View::for_each_field(size_t offset, size_t bytes, Move move) const {
   });
 }
 
+size_t View::list_rows(size_t offset, size_t bytes, std::span<Rows> into) const {
+  if (fields_ != nullptr) return 0;
+  size_t used = 0;
+  for_each_row(offset, bytes, [&](Strided memory, size_t /*at*/, size_t runs, size_t run_bytes) {
+    if (used < into.size()) into[used] = {memory.data, memory.stride, runs, run_bytes};
+    ++used;
+  });
+  return used <= into.size() ? used : 0;
+}
+
 void View::pack(size_t offset, size_t bytes, std::byte* into) const {
   if (fields_ != nullptr) [[unlikely]] {
     std::fill_n(into, bytes, std::byte{});

@@ -20,6 +20,13 @@ class View {
     std::vector<std::pair<size_t, size_t>> ranges;  // from where to where; none if all bytes do
   };
 
+  struct Rows {
+    const std::byte* data;
+    ptrdiff_t stride;
+    size_t count;
+    size_t row_bytes;
+  };
+
   View() = default;
   // The gaps between fields may hold other data. They are packed as zeros, and never written.
   explicit View(const Fields& fields) : fields_(fields.ranges.empty() ? nullptr : &fields) {}
@@ -42,6 +49,8 @@ class View {
   }
   // How many bytes from `offset` on are adjacent in memory.
   [[nodiscard]] size_t adjacent(size_t offset) const;
+  // Lists a range's bytes in order. Returns how many entries it used, or zero if they are too few.
+  [[nodiscard]] size_t list_rows(size_t offset, size_t bytes, std::span<Rows> into) const;
   void pack(size_t offset, size_t bytes, std::byte* into) const;
   void unpack(size_t offset, size_t bytes, const std::byte* from) const;
 

@@ -83,11 +83,32 @@ void Doorbell::clear() const {
   eventfd_read(fd(), &rings);
 }
 
-Mapping::Mapping(int fd, size_t bytes) : bytes_(bytes) {
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-  if (data == MAP_FAILED) throw_errno("mapping shared memory");
-  madvise(data, bytes, MADV_DONTFORK);
-  data_ = static_cast<std::byte*>(data);
+size_t page_bytes() {
+  static const auto bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  return bytes;
+}
+
+std::byte* map_shared(int fd, uint64_t offset, size_t bytes) {
+  bytes = round_up(bytes, page_bytes());
+  const size_t slack = bytes >= huge_page_bytes ? huge_page_bytes : 0;
+  void* reserved = mmap(nullptr, bytes + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (reserved == MAP_FAILED) return nullptr;
+  const size_t before = slack != 0 ? -reinterpret_cast<uintptr_t>(reserved) % huge_page_bytes : 0;
+  std::byte* data = static_cast<std::byte*>(reserved) + before;
+  if (mmap(data, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd,
+           static_cast<off_t>(offset)) == MAP_FAILED) {
+    munmap(reserved, bytes + slack);
+    return nullptr;
+  }
+  if (before > 0) munmap(reserved, before);
+  if (slack > before) munmap(data + bytes, slack - before);
+  return data;
+}
+
+Mapping::Mapping(int fd, uint64_t offset, size_t bytes)
+    : data_(map_shared(fd, offset, bytes)), bytes_(bytes) {
+  if (data_ == nullptr) throw_errno("mapping shared memory");
+  madvise(data_, bytes, MADV_DONTFORK);
 }
 
 Mapping::~Mapping() { munmap(data_, bytes_); }

@@ -54,10 +54,17 @@ class Doorbell {
   Fd fd_;
 };
 
+constexpr size_t huge_page_bytes = size_t{2} << 20;
+size_t page_bytes();
+
+// Maps a file for reading and writing, on a huge page's boundary if it is that long. Null on
+// failure.
+std::byte* map_shared(int fd, uint64_t offset, size_t bytes);
+
 // A shared mapping that a forked child does not inherit.
 class Mapping {
  public:
-  Mapping(int fd, size_t bytes);
+  Mapping(int fd, uint64_t offset, size_t bytes);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();

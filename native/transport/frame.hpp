@@ -132,6 +132,9 @@ struct FrameHeader {
 struct Frame {
   FrameHeader header;
   const std::byte* data;  // null while the payload is still in a socket or in the peer's memory
+  // The payload lies in a shared array of the sender's, who may take it back. So fetch it, or ask
+  // `Link::is_intact` after reading `data`.
+  bool is_borrowed = false;
 };
 
 }  // namespace plait

@@ -7,10 +7,12 @@
 #include <string>
 #include <utility>
 
+#include "kernels/kernels.hpp"
 #include "transport/frame.hpp"
 
 namespace plait {
 
+class SharedPayload;
 class StoreGauge;
 
 // What carries a payload, as statistics count it.
@@ -37,8 +39,11 @@ class Link {
   virtual const Frame* peek() = 0;
   // Makes the next frame's `data` readable. False means not yet.
   virtual bool load() = 0;
-  // Moves a payload without `data` straight to `into`. False means call again, with that address.
-  virtual bool fetch(std::byte* into) = 0;
+  // Moves a payload that is borrowed or has no `data` straight to `into`. False means call again,
+  // with that address, or else `revoke`.
+  virtual bool fetch(std::byte* into, CopyMethod method) = 0;
+  // Whether all that has been read of the next frame's `data` is what was sent.
+  virtual bool is_intact() { return true; }
   // Drops the next frame, read or not.
   virtual void pop() = 0;
 
@@ -47,12 +52,19 @@ class Link {
   [[nodiscard]] virtual bool needs_staging(bool /*allows_zero_copy*/) const { return false; }
   // Memory for one payload, which any link of this transport can send; null if none is free.
   virtual std::byte* stage(size_t /*bytes*/, Staging /*staging*/) { return nullptr; }
+  // Gives back staged memory that will not be sent after all.
+  virtual void unstage(const std::byte* /*staged*/) {}
   // Null unless peers have read the staged memory before, which can make stores to it slow.
   virtual StoreGauge* gauge_for(const std::byte* /*staged*/) { return nullptr; }
   // Needs `has_room`. A zero-copy payload must not change until it is delivered or revoked.
   virtual Ticket send(const FrameHeader& header, const std::byte* payload) = 0;
+  // The same, zero-copy, on a link of `Medium::shm`.
+  virtual Ticket send_shared(const FrameHeader& /*header*/, const SharedPayload& /*payload*/) {
+    return 0;
+  }
   virtual bool is_delivered(Ticket /*ticket*/) { return true; }
-  // Takes back the zero-copy payloads of this communicator's frames of this kind.
+  // For this communicator's frames of this kind: takes back the zero-copy payloads that were sent,
+  // and sees to it that the peer writes no more to where one is being fetched.
   virtual void revoke(uint64_t /*communicator*/, FrameKind /*kind*/) {}
 
   // Sends on what `send` had to queue, and says whether anything moved.

@@ -14,7 +14,7 @@ class SelfLink final : public Link {
 
   const Frame* peek() override { return queue_.empty() ? nullptr : &queue_.front().frame; }
   bool load() override { return true; }
-  bool fetch(std::byte* /*into*/) override { return false; }
+  bool fetch(std::byte* /*into*/, CopyMethod /*method*/) override { return false; }
   void pop() override { queue_.pop_front(); }
 
   bool has_room(const FrameHeader& /*header*/) override { return queue_.empty(); }

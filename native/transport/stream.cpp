@@ -67,7 +67,7 @@ size_t Stream::read(std::span<std::byte> into, Handles& handles) {
     count = after_read(recvmsg(socket_.get(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC));
     const cmsghdr* rights = count > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
     if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
-      std::array fds{-1, -1};
+      std::array fds{-1, -1, -1};
       std::memcpy(fds.data(), CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
       for (size_t i = 0; i < fds.size(); ++i) handles[i] = Fd::open([&] { return fds[i]; });
     }

@@ -10,8 +10,9 @@
 
 namespace plait {
 
-// File descriptors that a Unix socket hands over: a segment of shared memory, and a doorbell.
-using Handles = std::array<Fd, 2>;
+// File descriptors that a Unix socket hands over: a segment, a heap of shared arrays, and a
+// doorbell.
+using Handles = std::array<Fd, 3>;
 
 class Stream {
  public:

@@ -6,6 +6,7 @@ from plait.errors import Error, MismatchError, PeerError, ScheduleError, Timeout
 from plait.launch import init, spawn
 from plait.runtime.group import Group
 from plait.runtime.request import Request
+from plait.runtime.shared_arrays import array, empty, zeros
 from plait.schedule import Schedule
 from plait.utils.version import __version__ as __version__
 
@@ -27,7 +28,10 @@ __all__ = [
     "ScheduleError",
     "Timeout",
     "UsageError",
+    "array",
+    "empty",
     "init",
     "load_schedule",
     "spawn",
+    "zeros",
 ]

@@ -31,7 +31,8 @@ def path(tmp_path):
 
 def test_every_version_of_every_format_has_a_saved_file():
     listed = re.findall(r"^\| .* \| `plait.(\w+)` \| (\d+) \|", PAGE, re.MULTILINE)
-    assert len(listed) == 5 and {int(version) for _, version in listed} == {files.VERSION}
+    versions = {name: int(version) for name, version in listed}
+    assert versions.pop("adasum") == 2 and list(versions.values()) == [files.VERSION] * 4
     for name, latest in listed:
         for version in range(1, int(latest) + 1):
             assert list(SAVED.glob(f"{name}*-{version}.*")), f"no {name} of version {version}"

@@ -70,7 +70,7 @@ class Reader {
       payload = frame.data;
     } else if (payload == nullptr) {
       payload = place.reserve(bytes);
-      const auto attempt = [&] { return link_->fetch(place.data()); };
+      const auto attempt = [&] { return link_->fetch(place.data(), CopyMethod::memcpy); };
       if (way == abandon && !attempt()) return;
       complete = eventually(attempt);
     }

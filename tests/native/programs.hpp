@@ -22,6 +22,7 @@ inline Program direct_allreduce(uint32_t rank, uint32_t size, size_t slice_bytes
           .zero_copy_from_bytes = zero_copy_from_bytes,
           .uncached_from_bytes = SIZE_MAX,
           .rounds_once = true,
+          .allows_zero_copy = true,
           .is_simple = true};
 }
 

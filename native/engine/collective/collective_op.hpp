@@ -19,6 +19,13 @@ struct CollectiveBuffers {
   std::vector<size_t> tensor_ends;  // for Adasum, in bytes
 
   [[nodiscard]] size_t longest() const { return std::max(views[0].bytes(), views[1].bytes()); }
+  [[nodiscard]] bool may_overlap() const {
+    const auto& [input, output] = views;
+    if (input.bytes() == 0 || output.bytes() == 0) return false;
+    return input.flat() == nullptr || output.flat() == nullptr ||
+           (input.flat() < output.flat() + output.bytes() &&
+            output.flat() < input.flat() + input.bytes());
+  }
 };
 
 struct CollectiveRequest : Request {

@@ -28,6 +28,8 @@ void CollectiveRun::begin(CollectiveOp& operation, MulticastChannel* multicast) 
   }
   context_.layout.begin(program, *buffers, call.count * dtype->item_bytes,
                         reduces(call.kind) ? dtype->item_bytes : 1);
+  context_.allows_zero_copy =
+      program.allows_zero_copy && (program.allows_zero_copy_in_place || !buffers->may_overlap());
   const bool averages = call.op == Operator::avg;
   const bool is_uncached = buffers->longest() >= program.uncached_from_bytes;
   context_.arithmetic = {dtype->reducer(call.op), averages && program.rounds_once, program.divisor,
@@ -107,10 +109,15 @@ bool CollectiveRun::end_slice() {
   const Program& program = *context_.program;
   const Call& call = operation_->call();
   Communicator& communicator = context_.communicator;
-  operation_->record_progress();
   is_disputed_ = !context_.agreement.is_balanced();
   if (is_disputed_) return false;
-  if (phase_ + 1 == program.phases.size() && call.op == Operator::avg && !program.rounds_once) {
+  const bool is_last_phase = phase_ + 1 == program.phases.size();
+  const bool divides = is_last_phase && call.op == Operator::avg && !program.rounds_once;
+  // The proof for zero-copy sends covers one phase, and not the division.
+  const bool overwrites = divides || (!is_last_phase && context_.layout.is_last_slice(slice_));
+  if (overwrites && context_.pending_sends.may_be_read()) return false;
+  operation_->record_progress();
+  if (divides) {
     const uint32_t terms = call.kind == Kind::scan ? communicator.rank() + 1 : communicator.size();
     tools_.local_ops.divide_output({context_.layout, slice_}, program.parts,
                                    context_.arithmetic.reducer, terms);
@@ -151,7 +158,13 @@ bool CollectiveRun::try_inline(int passes) {
   return false;
 }
 
-void CollectiveRun::revoke() { context_.pending_sends.revoke(context_.communicator.id()); }
+void CollectiveRun::revoke() {
+  for (const Peer* peer : context_.communicator.members()) {
+    if (peer->link() != nullptr)
+      peer->link()->revoke(context_.communicator.id(), FrameKind::collective);
+  }
+  context_.pending_sends.clear();
+}
 
 void CollectiveRun::end() {
   operation_ = nullptr;
@@ -171,7 +184,7 @@ std::vector<Wait> CollectiveRun::waits() const {
   for (const LaneState& lane : lanes_) {
     if (lane.wait.peer != nullptr) waits.push_back(lane.wait);
   }
-  if (!has_phases_left()) context_.pending_sends.append_waits(waits);
+  if (waits.empty()) context_.pending_sends.append_waits(waits);
   if (Peer* peer = context_.multicast != nullptr ? context_.multicast->awaited_peer() : nullptr) {
     waits.push_back({peer, Wait::For::frame});
   }

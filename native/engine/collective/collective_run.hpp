@@ -32,7 +32,7 @@ class CollectiveRun {
   Progress advance();
   // Tries up to `passes` times to finish a small call that has just begun.
   bool try_inline(int passes);
-  // After `revoke`, no peer takes a result from the call's buffers.
+  // After `revoke`, no peer writes the call's buffers, or takes a result from them.
   void revoke();
   void end();
   void free_memory();

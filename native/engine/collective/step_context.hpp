@@ -26,10 +26,14 @@ class PendingSends {
     for (const Send& send : sends_) waits.push_back({send.peer, Wait::For::delivery});
   }
 
-  void revoke(uint64_t communicator) {
-    for (const Send& send : sends_) send.peer->link()->revoke(communicator, FrameKind::collective);
-    sends_.clear();
+  // Whether a peer may still read the call's buffers. A socket's queue holds copies.
+  bool may_be_read() {
+    return !are_delivered() && std::ranges::any_of(sends_, [](const Send& send) {
+      return send.peer->link()->medium() == Medium::shm;
+    });
   }
+
+  void clear() { sends_.clear(); }
 
  private:
   struct Send {
@@ -44,6 +48,7 @@ struct StepContext {
 
   Communicator& communicator;
   const Program* program = nullptr;
+  bool allows_zero_copy = false;
   Agreement agreement;
   BufferLayout layout;
   Arithmetic arithmetic;

@@ -25,6 +25,7 @@ StepResult StepRunner::run(StepContext& context, const Step& step, uint32_t slic
     if (!forward(attempt)) return StepResult::waiting;
   } else if (!lane.is_stored) {
     evaluate(attempt, nullptr);
+    if (!are_frames_intact(attempt)) return StepResult::waiting;
   }
   if (!std::exchange(lane.is_stored, false)) consume_frames(attempt);
   return StepResult::done;
@@ -60,11 +61,16 @@ StepResult StepRunner::find_frames(const Attempt& attempt) {
 bool StepRunner::load_frames(const Attempt& attempt) {
   const Step& step = attempt.step;
   for (size_t i = 0; i < step.sources.size(); ++i) {
-    if (frames_[i] == nullptr || frames_[i]->data != nullptr) continue;
+    if (frames_[i] == nullptr || (frames_[i]->data != nullptr && !frames_[i]->is_borrowed))
+      continue;
     Peer& peer = attempt.peer(step.sources[i].from);
     const bool only_stores = step.sources.size() == 1 && step.into.size() == 1;
     std::byte* place = only_stores ? attempt.slice.locate(step.into.front()) : nullptr;
-    if (!(place != nullptr ? peer.link()->fetch(place) : peer.link()->load())) {
+    const bool is_final =
+        only_stores && step.to.empty() && step.into.front().buffer == Buffer::output;
+    const CopyMethod method =
+        is_final ? attempt.context.arithmetic.output_copy : cpu_profile().cached_copy;
+    if (!(place != nullptr ? peer.link()->fetch(place, method) : peer.link()->load())) {
       attempt.lane.wait = {&peer, Wait::For::frame};
       return false;
     }
@@ -72,6 +78,18 @@ bool StepRunner::load_frames(const Attempt& attempt) {
       consume_frames(attempt);
       attempt.lane.is_stored = true;
     }
+  }
+  return true;
+}
+
+// If not, the sender has failed, and news of that will end this call too.
+bool StepRunner::are_frames_intact(const Attempt& attempt) {
+  for (size_t i = 0; !attempt.lane.is_stored && i < attempt.step.sources.size(); ++i) {
+    if (frames_[i] == nullptr || !frames_[i]->is_borrowed) continue;
+    Peer& peer = attempt.peer(attempt.step.sources[i].from);
+    if (peer.link()->is_intact()) continue;
+    attempt.lane.wait = {&peer, Wait::For::frame};
+    return false;
   }
   return true;
 }
@@ -108,18 +126,25 @@ bool StepRunner::forward(const Attempt& attempt) {
   const bool from_source = !lane.is_stored && step.sources.size() == 1 && frames_[0] == nullptr;
   const std::vector<Chunk>& home = from_source ? step.sources[0].chunks : step.into;
   const std::byte* message = home.size() == 1 ? slice.locate(home[0]) : nullptr;
-  const bool allows_zero_copy = message != nullptr && home[0].buffer != Buffer::scratch &&
-                                bytes >= program.zero_copy_from_bytes;
+  const bool may_be_zero_copy =
+      context.allows_zero_copy && home.size() == 1 && home[0].buffer != Buffer::scratch;
+  const bool is_shared = may_be_zero_copy && !step.passes_products() &&
+                         shared_payload_.describe(slice.layout.view_of(home[0]),
+                                                  slice.range_of(home[0]).offset, bytes);
+  const bool allows_peer_read =
+      may_be_zero_copy && message != nullptr && bytes >= program.zero_copy_from_bytes;
 
   Peer* stager = nullptr;  // any peer whose link needs the message staged; they share the memory
+  bool needs_one_piece = false;
   for (const Channel& channel : step.to) {
     Peer& peer = attempt.peer(channel);
     header.channel = channel.number;
     const Link* link = peers_.link_with_room(peer, header);
     if (link == nullptr) {
       if (lane.wait.peer == nullptr) lane.wait = {&peer, Wait::For::room};
-    } else if (link->needs_staging(allows_zero_copy)) {
-      stager = &peer;
+    } else if (!is_shared || link->medium() != Medium::shm) {
+      needs_one_piece = true;
+      if (link->needs_staging(allows_peer_read)) stager = &peer;
     }
   }
   if (lane.wait.peer != nullptr) return false;
@@ -133,7 +158,7 @@ bool StepRunner::forward(const Attempt& attempt) {
       return false;
     }
     if (bytes >= StoreGauge::least_bytes) gauge = stager->link()->gauge_for(assembled);
-  } else if (message == nullptr) {
+  } else if (message == nullptr && (needs_one_piece || multicasts)) {
     message = assembled = message_.reserve(bytes);
   }
 
@@ -141,10 +166,14 @@ bool StepRunner::forward(const Attempt& attempt) {
   const bool sends_first = from_source && assembled == nullptr;
   if (gauge != nullptr) {
     evaluate_with_gauge(attempt, assembled, *gauge);
-  } else if (!sends_first) {
+  } else if (!sends_first && !(lane.is_stored && assembled == nullptr)) {
     evaluate(attempt, assembled);
   }
-  send(attempt, header, message, multicasts);
+  if (!are_frames_intact(attempt)) {
+    if (stager != nullptr) stager->link()->unstage(assembled);
+    return false;
+  }
+  send(attempt, header, message, is_shared, multicasts);
   if (sends_first && !step.into.empty()) evaluate(attempt, nullptr);
   return true;
 }
@@ -160,7 +189,7 @@ std::byte* StepRunner::stage(const Attempt& attempt, Link& link) {
 }
 
 void StepRunner::send(const Attempt& attempt, FrameHeader header, const std::byte* message,
-                      bool multicasts) {
+                      bool is_shared, bool multicasts) {
   StepContext& context = attempt.context;
   if (multicasts) {
     header.channel = context.program->multicast_channel;
@@ -171,9 +200,11 @@ void StepRunner::send(const Attempt& attempt, FrameHeader header, const std::byt
     Peer& peer = attempt.peer(channel);
     header.channel = channel.number;
     context.communicator.count_sent(peer.link()->medium(), attempt.bytes);
-    if (const Ticket ticket = peers_.send(*peer.link(), header, message); ticket != 0) {
-      context.pending_sends.add(peer, ticket);
-    }
+    Link& link = *peer.link();
+    const Ticket ticket = is_shared && link.medium() == Medium::shm
+                              ? link.send_shared(header, shared_payload_)
+                              : peers_.send(link, header, message);
+    if (ticket != 0) context.pending_sends.add(peer, ticket);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/collective/step_context.hpp"
+#include "memory/shared_payload.hpp"
 
 namespace plait {
 
@@ -32,10 +33,12 @@ class StepRunner {
 
   StepResult find_frames(const Attempt& attempt);
   bool load_frames(const Attempt& attempt);
+  bool are_frames_intact(const Attempt& attempt);
   void consume_frames(const Attempt& attempt);
   bool forward(const Attempt& attempt);
   std::byte* stage(const Attempt& attempt, Link& link);
-  void send(const Attempt& attempt, FrameHeader header, const std::byte* message, bool multicasts);
+  void send(const Attempt& attempt, FrameHeader header, const std::byte* message, bool is_shared,
+            bool multicasts);
   void evaluate(const Attempt& attempt, std::byte* message, bool message_is_non_temporal = false);
   void evaluate_with_gauge(const Attempt& attempt, std::byte* message, StoreGauge& gauge);
 
@@ -46,6 +49,7 @@ class StepRunner {
   // Good for one attempt.
   std::vector<const Frame*> frames_;  // by source; null for a local one
   Workspace message_;
+  SharedPayload shared_payload_;
 };
 
 }  // namespace plait

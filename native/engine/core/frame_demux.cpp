@@ -74,6 +74,7 @@ bool FrameDemux::keep_collective(Peer& peer, const Frame& frame, LaterSlices lat
   if ((is_later && later_slices == LaterSlices::leave) || !peer.link()->load()) return false;
   Workspace payload;
   copy_cached(payload.reserve(header.bytes + size_t{1}), frame.data, header.bytes);
+  if (!peer.link()->is_intact()) return false;
   unexpected_[peer.number()].push_back({{header, payload.data()}, std::move(payload)});
   return true;
 }

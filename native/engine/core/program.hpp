@@ -62,11 +62,16 @@ struct Program {
   uint32_t parts;  // chunks in a block
   uint32_t scratch_chunks;
   size_t slice_bytes;
-  size_t zero_copy_from_bytes;  // a message this long may be read from the caller's buffer
+  size_t zero_copy_from_bytes;  // a message this long may be read from an ordinary array of the
+                                // caller's
   size_t uncached_from_bytes;   // a buffer this long is taken to be in no cache
   bool rounds_once;             // each reducing step gives a final value, so it can also average
   bool keeps_scratch = false;   // it holds whole chunks, from one phase to the next
   uint32_t divisor = 0;         // of an average, if it is not the number of terms
+  // Whether the verifier has proved that no step overwrites what a peer may still be reading, if
+  // the input and the output are apart, and if they may be one.
+  bool allows_zero_copy = false;
+  bool allows_zero_copy_in_place = false;
 
   // Messages on this channel are multicast, unless the group has given that up and runs `fallback`.
   uint16_t multicast_channel = UINT16_MAX;

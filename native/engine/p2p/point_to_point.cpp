@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "engine/core/wording.hpp"
+#include "kernels/cpu_profile.hpp"
 
 namespace plait {
 namespace {
 
 constexpr size_t part_bytes = size_t{256} << 10;
 constexpr size_t zero_copy_from_bytes = size_t{32} << 10;
+constexpr size_t uncached_from_bytes = size_t{8} << 20;
 constexpr size_t credit_bytes = size_t{8} << 20;
 constexpr size_t return_credit_from_bytes = size_t{1} << 20;
 
@@ -82,23 +84,36 @@ bool PointToPoint::send_replies() {
   }) > 0;
 }
 
+// Null if the link has no room.
+std::byte* PointToPoint::stage(Link& link, const View& buffer, size_t offset, size_t bytes) {
+  std::byte* staged = link.needs_staging(false) ? link.stage(bytes, Staging::one_reader)
+                                                : packed_.reserve(bytes + 1);
+  if (staged == nullptr || bytes == 0) return staged;
+  threads_.share(bytes, [&](size_t begin, size_t end, size_t /*part*/) {
+    buffer.pack(offset + begin, end - begin, staged + begin);
+  });
+  return staged;
+}
+
 bool PointToPoint::send_payload(MessageOp& send, const FrameHeader& header) {
   Link* link = peers_.link_with_room(*send.peer_, header);
   if (link == nullptr) return false;
   const View& buffer = send.request_.buffer;
-  const std::byte* payload = buffer.locate(send.moved_bytes_, header.bytes);
-  const bool allows_zero_copy =
-      header.kind == FrameKind::data && payload != nullptr && header.bytes >= zero_copy_from_bytes;
-  if (link->needs_staging(allows_zero_copy) || payload == nullptr) {
-    std::byte* staged = link->needs_staging(false) ? link->stage(header.bytes, Staging::one_reader)
-                                                   : packed_.reserve(header.bytes + size_t{1});
-    if (staged == nullptr) return false;
-    threads_.share(header.bytes, [&](size_t begin, size_t end, size_t /*part*/) {
-      if (end > 0) buffer.pack(send.moved_bytes_ + begin, end - begin, staged + begin);
-    });
-    payload = staged;
+  const bool is_data = header.kind == FrameKind::data;
+  Ticket ticket = 0;
+  if (is_data && link->medium() == Medium::shm &&
+      shared_payload_.describe(buffer, send.moved_bytes_, header.bytes)) {
+    ticket = link->send_shared(header, shared_payload_);
+  } else {
+    const std::byte* payload = buffer.locate(send.moved_bytes_, header.bytes);
+    if (link->needs_staging(is_data && header.bytes >= zero_copy_from_bytes) ||
+        payload == nullptr) {
+      payload = stage(*link, buffer, send.moved_bytes_, header.bytes);
+      if (payload == nullptr) return false;
+    }
+    ticket = peers_.send(*link, header, payload);
   }
-  send.ticket_ = std::max(send.ticket_, peers_.send(*link, header, payload));
+  send.ticket_ = std::max(send.ticket_, ticket);
   send.moved_bytes_ += header.bytes;
   send.communicator().count_sent(link->medium(), header.bytes);
   send.record_progress();
@@ -243,13 +258,17 @@ bool PointToPoint::on_data(Peer& peer, const Frame& frame) {
     return true;
   }
   std::byte* place = buffer.locate(offset, bytes);
-  if (frame.data == nullptr && place != nullptr) {
-    if (!link.fetch(place)) return false;
+  if ((frame.data == nullptr || frame.is_borrowed) && place != nullptr) {
+    const CpuProfile& cpu = cpu_profile();
+    if (!link.fetch(place,
+                    buffer.bytes() >= uncached_from_bytes ? cpu.uncached_copy : cpu.cached_copy))
+      return false;
   } else {
     if (!link.load()) return false;
     threads_.share(bytes, [&](size_t begin, size_t end, size_t /*part*/) {
       buffer.unpack(offset + begin, end - begin, frame.data + begin);
     });
+    if (!link.is_intact()) return false;
   }
   receive->communicator().count_received(link.medium(), bytes);
   receive->moved_bytes_ += bytes;
@@ -273,6 +292,8 @@ void PointToPoint::finish(MessageOp& operation) {
 
 void PointToPoint::fail(MessageOp& operation, const Failure& failure) {
   auto copy = std::make_unique<Failure>(failure);
+  if (!operation.is_unannounced())
+    operation.peer_->link()->revoke(operation.communicator().id(), FrameKind::data);
   pending_.erase(std::ranges::find(pending_, &operation));
   completions_.fail(operation, std::move(copy));
 }
@@ -281,7 +302,6 @@ void PointToPoint::fail_all(const Communicator& communicator, const Failure& fai
   for (auto next = pending_.begin(); next != pending_.end();) {
     MessageOp& operation = **next++;
     if (&operation.communicator() != &communicator) continue;
-    if (operation.ticket_ != 0) operation.peer_->link()->revoke(communicator.id(), FrameKind::data);
     fail(operation, failure);
   }
   unexpected_.remove_if([&](const Unexpected& each) {

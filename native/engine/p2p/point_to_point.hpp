@@ -9,6 +9,7 @@
 #include "engine/core/completions.hpp"
 #include "engine/core/frame_demux.hpp"
 #include "engine/p2p/message_op.hpp"
+#include "memory/shared_payload.hpp"
 #include "system/thread_pool.hpp"
 
 namespace plait {
@@ -67,6 +68,7 @@ class PointToPoint {
   bool send_replies();
   bool announce(MessageOp& send);
   bool stream(MessageOp& send);
+  std::byte* stage(Link& link, const View& buffer, size_t offset, size_t bytes);
   bool send_payload(MessageOp& send, const FrameHeader& header);
 
   bool on_arrival(const Arrival& arrival, const Frame& frame);
@@ -88,6 +90,7 @@ class PointToPoint {
   std::list<std::pair<Peer*, FrameHeader>> replies_;
   std::vector<Credit> credit_;  // by peer
   Workspace packed_;
+  SharedPayload shared_payload_;
 
   // Good for one call of `progress`.
   std::vector<Peer*> to_drain_;

@@ -10,7 +10,7 @@ constexpr size_t spare_memory_bytes = size_t{1} << 20;
 std::unique_ptr<ShmTransport> make_shared_memory(const Engine::Setup& setup, ThreadPool& threads) {
   if (setup.neighbours.size() < 2) return nullptr;
   return std::make_unique<ShmTransport>(setup.rank, setup.neighbours, setup.reads_peer_memory,
-                                        threads);
+                                        setup.splits_copies, threads);
 }
 
 }  // namespace
@@ -181,6 +181,7 @@ bool Engine::progress() {
   if (messages_.is_active() && (!moved || ++passes_without_messages_ % 16 == 0)) {
     moved = messages_.progress() || moved;
   }
+  moved = moved || (shared_memory_ && shared_memory_->help_neighbours());
   wake_neighbours();
   return demux_.take_has_diverted() || moved;
 }

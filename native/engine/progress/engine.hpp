@@ -27,6 +27,7 @@ class Engine {
     std::vector<Peer> peers;
     std::vector<uint32_t> neighbours;  // the ranks that share memory, this one included
     bool reads_peer_memory;
+    bool splits_copies;  // which gains only if an idle rank has a core
     std::unique_ptr<Transport> network;
     size_t threads;
     bool traces;

@@ -1,13 +1,10 @@
-// The link to one neighbour. It is in a header so that a small call can inline it.
+// The link to one neighbour. What a small call needs is in this header, so that it can be inlined.
 #pragma once
 
-#include <sys/uio.h>
-
-#include <cerrno>
-#include <system_error>
-
 #include "kernels/short_copy.hpp"
+#include "memory/shared_payload.hpp"
 #include "transport/shm/shm_transport.hpp"
+#include "transport/shm/split_copy.hpp"
 
 namespace plait {
 
@@ -17,30 +14,13 @@ class ShmLink final : public Link {
   static constexpr uint32_t cells_per_ring = shm::cells_per_ring;
 
  public:
-  ShmLink(ShmTransport& home, uint32_t neighbour, const Fd& segment, Fd doorbell, pid_t pid)
-      : Link(Medium::shm),
-        home_(home),
-        neighbour_(neighbour),
-        mapping_(segment.get(), shm::Segment::bytes_for(home.neighbour_count())),
-        theirs_(*reinterpret_cast<shm::Segment*>(mapping_.data())),
-        in_(home.segment().inbox(neighbour)),
-        out_(theirs_.inbox(home.position())),
-        doorbell_(std::move(doorbell)),
-        pid_(pid) {
-    // Bounce buffers are numbered alike on both sides: first those of the lower rank.
-    const bool lower = home.position() < neighbour;
-    for (uint32_t i = 0; i < shm::bounce_buffers_per_side; ++i) {
-      const uint32_t mine = lower ? i : i + shm::bounce_buffers_per_side;
-      bounce_buffers_[mine] = in_.bounce_buffers[i];
-      bounce_buffers_[(mine + shm::bounce_buffers_per_side) % bounce_buffers_.size()] =
-          out_.bounce_buffers[i];
-      owned_[owned_count_++] = mine;
-    }
-    if (home.reads_peer_memory()) in_.reads_peer_memory.store(read_peer(nullptr, 0, 0) == 0);
-  }
+  ShmLink(ShmTransport& home, uint32_t neighbour, Handles handles, pid_t pid);
 
   const Frame* peek() override {
-    if (has_frame_) return &frame_;
+    if (has_frame_) {
+      if (frame_.is_borrowed) map_shared_payload();  // its window may have been unmapped since
+      return &frame_;
+    }
     Cell& cell = head();
     if (cell.stamp.load(std::memory_order_acquire) != popped_ + 1) return nullptr;
     frame_.header = cell.header;
@@ -55,31 +35,13 @@ class ShmLink final : public Link {
   }
 
   bool load() override {
-    if (frame_.data != nullptr) return true;
-    if (!fetch(loaded_.reserve(frame_.header.bytes + size_t{1}))) return false;
-    frame_.data = loaded_.data();
-    return true;
+    return (frame_.data != nullptr && !split_copy_.is_active()) || load_slowly();
   }
-
-  bool fetch(std::byte* into) override {
-    const auto is_still_offered = [this] { return head().path.load() == Path::peer_read; };
-    if (!is_still_offered()) return false;
-    std::atomic<int> error = 0;
-    home_.threads().share(frame_.header.bytes, [&](size_t begin, size_t end, size_t /*part*/) {
-      if (const int failed = read_peer(into + begin, location_ + begin, end - begin))
-        error = failed;
-    });
-    // The sender revokes before it lets go of its buffer, so this order detects a torn copy.
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (!is_still_offered()) return false;
-    if (error != 0 && error != ESRCH) {
-      disconnect("its memory cannot be read (" + std::generic_category().message(error) +
-                 "); set PLAIT_PEER_MEMORY=off");
-    }
-    return error == 0;
-  }
+  bool fetch(std::byte* into, CopyMethod method) override;
+  bool is_intact() override;
 
   void pop() override {
+    if (std::exchange(frame_.is_borrowed, false)) split_copy_.abandon();
     if (path_ == Path::bounce_buffer && owned_count_ < owned_.size()) {
       owned_[owned_count_++] = static_cast<uint32_t>(location_);
     }
@@ -111,6 +73,15 @@ class ShmLink final : public Link {
     return home_.allocate_in_pool(bytes);
   }
 
+  void unstage(const std::byte* staged) override {
+    if (staged != bounce_buffers_[staged_bounce_buffer_]) return;
+    if (has_frame_ && staged == frame_.data) {
+      path_ = Path::bounce_buffer;
+    } else {
+      owned_[owned_count_++] = staged_bounce_buffer_;
+    }
+  }
+
   StoreGauge* gauge_for(const std::byte* staged) override {
     const StagingPool& pool = home_.pool();
     return pool.contains(staged) && pool.latest_is_reused() ? &home_.gauge() : nullptr;
@@ -133,34 +104,23 @@ class ShmLink final : public Link {
       path = Path::peer_read;
       cell.location = reinterpret_cast<uintptr_t>(payload);
     }
-    cell.header = header;
-    cell.path.store(path, std::memory_order_relaxed);
-    cell.stamp.store(static_cast<uint32_t>(++sent_), std::memory_order_release);
-    wake_later();
-    return path == Path::peer_read ? sent_ : 0;
+    const Ticket ticket = publish(cell, header, path);
+    return path == Path::peer_read ? ticket : 0;
   }
+
+  Ticket send_shared(const FrameHeader& header, const SharedPayload& payload) override;
 
   bool is_delivered(Ticket ticket) override {
     reclaim();
     return ticket <= reclaimed_;
   }
 
-  void revoke(uint64_t communicator, FrameKind kind) override {
-    for (uint64_t number = reclaimed_; number < sent_; ++number) {
-      Cell& cell = out_.cells[number % cells_per_ring];
-      if (cell.header.communicator == communicator && cell.header.kind == kind &&
-          cell.path.load() == Path::peer_read) {
-        cell.path.store(Path::revoked);
-      }
-    }
-  }
-
+  void revoke(uint64_t communicator, FrameKind kind) override;
   bool holds_room() override { return !is_delivered(sent_); }
+  void on_peer_gone() override;
 
-  void on_peer_gone() override {
-    disconnect();
-    for (uint64_t& block : pool_blocks_) release(block);
-  }
+  // Takes on part of the neighbour's copying of what was sent to it. Returns whether it did.
+  bool help() { return reclaimed_ < last_shared_frame_ && help_slowly(); }
 
   void reclaim() {
     if (reclaimed_ == sent_) return;
@@ -182,9 +142,8 @@ class ShmLink final : public Link {
     if (is_disconnected() || (their_cpu >= 0 && their_cpu != cpu)) return false;
     const uint32_t awaited = theirs_.awaited.load(std::memory_order_relaxed);
     if (awaited == 0 || awaited > home_.neighbour_count()) return true;
-    const shm::Inbox& inbox = theirs_.inbox(awaited - 1);
-    const uint32_t popped = inbox.popped.load(std::memory_order_relaxed);
-    return inbox.cells[popped % cells_per_ring].stamp.load(std::memory_order_relaxed) == popped + 1;
+    return !precedes(theirs_.sent_by(awaited - 1).load(std::memory_order_relaxed),
+                     theirs_.awaited_frame.load(std::memory_order_relaxed));
   }
 
   [[nodiscard]] bool lags_on(int cpu, uint64_t call) const {
@@ -193,6 +152,7 @@ class ShmLink final : public Link {
   }
 
   [[nodiscard]] uint32_t neighbour() const { return neighbour_; }
+  [[nodiscard]] uint32_t next_frame_number() const { return popped_ + 1; }
 
  private:
   Cell& head() { return in_.cells[popped_ % cells_per_ring]; }
@@ -210,23 +170,29 @@ class ShmLink final : public Link {
       case Path::pool:
         frame_.data = theirs_.pool + location_ % shm::pool_bytes;
         return location_ < shm::pool_bytes && bytes <= shm::pool_bytes - location_;
+      case Path::shared_array: return locate_shared(cell);
       case Path::peer_read:
       case Path::revoked: frame_.data = nullptr; return bytes <= max_frame_bytes;
     }
     return false;
   }
 
-  // Returns an errno. Reading the token as well rules out a process that inherited the peer's id.
-  int read_peer(std::byte* into, uint64_t address, size_t bytes) const {
-    uint64_t token = 0;
-    const std::array local{iovec{&token, sizeof token}, iovec{into, bytes}};
-    const std::array remote{iovec{reinterpret_cast<void*>(theirs_.token_address), sizeof token},
-                            iovec{reinterpret_cast<void*>(address), bytes}};
-    const ssize_t count = process_vm_readv(pid_, local.data(), 2, remote.data(), 2, 0);
-    if (count < 0) return errno;
-    if (token != theirs_.token) return ESRCH;
-    return static_cast<size_t>(count) == sizeof token + bytes ? 0 : EFAULT;
+  Ticket publish(Cell& cell, const FrameHeader& header, Path path) {
+    cell.header = header;
+    cell.path.store(path, std::memory_order_relaxed);
+    cell.stamp.store(static_cast<uint32_t>(++sent_), std::memory_order_release);
+    sent_count_.store(static_cast<uint32_t>(sent_), std::memory_order_relaxed);
+    wake_later();
+    return sent_;
   }
+
+  bool locate_shared(const Cell& cell);
+  void map_shared_payload();
+  bool load_slowly();
+  bool fetch_shared(std::byte* into, CopyMethod method);
+  bool fetch_from_peer(std::byte* into);
+  bool help_slowly();
+  int read_peer(std::byte* into, uint64_t address, size_t bytes) const;
 
   void release(uint64_t& block) {
     if (block != 0) home_.pool().release(std::exchange(block, 0));
@@ -238,10 +204,12 @@ class ShmLink final : public Link {
 
   ShmTransport& home_;
   uint32_t neighbour_;
-  Mapping mapping_;
+  Mapping their_head_;
+  Mapping their_inbox_;
   shm::Segment& theirs_;
   shm::Inbox& in_;
   shm::Inbox& out_;
+  std::atomic<uint32_t>& sent_count_;
   Doorbell doorbell_;
   pid_t pid_;
   bool needs_waking_ = false;
@@ -261,6 +229,13 @@ class ShmLink final : public Link {
   std::array<uint32_t, 2 * shm::bounce_buffers_per_side> owned_{};  // a stack: the last read on top
   size_t owned_count_ = 0;
   uint32_t staged_bounce_buffer_ = 0;
+
+  PeerHeap their_heap_;
+  SplitCopy split_copy_;
+  std::vector<SharedRows> shared_parts_;  // of the frame being read, checked
+  uint64_t last_shared_frame_ = 0;
+  std::array<std::span<const std::byte>, cells_per_ring>
+      shared_payloads_{};  // by cell, if adjacent
 };
 
 }  // namespace plait

@@ -29,13 +29,15 @@ Fd create_segment(size_t bytes) {
 }  // namespace
 
 ShmTransport::ShmTransport(uint32_t self, std::vector<uint32_t> neighbours, bool reads_peer_memory,
-                           ThreadPool& threads)
+                           bool splits_copies, ThreadPool& threads)
     : neighbours_(std::move(neighbours)),
       position_(position_of(self)),
       reads_peer_memory_(reads_peer_memory),
+      splits_copies_(splits_copies),
       threads_(threads),
       fd_(create_segment(shm::Segment::bytes_for(neighbours_.size()))),
-      mapping_(fd_.get(), shm::Segment::bytes_for(neighbours_.size())),
+      heap_fd_(SharedHeap::instance().fd()),
+      mapping_(fd_.get(), 0, shm::Segment::bytes_for(neighbours_.size())),
       segment_(*reinterpret_cast<shm::Segment*>(mapping_.data())),
       pool_(segment_.pool) {
   fill_random(std::as_writable_bytes(std::span(&segment_.token, 1)));
@@ -49,7 +51,7 @@ uint32_t ShmTransport::position_of(uint32_t peer) const {
 }
 
 std::unique_ptr<Link> ShmTransport::open_link(uint32_t peer, PeerConnection connection) {
-  auto& [segment, doorbell] = connection.handles;
+  const auto& [segment, heap, doorbell] = connection.handles;
   // The kernel drops the descriptors that the receiver has no room for.
   if (!doorbell) {
     errno = EMFILE;
@@ -62,9 +64,14 @@ std::unique_ptr<Link> ShmTransport::open_link(uint32_t peer, PeerConnection conn
     throw std::runtime_error("a neighbour's shared memory has another size than its own");
   }
   auto link =
-      std::make_unique<ShmLink>(*this, position, segment, std::move(doorbell), connection.pid);
+      std::make_unique<ShmLink>(*this, position, std::move(connection.handles), connection.pid);
   links_.push_back(link.get());
   return link;
+}
+
+bool ShmTransport::help_neighbours() {
+  return splits_copies_ && !SharedHeap::instance().is_empty() &&
+         std::ranges::any_of(links_, &ShmLink::help);
 }
 
 std::byte* ShmTransport::allocate_in_pool(size_t bytes) {
@@ -100,9 +107,10 @@ bool ShmTransport::core_has_reached(uint64_t call) const {
 }
 
 void ShmTransport::set_awaited(const Link* awaited) {
-  const bool known = awaited != nullptr && awaited->medium() == Medium::shm;
-  segment_.awaited.store(known ? static_cast<const ShmLink*>(awaited)->neighbour() + 1 : 0,
-                         memory_order_relaxed);
+  const bool is_shared = awaited != nullptr && awaited->medium() == Medium::shm;
+  const auto* link = is_shared ? static_cast<const ShmLink*>(awaited) : nullptr;
+  if (is_shared) segment_.awaited_frame.store(link->next_frame_number(), memory_order_relaxed);
+  segment_.awaited.store(is_shared ? link->neighbour() + 1 : 0, memory_order_relaxed);
 }
 
 }  // namespace plait

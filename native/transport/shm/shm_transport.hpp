@@ -18,9 +18,10 @@ class ShmTransport final : public Transport {
  public:
   // `neighbours` has the host's ranks of the job in order, `self` among them.
   ShmTransport(uint32_t self, std::vector<uint32_t> neighbours, bool reads_peer_memory,
-               ThreadPool& threads);
+               bool splits_copies, ThreadPool& threads);
 
   [[nodiscard]] int segment_fd() const { return fd_.get(); }
+  [[nodiscard]] int heap_fd() const { return heap_fd_; }
   // Throws if this process cannot map the peer's segment.
   std::unique_ptr<Link> open_link(uint32_t peer, PeerConnection connection) override;
 
@@ -28,6 +29,8 @@ class ShmTransport final : public Transport {
   void wake_neighbours() {
     if (!to_wake_.empty()) wake_all();
   }
+  // For a rank with nothing else to do; see split_copy.hpp. Returns whether it copied anything.
+  bool help_neighbours();
   // After setting it, look for work once more before sleeping.
   void set_asleep(bool asleep);
 
@@ -43,7 +46,11 @@ class ShmTransport final : public Transport {
   [[nodiscard]] uint32_t position() const { return position_; }
   [[nodiscard]] size_t neighbour_count() const { return neighbours_.size(); }
   [[nodiscard]] bool reads_peer_memory() const { return reads_peer_memory_; }
-  [[nodiscard]] shm::Segment& segment() const { return segment_; }
+  [[nodiscard]] bool splits_copies() const { return splits_copies_; }
+  [[nodiscard]] shm::Inbox& inbox(uint32_t neighbour) const {
+    return *reinterpret_cast<shm::Inbox*>(
+        mapping_.data() + shm::Segment::inbox_offset(neighbours_.size(), neighbour));
+  }
   [[nodiscard]] ThreadPool& threads() const { return threads_; }
   StagingPool& pool() { return pool_; }
   StoreGauge& gauge() { return gauge_; }
@@ -59,8 +66,10 @@ class ShmTransport final : public Transport {
   std::vector<uint32_t> neighbours_;
   uint32_t position_;
   bool reads_peer_memory_;
+  bool splits_copies_;
   ThreadPool& threads_;
   Fd fd_;
+  int heap_fd_;
   Mapping mapping_;
   shm::Segment& segment_;
   std::vector<ShmLink*> links_;

@@ -71,7 +71,7 @@ bool TcpLink::load() {
   return true;
 }
 
-bool TcpLink::fetch(std::byte* into) {
+bool TcpLink::fetch(std::byte* into, CopyMethod /*method*/) {
   const size_t bytes = frame_.header.bytes;
   const size_t buffered_part = std::min(buffered(), bytes - fetched_);
   copy_cached(into + fetched_, buffer_.data() + begin_, buffered_part);

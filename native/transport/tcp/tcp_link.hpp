@@ -28,7 +28,7 @@ class TcpLink final : public Link {
 
   const Frame* peek() override;
   bool load() override;
-  bool fetch(std::byte* into) override;
+  bool fetch(std::byte* into, CopyMethod method) override;
   void pop() override;
 
   bool has_room(const FrameHeader& header) override;

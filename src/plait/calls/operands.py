@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,7 +61,10 @@ class Operand:
         """A result of the caller's own kind: a tensor for a tensor, else a NumPy array."""
         model = self.given[0] if isinstance(self.given, list | tuple) and self.given else self.given
         if not tensors.is_tensor(model):
-            return Operand(np.empty(shape, self.dtype), "out", writable=True)
+            make = partial(np.empty, shape, self.dtype)
+            nbytes = math.prod(shape) * self.dtype.itemsize
+            is_shared = self.arrays and _engine.wants_shared_result(self.arrays[0], nbytes)
+            return Operand(_engine.make_shared(make) if is_shared else make(), "out", writable=True)
         made = Operand(model.new_empty(shape), "out", writable=True)
         _engine.advise_huge_pages(made.arrays[0])  # as NumPy does for its own
         return made

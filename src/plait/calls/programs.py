@@ -11,6 +11,7 @@ from plait.cost.candidate import BuiltIn, Candidate, multicasts, traits_of
 from plait.cost.tuning import ANY_SIZE, Platform, Tuning, tune, tune_multicast
 from plait.errors import UsageError
 from plait.schedule import Schedule
+from plait.schedule.collectives import COLLECTIVES
 from plait.schedule.steps import Buffer, Program
 from plait.utils import logs
 
@@ -21,6 +22,13 @@ class RankConfig(NamedTuple):
     rank: int
     platform: Platform
     slice_bytes: int
+
+
+class ZeroCopy(NamedTuple):
+    """Whether receivers may read what is sent in the sender's array; see `Proof`."""
+
+    apart: bool
+    in_place: bool
 
 
 class Runnable(NamedTuple):
@@ -92,9 +100,10 @@ def adasum(op: str, hosts: tuple[int, ...], config: RankConfig, bulk: bool) -> R
     operator = adasum.definition(op, hosts)
     width = adasum.count_chunks(operator)
     tuning = tune(op, PLAIN, config.platform, width, bulk=bulk)
-    tuning = tuning._replace(zero_copy_from_bytes=ANY_SIZE)
+    tuning = tuning._replace(zero_copy_from_bytes=ANY_SIZE)  # it would be copied twice anyway
     program = adasum.program(operator, config.rank)
-    lowered = _to_engine("vhdd", 0, program, width, tuning, config, keeps_scratch=True)
+    zero_copy = ZeroCopy(adasum.ZERO_COPY, adasum.ZERO_COPY_IN_PLACE)
+    lowered = _to_engine("vhdd", 0, program, width, tuning, config, zero_copy, keeps_scratch=True)
     return Runnable(lowered, "vhdd", True, False, True)
 
 
@@ -102,7 +111,12 @@ def resharding(program: Program, method: str, config: RankConfig, divisor: int) 
     """An average divides by `divisor`, or if that is 0 by its number of terms."""
     # Ranks have boxes of different sizes, so no size can guide the tuning.
     tuning = tune("reshard", TO_ALL if method == "direct" else PLAIN, config.platform, 1, bulk=True)
-    return _to_engine(method, 0, program, 1, tuning, config, rounds_once=True, divisor=divisor)
+    from plait.sharding.programs import ZERO_COPY  # few jobs need it
+
+    zero_copy = ZeroCopy(ZERO_COPY, ZERO_COPY)  # its input and output never overlap
+    return _to_engine(
+        method, 0, program, 1, tuning, config, zero_copy, rounds_once=True, divisor=divisor
+    )
 
 
 def _lower(candidate: Candidate, digest: int, config: RankConfig, bulk: bool) -> _engine.Program:
@@ -110,11 +124,19 @@ def _lower(candidate: Candidate, digest: int, config: RankConfig, bulk: bool) ->
     facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
     tuning = tune(candidate.collective, traits_of(candidate), config.platform, width, bulk=bulk)
     if not facts.writes_once:
-        # A peer may read a buffer at any time until the call ends, so nothing may overwrite it.
+        # An ordinary array is read by a copy of the kernel's, so reducing from it saves nothing.
         tuning = tuning._replace(zero_copy_from_bytes=ANY_SIZE)
     logs.debug("rank %d builds %s %r: %s", config.rank, candidate.collective, name, tuning)
     program = candidate.runnable(config.rank)
-    return _to_engine(name, digest, program, width, tuning, config, rounds_once=facts.rounds_once)
+    # A program with no form in place is never given buffers that overlap.
+    if isinstance(candidate, BuiltIn):
+        runs_in_place = COLLECTIVES[candidate.collective].has_in_place_form
+    else:
+        runs_in_place = candidate.proof.in_place
+    zero_copy = ZeroCopy(facts.zero_copy, facts.zero_copy_in_place or not runs_in_place)
+    return _to_engine(
+        name, digest, program, width, tuning, config, zero_copy, rounds_once=facts.rounds_once
+    )
 
 
 def _to_engine(
@@ -124,6 +146,7 @@ def _to_engine(
     width: int,
     tuning: Tuning,
     config: RankConfig,
+    zero_copy: ZeroCopy,
     *,
     rounds_once: bool = False,
     keeps_scratch: bool = False,
@@ -145,4 +168,6 @@ def _to_engine(
         rounds_once=rounds_once,
         keeps_scratch=keeps_scratch,
         divisor=divisor,
+        zero_copy=zero_copy.apart,
+        zero_copy_in_place=zero_copy.in_place,
     )

@@ -18,6 +18,7 @@ except ImportError as error:
 from plait.torch._adasum.calls import AdasumState, adasum, adasum_hook
 from plait.torch._adasum.optimizer import AdasumOptimizer
 from plait.torch.backend.process_group import ProcessGroup
+from plait.torch.shared_tensors import empty
 
 if TYPE_CHECKING:
     from plait.torch.autosharding.plan import ShardingPlan, autoshard
@@ -30,6 +31,7 @@ __all__ = [
     "adasum",
     "adasum_hook",
     "autoshard",
+    "empty",
     "group",
     "redistribute",
 ]
