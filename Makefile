@@ -42,7 +42,7 @@ test: install $(VENV)/bytecode.stamp
 	$(BIN)/python -m pytest --numprocesses=auto --dist=worksteal $(ARGS)
 
 bench: $(VENV)/bench.txt $(VENV)/plait.stamp
-	$(BIN)/plait bench --against mpi $(ARGS)
+	$(BIN)/plait bench --arrays ordinary,shared --limit --against mpi $(ARGS)
 
 docs: $(VENV)/docs.txt
 	$(BIN)/mkdocs build --strict

@@ -1,6 +1,6 @@
 """Time Adasum by turns with plait's sum and Gloo's, as one tensor and as many.
 
-python benchmarks/adasum.py --ranks 2
+python benchmarks/adasum.py --ranks 2 --arrays shared
 """
 
 import argparse
@@ -14,6 +14,7 @@ import numpy as np
 
 import plait
 from plait.algorithms import adasum
+from plait.bench.plan import ARRAYS
 from plait.cost import price
 
 TURNS, TENSORS = 21, 200
@@ -24,7 +25,7 @@ def resident_mib() -> float:
     return next(int(row[1]) / 1024 for row in rows if row[0] == "RssAnon:")
 
 
-def work(g: plait.Group, nbytes: int, store: str) -> dict[str, float]:
+def work(g: plait.Group, nbytes: int, arrays: str, store: str) -> dict[str, float]:
     import torch
     import torch.distributed as dist
 
@@ -32,8 +33,9 @@ def work(g: plait.Group, nbytes: int, store: str) -> dict[str, float]:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=g.rank, world_size=g.size)
     data = np.random.default_rng(g.rank).standard_normal(nbytes // 4, "float32")
-    x = data.copy()
-    parts = [part.copy() for part in np.array_split(data, TENSORS)]
+    copy = plait.array if arrays == "shared" else np.array
+    x = copy(data)
+    parts = [copy(part) for part in np.array_split(data, TENSORS)]
     before = resident_mib()
     g.allreduce(x, op="adasum")
     figures = {"extra MiB": resident_mib() - before}
@@ -62,13 +64,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--mib", type=int, default=16)
+    parser.add_argument("--arrays", choices=ARRAYS, default="ordinary")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        results = plait.spawn(work, options.ranks, options.mib << 20, f"{folder}/store")
+        results = plait.spawn(
+            work, options.ranks, options.mib << 20, options.arrays, f"{folder}/store"
+        )
     t = results[0]
     print(*(f"{name} {t[name] * 1e3:.2f} ms;" for name in t if name != "extra MiB"))
     print(
-        f"Adasum takes {t['adasum'] / t['sum']:.2f} of plait's sum "
+        f"On {options.arrays} arrays, Adasum takes {t['adasum'] / t['sum']:.2f} of plait's sum "
         f"and {t['adasum'] / t['gloo']:.2f} of Gloo's. "
         f"As {TENSORS} tensors it takes {t['fused'] / t['adasum']:.2f} of that. "
         f"Extra memory: {max(each['extra MiB'] for each in results):.1f} MiB."

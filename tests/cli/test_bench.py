@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,8 +8,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from plait.bench import jobs, report
-from plait.bench.plan import COLLECTIVES, Row
+from plait.bench import jobs, markdown, report
+from plait.bench.plan import COLLECTIVES, Plan, Row
 from plait.cli import main
 
 pytestmark = pytest.mark.processes
@@ -46,7 +48,8 @@ def test_it_joins_a_launchers_job():
 def test_against_mpi_with_a_plot(tmp_path):
     pytest.importorskip("mpi4py")
     pytest.importorskip("matplotlib")
-    table = plait("bench", "all", "--against", "mpi", "--plot", str(tmp_path / "a.svg"), *SHORT)
+    options = ["--against", "mpi", "--rounds", "1", "--plot", str(tmp_path / "a.svg")]
+    table = plait("bench", "all", *options, *SHORT)
     assert "mpi/plait" in table
     assert "geometric mean" in table
     assert "<svg" in (tmp_path / "a.svg").read_text()
@@ -68,6 +71,72 @@ def test_against_the_folder_of_an_mpi(tmp_path):
     assert all(
         row["against"]["my mpi"]["ratio"] > 0 < row["against"]["mpi"]["ratio"] for row in rows
     )
+
+
+SPY = """
+import atexit, os, sys
+if "plait.bench.worker" in sys.orig_argv:
+    import plait
+    real, made = plait.empty, []
+    plait.empty = lambda *what: made.append(what) or real(*what)
+    def note():
+        with open(os.path.dirname(__file__) + "/ranks.txt", "a") as file:
+            print(sys.orig_argv[-2], bool(made), os.environ["GLIBC_TUNABLES"], file=file)
+    atexit.register(note)
+"""
+
+
+def test_both_kinds_of_array_meet_the_same_peer_and_all_get_one_allocator(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(SPY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
+    options = ["--arrays", "ordinary,shared", "--against", "mpi", "--rounds", "1", "--limit"]
+    options += ["--sizes", "8,1M", "--iters", "2", "--json", "--plot", str(tmp_path / "a.svg")]
+    rows = json.loads(plait("bench", "alltoall", *options))
+    assert [row["arrays"] for row in rows] == ["ordinary", "ordinary", "shared", "shared"]
+    assert [bool(row["limit_us"]) for row in rows] == [False, True, False, True]
+    assert rows[1]["against"]["mpi"]["time_us"] == rows[3]["against"]["mpi"]["time_us"]
+    ranks = [line.split() for line in (tmp_path / "ranks.txt").read_text().splitlines()]
+    assert [each[:2] for each in ranks[::2]] == [
+        ["plait", "False"],
+        ["plait", "True"],
+        ["mpi", "False"],
+    ]
+    assert all(re.fullmatch("glibc.malloc.mmap_max=0:.*hugetlb=0", each[2]) for each in ranks)
+
+
+def test_every_collective_has_a_limit_on_shared_arrays_with_threads(monkeypatch):
+    monkeypatch.setenv("PLAIT_THREADS", "2")
+    options = ["--arrays", "shared", "--limit", "--sizes", "1M", "--iters", "1", "--json"]
+    rows = json.loads(plait("bench", "all", "-n", "3", *options))
+    assert {row["op"] for row in rows if not row["limit_us"]} == {"barrier"}
+
+
+def test_libraries_take_turns_collective_by_collective(monkeypatch):
+    turns = []
+    monkeypatch.setattr(
+        jobs, "take_turn", lambda name, _, plan, ranks: turns.append((name, *plan.ops)) or []
+    )
+    plan = Plan(["allreduce", "alltoall"], [8, 16, 32, 64, 128, 256])
+    jobs.compare(plan, ["shared"], 2, {"mpi": None}, 2, lambda _: None)
+    assert turns == 2 * [(name, op) for op in plan.ops for name in ("plait", "mpi")]
+
+
+def test_markdown_has_a_column_for_each_size_that_was_asked_for():
+    def timed(size, time, limit=None):
+        row = Row("allgather", size, size // 4, "float32", "sum", 4, "ring", wrong=0)
+        return replace(row, time_us=time, p99_us=time, limit_us=limit)
+
+    own = [timed(16, 0.5), *(timed(1 << 20, 2500, limit) for limit in (999.9, 1, 5000))]
+    rows = jobs.set_against(own, {"mpi": [timed(16, 4), timed(1 << 20, 5000)]})
+    title, _, *table = markdown.as_markdown(rows, Plan(["allgather"], [1 << 20, 8])).splitlines()
+    assert table == [
+        "| | 8 B | 1 MiB |",
+        "|---|---|---|",
+        "| allgather | 8.00 (0.5 µs) | 2.00 (2.5 ms; limit 1 ms) |",
+    ]
+    assert "4.00x (geometric mean)" in title
+    assert "2.00x from 1 MiB. Time over the limit: 2.50x" in title
 
 
 def test_through_torch():
@@ -111,6 +180,8 @@ def test_a_wrong_result_is_status_1(monkeypatch, capsys):
         ("--against ./nowhere", "no bin/mpiexec"),
         ("--against mpi,./mpi", "named mpi too"),
         ("--op band", "does not take float32"),
+        ("--arrays pinned", "choose from ordinary, shared"),
+        ("--json --markdown", "choose one"),
         ("--against nccl", "unknown library"),
         ("--algorithm nonesuch -e 8", "nonesuch"),
     ],

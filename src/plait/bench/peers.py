@@ -18,11 +18,23 @@ from plait.utils.extras import require_extra
 
 _NEEDS = {"gloo": ("torch", "torch"), "mpi": ("mpi4py", "mpi")}  # a module and its extra
 
+# With glibc's defaults, an MPI's long reduction mostly times the page faults of fresh scratch.
+_ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000:glibc.malloc.hugetlb=1"
+
 
 class Launch(NamedTuple):
     library: str
     prefix: list[str]  # an outside launcher's command, if plait does not start the ranks itself
     variables: dict[str, str]
+
+
+PLAIT = Launch("plait", [], {})
+
+
+def common_variables() -> dict[str, str]:
+    """For every library. The user's own tunables come last, and so prevail."""
+    tunables = filter(None, [_ALLOCATOR, os.environ.get("GLIBC_TUNABLES")])
+    return {"OMP_NUM_THREADS": "1", "GLIBC_TUNABLES": ":".join(tunables)}
 
 
 def launches_of(peers: list[str], ranks: int) -> dict[str, Launch]:

@@ -46,6 +46,7 @@ _OPERATORS = {
     **dict.fromkeys(("band", "bor", "bxor"), (*INTEGERS, "bool")),
 }
 _MOST_SIZES = 10_000
+ARRAYS = ("ordinary", "shared")
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -60,6 +61,10 @@ class Plan(msgspec.Struct, frozen=True):
     """If all calls must have the same."""
     through_torch: bool = False
     """Whether plait is called as a backend of `torch.distributed`."""
+    arrays: str = "ordinary"
+    """Or "shared", from `plait.empty`."""
+    with_limit: bool = False
+    """Whether a plain copy is timed after each large size."""
 
     @property
     def element(self) -> np.dtype[Any]:
@@ -67,12 +72,15 @@ class Plan(msgspec.Struct, frozen=True):
             importlib.import_module("ml_dtypes")  # it teaches NumPy the name, and can take seconds
         return np.dtype(self.dtype)
 
-    def counts(self, op: str, ranks: int) -> list[int]:
-        """The elements in each whole vector, rounded up to split evenly where `op` splits it."""
+    def count(self, op: str, size: int, ranks: int) -> int:
+        """The elements in the whole vector, rounded up to split evenly where `op` splits it."""
         if op == "barrier":
-            return [0]
+            return 0
         unit = 1 if COLLECTIVES[op].gives == "in place" else ranks
-        return sorted({-(-size // (unit * self.element.itemsize)) * unit for size in self.sizes})
+        return -(-size // (unit * self.element.itemsize)) * unit
+
+    def counts(self, op: str, ranks: int) -> list[int]:
+        return sorted({self.count(op, size, ranks) for size in self.sizes})
 
 
 class Row(msgspec.Struct):
@@ -92,6 +100,8 @@ class Row(msgspec.Struct):
     busbw: float | None = None
     bound_us: float | None = None
     bound_share: float | None = None
+    arrays: str = "ordinary"
+    limit_us: float | None = None
     against: dict[str, PeerRow] = {}
 
     def set_times(self, time_us: float, p99_us: float) -> None:
@@ -100,6 +110,10 @@ class Row(msgspec.Struct):
         self.bound_share = self.bound_us and self.bound_us / time_us
         self.algbw = self.bytes / time_us / 1e3
         self.busbw = self.algbw * (passes * (self.ranks - 1) / self.ranks if passes else 1)
+
+    @property
+    def against_the_fastest(self) -> float | None:
+        return min((peer.ratio for peer in self.against.values() if peer.ratio), default=None)
 
     @property
     def wrong_anywhere(self) -> bool:
@@ -146,6 +160,13 @@ def require(what: str, value: str, choices: tuple[str, ...]) -> None:
         raise UsageError(f"unknown {what} {value!r}: choose from {', '.join(choices)}")
 
 
+def parse_arrays(listed: str) -> list[str]:
+    kinds = list(dict.fromkeys(map(str.strip, listed.split(","))))
+    for kind in kinds:
+        require("kind of array", kind, ARRAYS)
+    return kinds
+
+
 def names_a_file(algorithm: str) -> bool:
     return "." in algorithm or "/" in algorithm
 
@@ -159,6 +180,7 @@ def make_plan(
     algorithm: str | None,
     *,
     through_torch: bool,
+    with_limit: bool,
 ) -> Plan:
     for op in ops:
         require("collective", op, (*COLLECTIVES, "all"))
@@ -180,4 +202,6 @@ def make_plan(
     if algorithm is not None and names_a_file(algorithm):
         schedule = load_schedule(algorithm)
         ops, root = ops if named else [schedule.collective], schedule.root
-    return Plan(ops, sizes, dtype, operator, iters, algorithm, root, through_torch)
+    return Plan(
+        ops, sizes, dtype, operator, iters, algorithm, root, through_torch, with_limit=with_limit
+    )

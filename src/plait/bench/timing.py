@@ -11,6 +11,8 @@ import time
 
 import numpy as np
 
+import plait
+from plait.bench import limit
 from plait.bench.libraries import Library
 from plait.bench.plan import COLLECTIVES, Plan, Row
 from plait.bench.values import Values
@@ -24,11 +26,13 @@ _SECONDS_A_ROW = 0.05
 def measure(library: Library, plan: Plan) -> list[Row]:
     """Return the same rows on every rank."""
     values = Values(plan.element, plan.operator, library.rank, library.size)
-    return [
-        _Case(library, plan, values, op, count).measure()
-        for op in plan.ops
-        for count in plan.counts(op, library.size)
-    ]
+    rows = []
+    for op in plan.ops:
+        for count in plan.counts(op, library.size):
+            rows.append(row := _Case(library, plan, values, op, count).measure())
+            if plan.with_limit:
+                row.limit_us = limit.measure_us(library, op, row.bytes)
+    return rows
 
 
 class _Case:
@@ -39,12 +43,15 @@ class _Case:
         taken = part if collective.takes_part else count
         given = {"in place": 0, "part": part, "whole": count}[collective.gives]
         batch = max(1, min(_MAX_BATCH, _BATCH_BYTES // max(1, self._bytes)))
+        empty = plait.empty if plan.arrays == "shared" else np.empty
         try:
             self._buffers = [
-                (np.empty(taken, plan.element), np.zeros(given, plan.element)) for _ in range(batch)
+                (empty(taken, plan.element), empty(given, plan.element)) for _ in range(batch)
             ]
         except (MemoryError, ValueError):
             raise UsageError(f"there is not enough memory for {self._bytes} bytes") from None
+        for _, y in self._buffers:
+            y.fill(0)  # recycled memory may hold an earlier case's right result
         self._turn = self._wrong = 0
 
     def measure(self) -> Row:
@@ -65,7 +72,7 @@ class _Case:
         slowest_us, wrong = shared[:, :-1].max(axis=0) / 1e3, int(shared[:, -1].sum())
         operator = self._plan.operator if COLLECTIVES[self._op].reduces else None
         what = self._op, self._bytes, self._count, self._plan.dtype, operator
-        row = Row(*what, library.size, algorithm, wrong)
+        row = Row(*what, library.size, algorithm, wrong, arrays=self._plan.arrays)
         row.bound_us = library.bound_us(self._op, self._bytes)
         if not wrong:
             median = np.median(slowest_us[: len(means)])

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from plait.bench import jobs, plot, report
+from plait.bench import jobs, markdown, plot, report
 from plait.bench.peers import launches_of
-from plait.bench.plan import make_plan, parse_sizes
+from plait.bench.plan import make_plan, parse_arrays, parse_sizes
 from plait.errors import UsageError
 from plait.launch.environment import under_launcher
 from plait.topology.printable import printable, printable_json
@@ -65,6 +65,15 @@ def bench(
         str | None,
         typer.Option(metavar="NAME|FILE", help="Run this one: a name, or a schedule's file."),
     ] = None,
+    kinds: Annotated[
+        str,
+        typer.Option(
+            "--arrays", metavar="KINDS", help="plait's arrays: ordinary, shared, or both by turns."
+        ),
+    ] = "ordinary",
+    with_limit: Annotated[
+        bool, typer.Option("--limit", help="Also time a plain copy of what must be moved.")
+    ] = False,
     against: Annotated[
         str,
         typer.Option(
@@ -73,7 +82,7 @@ def bench(
     ] = "",
     rounds: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Turns of each library. 3 with peers, or else 1."),
+        typer.Option(min=1, metavar="N", help="Turns of each library. 3 in a comparison, or 1."),
     ] = None,
     through_torch: Annotated[
         bool, typer.Option("--torch", help="Call plait through torch.distributed.")
@@ -82,12 +91,25 @@ def bench(
         Path | None, typer.Option("--plot", metavar="FILE", help="Draw the results in this file.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
+    as_markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown tables, a column a size.")
+    ] = False,
 ) -> None:
     """Time collectives, checking every result."""
     sizes = parse_sizes(listed, smallest, largest, factor, step)
     plan = make_plan(
-        ops or [], sizes, dtype, operator, iters, algorithm, through_torch=through_torch
+        ops or [],
+        sizes,
+        dtype,
+        operator,
+        iters,
+        algorithm,
+        through_torch=through_torch,
+        with_limit=with_limit,
     )
+    arrays = parse_arrays(kinds)
+    if as_json and as_markdown:
+        raise UsageError("choose one of --json and --markdown")
     peers = list(dict.fromkeys(filter(None, map(str.strip, against.split(",")))))
     if through_torch:
         require_extra("--torch", "torch", "torch")
@@ -95,15 +117,18 @@ def bench(
         plot.check_target(picture)
     if not under_launcher():
         launches = launches_of(peers, ranks)
-        rows, is_writer = jobs.compare(plan, ranks, launches, rounds, _show_progress), True
+        rows, is_writer = jobs.compare(plan, arrays, ranks, launches, rounds, _show_progress), True
         peers = list(launches)
     elif peers or rounds:
         option = "--against" if peers else "--rounds"
         raise UsageError(f"{option} starts its own ranks, so it cannot run under a launcher")
     else:
-        rows, is_writer = jobs.join(plan)
+        rows, is_writer = jobs.join(plan, arrays)
     if is_writer:
-        print(printable_json(report.as_json(rows)) if as_json else report.as_table(rows, peers))
+        if as_json:
+            print(printable_json(report.as_json(rows)))
+        else:
+            print(markdown.as_markdown(rows, plan) if as_markdown else report.as_table(rows, peers))
         if picture is not None:
             plot.draw(rows, picture)
     raise typer.Exit(int(any(row.wrong_anywhere for row in rows)))
