@@ -2,9 +2,9 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <sys/mman.h>
 
 #include "bindings/python.hpp"
+#include "bindings/results.hpp"
 #include "bindings/routes.hpp"
 
 namespace plait {
@@ -49,11 +49,8 @@ nb::object array_at(uintptr_t address, nb::handle dtype, const std::vector<npy_i
 void advise_huge_pages(nb::handle item) {
   if (!PyArray_Check(item.ptr())) throw nb::type_error("expected a NumPy array");
   auto* array = reinterpret_cast<PyArrayObject*>(item.ptr());
-  constexpr size_t huge_page = size_t{2} << 20;
-  const auto bytes = static_cast<size_t>(PyArray_NBYTES(array));
-  if (bytes < 2 * huge_page) return;
-  const size_t skipped = -reinterpret_cast<uintptr_t>(PyArray_DATA(array)) % huge_page;
-  madvise(PyArray_BYTES(array) + skipped, (bytes - skipped) / huge_page * huge_page, MADV_HUGEPAGE);
+  advise_huge_pages_for(
+      {static_cast<std::byte*>(PyArray_DATA(array)), static_cast<size_t>(PyArray_NBYTES(array))});
 }
 
 // Whether no two arrays reach into the same range of addresses.

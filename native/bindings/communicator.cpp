@@ -54,6 +54,7 @@ nb::tuple stats(const PythonCommunicator& self, const nb::str& network) {
       traffic.last_algorithm != nullptr ? nb::cast(traffic.last_algorithm->text) : nb::none();
   calls["bytes_sent"] = by_medium(traffic.sent);
   calls["bytes_received"] = by_medium(traffic.received);
+  calls["bytes_shared"] = traffic.shared;
   nb::dict multicast;
   multicast["sent"] = datagrams.sent;
   multicast["received"] = datagrams.received;

@@ -49,8 +49,9 @@ Step read_step(nb::handle step, uint32_t parts) {
 
 void construct(Program* program, const std::string& name, uint64_t digest, nb::handle phases,
                uint32_t parts, uint32_t scratch_chunks, size_t slice_bytes,
-               size_t zero_copy_from_bytes, size_t uncached_from_bytes, bool rounds_once,
-               bool keeps_scratch, uint32_t divisor, bool zero_copy, bool zero_copy_in_place) {
+               size_t zero_copy_from_bytes, size_t shared_from_bytes, size_t uncached_from_bytes,
+               bool rounds_once, bool keeps_scratch, uint32_t divisor, bool zero_copy,
+               bool zero_copy_in_place) {
   const auto read_lane = [parts](nb::handle lane) {
     return read_all(lane, [parts](nb::handle step) { return read_step(step, parts); });
   };
@@ -61,6 +62,7 @@ void construct(Program* program, const std::string& name, uint64_t digest, nb::h
       .scratch_chunks = scratch_chunks,
       .slice_bytes = slice_bytes,
       .zero_copy_from_bytes = zero_copy_from_bytes,
+      .shared_from_bytes = shared_from_bytes,
       .uncached_from_bytes = uncached_from_bytes,
       .rounds_once = rounds_once,
       .keeps_scratch = keeps_scratch,
@@ -86,8 +88,8 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__", construct, arg("name"), arg("digest"), arg("phases"), arg("parts"),
            arg("scratch_chunks"), arg("slice_bytes"), arg("zero_copy_from_bytes"),
-           arg("uncached_from_bytes"), arg("rounds_once"), arg("keeps_scratch"), arg("divisor"),
-           arg("zero_copy"), arg("zero_copy_in_place"))
+           arg("shared_from_bytes"), arg("uncached_from_bytes"), arg("rounds_once"),
+           arg("keeps_scratch"), arg("divisor"), arg("zero_copy"), arg("zero_copy_in_place"))
       .def("with_multicast", with_multicast, arg("channel"), arg("window"), arg("fallback"));
 }
 

@@ -6,9 +6,12 @@
 #include <optional>
 
 #include "bindings/shared_arrays.hpp"
+#include "system/system.hpp"
 
 namespace plait {
 namespace {
+
+constexpr size_t least_advised_bytes = 2 * huge_page_bytes;
 
 size_t bytes_of(const Plain& model, std::span<const npy_intp> extents) {
   size_t bytes = model.dtype->item_bytes;
@@ -32,19 +35,21 @@ PyObject* new_tensor(const Plain& model, std::span<npy_intp> extents) {
   nb::object made = nb::steal(PyObject_CallMethodOneArg(model.object, new_empty, shape.ptr()));
   if (!made.is_valid()) return nullptr;
 
-  // NumPy asks for huge pages by itself, and PyTorch does not.
-  constexpr size_t huge_page = size_t{2} << 20;
-  const size_t bytes = bytes_of(model, extents);
-  if (bytes >= 2 * huge_page) {
-    if (const Plain tensor(made.ptr(), false); tensor.dtype != nullptr) {
-      const size_t skipped = -reinterpret_cast<uintptr_t>(tensor.data) % huge_page;
-      madvise(tensor.data + skipped, (bytes - skipped) / huge_page * huge_page, MADV_HUGEPAGE);
-    }
+  if (bytes_of(model, extents) >= least_advised_bytes) {
+    const Plain tensor(made.ptr(), false);
+    if (tensor.dtype != nullptr) advise_huge_pages_for(tensor.bytes());
   }
   return made.release().ptr();
 }
 
 }  // namespace
+
+void advise_huge_pages_for(std::span<std::byte> result) {
+  if (result.size() < least_advised_bytes) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(result.data()) % huge_page_bytes;
+  madvise(result.data() + skipped, (result.size() - skipped) / huge_page_bytes * huge_page_bytes,
+          MADV_HUGEPAGE);
+}
 
 nb::object new_result(const Plain& input, ResultShape shape) {
   const auto row = shape.is_stack ? input.extents : input.row_extents();

@@ -14,4 +14,7 @@ struct ResultShape {
 // then fails again, and tells the other ranks.
 nb::object new_result(const Plain& input, ResultShape shape);
 
+// For a new tensor: NumPy asks for huge pages by itself, and PyTorch does not.
+void advise_huge_pages_for(std::span<std::byte> result);
+
 }  // namespace plait

@@ -20,10 +20,10 @@ class SharedPayload {
  public:
   static constexpr size_t max_parts = 40;
 
-  // Returns whether that range of the view is worth sending zero-copy, and can be. If so, this
-  // describes it until the next call.
+  // Returns whether that range of the view can be sent zero-copy. If so, this describes it until
+  // the next call.
   bool describe(const View& view, size_t offset, size_t bytes) {
-    return bytes >= least_bytes && !heap_.is_empty() && describe_rows(view, offset, bytes);
+    return !heap_.is_empty() && describe_rows(view, offset, bytes);
   }
 
   [[nodiscard]] std::span<const SharedRows> parts() const {
@@ -33,8 +33,6 @@ class SharedPayload {
   [[nodiscard]] const std::byte* data() const { return data_; }
 
  private:
-  // Below this, waiting for the peer to have read it costs more than staging.
-  static constexpr size_t least_bytes = size_t{8} << 10;
   // A peer would fetch whole cache lines for the sake of shorter rows.
   static constexpr size_t least_row_bytes = 256;
 

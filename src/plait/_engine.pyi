@@ -31,6 +31,7 @@ class Program:
         scratch_chunks: int,
         slice_bytes: int,
         zero_copy_from_bytes: int,
+        shared_from_bytes: int,
         uncached_from_bytes: int,
         rounds_once: bool,
         keeps_scratch: bool,

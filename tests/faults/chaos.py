@@ -1,7 +1,8 @@
 """Strike a random rank at a random moment of a random sequence of collectives.
 
-Each call must give the right result or raise a plait error, and none may hang. A seed fixes the
-plan, though not the timing. To run many: python tests/faults/chaos.py --seeds 1000 --jobs 3
+Each call, on ordinary or shared arrays, must give the right result or raise a plait error, and none
+may hang. A seed fixes the plan, though not the timing.
+To run many: python tests/faults/chaos.py --seeds 1000 --jobs 3
 """
 
 import argparse
@@ -17,7 +18,7 @@ from typing import NamedTuple
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from support.arrays import LAYOUTS, REDUCTIONS
+from support.arrays import LAYOUTS, REDUCTIONS, SHARED_LAYOUTS
 from support.cases import COLLECTIVES, Call, Case, block_for, check, forms
 from support.job import Hang, Job
 from support.process import signal_after
@@ -59,7 +60,14 @@ def draw_case(draw, size, largest, seed):
         root=draw.randrange(size),
         algorithm=algorithm,
         uneven=uneven,
-        layouts=draw.choice([("contiguous",), tuple(draw.sample(LAYOUTS, 3))]),
+        layouts=draw.choice(
+            [
+                ("contiguous",),
+                ("shared contiguous",),
+                ("shared contiguous", "contiguous", "shared misaligned"),
+                tuple(draw.sample(LAYOUTS + SHARED_LAYOUTS, 3)),
+            ]
+        ),
         out=draw.random() < 0.3,
         async_op=draw.random() < 0.4,
         seed=seed,

@@ -20,6 +20,7 @@ inline Program direct_allreduce(uint32_t rank, uint32_t size, size_t slice_bytes
           .scratch_chunks = 0,
           .slice_bytes = slice_bytes,
           .zero_copy_from_bytes = zero_copy_from_bytes,
+          .shared_from_bytes = 4096,
           .uncached_from_bytes = SIZE_MAX,
           .rounds_once = true,
           .allows_zero_copy = true,

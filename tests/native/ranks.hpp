@@ -5,13 +5,31 @@
 
 #include "check.hpp"
 #include "engine/endpoint.hpp"
+#include "memory/shared_heap.hpp"
 #include "programs.hpp"
 
 namespace plait::testing {
 
 using namespace std::chrono_literals;
 
-using Values = std::vector<int32_t>;
+// Two of three long buffers are shared arrays, so that calls meet every mixture.
+template <class T>
+struct MixedAllocator {
+  using value_type = T;
+
+  T* allocate(size_t count) {
+    static std::atomic<uint32_t> turn;
+    const bool shares = count > 1000 && turn.fetch_add(1, std::memory_order_relaxed) % 3 > 0;
+    std::byte* shared = shares ? SharedHeap::instance().allocate(count * sizeof(T)) : nullptr;
+    return shared != nullptr ? reinterpret_cast<T*>(shared) : std::allocator<T>().allocate(count);
+  }
+  void deallocate(T* data, size_t count) {
+    if (!SharedHeap::instance().free(data)) std::allocator<T>().deallocate(data, count);
+  }
+  bool operator==(const MixedAllocator&) const = default;
+};
+
+using Values = std::vector<int32_t, MixedAllocator<int32_t>>;
 constexpr uint32_t job_size = 3;
 constexpr Duration patience = 60s;
 

@@ -6,6 +6,8 @@ import math
 import ml_dtypes
 import numpy as np
 
+import plait
+
 INTEGERS = [np.dtype(f"{kind}{width}") for kind in "iu" for width in (1, 2, 4, 8)]
 HALVES = [np.dtype("float16"), np.dtype(ml_dtypes.bfloat16)]
 FLOATS = [*HALVES, np.dtype("float32"), np.dtype("float64")]
@@ -37,6 +39,7 @@ ONLY_MOVED = [
     )
 ]
 LAYOUTS = ["contiguous", "misaligned", "strided", "reversed", "transposed", "padded"]
+SHARED_LAYOUTS = [f"shared {layout}" for layout in LAYOUTS]
 
 _WINDOWS = 8191
 
@@ -74,14 +77,19 @@ def total(ranks, shape, dtype="float32", seed=0):
 
 
 class Guarded:
-    """A copy of `content` in the given layout, amid bytes that nothing may change."""
+    """A copy of `content` in the given layout, amid bytes that nothing may change.
+
+    With "shared " before the layout's name, it lies in a shared array.
+    """
 
     def __init__(self, content, layout):
-        self._layout = layout
+        allocate = plait.empty if layout.startswith("shared ") else np.empty
+        self._layout = layout = layout.removeprefix("shared ")
         shape, dtype = content.shape, content.dtype
         if shape and layout in ("strided", "padded"):
             shape = (*shape[:-1], 2 * shape[-1] + 1)
-        self._memory = np.full(math.prod(shape) * dtype.itemsize + 129, 0xA5, "uint8")
+        self._memory = allocate(math.prod(shape) * dtype.itemsize + 129, "uint8")
+        self._memory[:] = 0xA5
         offset = 65 if layout == "misaligned" else 64
         order = "F" if layout == "transposed" else "C"
         self.array = np.ndarray(shape, dtype, self._memory, offset, order=order)

@@ -128,7 +128,8 @@ bool StepRunner::forward(const Attempt& attempt) {
   const std::byte* message = home.size() == 1 ? slice.locate(home[0]) : nullptr;
   const bool may_be_zero_copy =
       context.allows_zero_copy && home.size() == 1 && home[0].buffer != Buffer::scratch;
-  const bool is_shared = may_be_zero_copy && !step.passes_products() &&
+  const bool is_shared = may_be_zero_copy && bytes >= program.shared_from_bytes &&
+                         !step.passes_products() &&
                          shared_payload_.describe(slice.layout.view_of(home[0]),
                                                   slice.range_of(home[0]).offset, bytes);
   const bool allows_peer_read =
@@ -201,9 +202,10 @@ void StepRunner::send(const Attempt& attempt, FrameHeader header, const std::byt
     header.channel = channel.number;
     context.communicator.count_sent(peer.link()->medium(), attempt.bytes);
     Link& link = *peer.link();
-    const Ticket ticket = is_shared && link.medium() == Medium::shm
-                              ? link.send_shared(header, shared_payload_)
-                              : peers_.send(link, header, message);
+    const bool sends_place = is_shared && link.medium() == Medium::shm;
+    if (sends_place) context.communicator.count_shared(attempt.bytes);
+    const Ticket ticket = sends_place ? link.send_shared(header, shared_payload_)
+                                      : peers_.send(link, header, message);
     if (ticket != 0) context.pending_sends.add(peer, ticket);
   }
 }

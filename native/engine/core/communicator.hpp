@@ -17,6 +17,7 @@ struct Statistics {
   const Name* last_algorithm = nullptr;
   std::array<uint64_t, 4> sent{};  // bytes, by `Medium`
   std::array<uint64_t, 4> received{};
+  uint64_t shared = 0;  // of the bytes sent, those that were read in a shared array
 };
 
 // Takes a communicator's multicast frames.
@@ -82,6 +83,7 @@ class Communicator {
   void count_sent(Medium medium, size_t bytes) {
     statistics_.sent[static_cast<size_t>(medium)] += bytes;
   }
+  void count_shared(size_t bytes) { statistics_.shared += bytes; }
   void count_received(Medium medium, size_t bytes) {
     statistics_.received[static_cast<size_t>(medium)] += bytes;
   }

@@ -62,8 +62,8 @@ struct Program {
   uint32_t parts;  // chunks in a block
   uint32_t scratch_chunks;
   size_t slice_bytes;
-  size_t zero_copy_from_bytes;  // a message this long may be read from an ordinary array of the
-                                // caller's
+  size_t zero_copy_from_bytes;  // a message this long may be read from an ordinary array
+  size_t shared_from_bytes;     // and one this long from a shared array
   size_t uncached_from_bytes;   // a buffer this long is taken to be in no cache
   bool rounds_once;             // each reducing step gives a final value, so it can also average
   bool keeps_scratch = false;   // it holds whole chunks, from one phase to the next

@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t part_bytes = size_t{256} << 10;
 constexpr size_t zero_copy_from_bytes = size_t{32} << 10;
+constexpr size_t shared_from_bytes = size_t{8} << 10;
 constexpr size_t uncached_from_bytes = size_t{8} << 20;
 constexpr size_t credit_bytes = size_t{8} << 20;
 constexpr size_t return_credit_from_bytes = size_t{1} << 20;
@@ -101,9 +102,10 @@ bool PointToPoint::send_payload(MessageOp& send, const FrameHeader& header) {
   const View& buffer = send.request_.buffer;
   const bool is_data = header.kind == FrameKind::data;
   Ticket ticket = 0;
-  if (is_data && link->medium() == Medium::shm &&
+  if (is_data && header.bytes >= shared_from_bytes && link->medium() == Medium::shm &&
       shared_payload_.describe(buffer, send.moved_bytes_, header.bytes)) {
     ticket = link->send_shared(header, shared_payload_);
+    send.communicator().count_shared(header.bytes);
   } else {
     const std::byte* payload = buffer.locate(send.moved_bytes_, header.bytes);
     if (link->needs_staging(is_data && header.bytes >= zero_copy_from_bytes) ||

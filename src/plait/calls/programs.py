@@ -107,15 +107,15 @@ def adasum(op: str, hosts: tuple[int, ...], config: RankConfig, bulk: bool) -> R
     return Runnable(lowered, "vhdd", True, False, True)
 
 
-def resharding(program: Program, method: str, config: RankConfig, divisor: int) -> _engine.Program:
+def resharding(
+    program: Program, method: str, config: RankConfig, divisor: int, *, zero_copy: bool
+) -> _engine.Program:
     """An average divides by `divisor`, or if that is 0 by its number of terms."""
     # Ranks have boxes of different sizes, so no size can guide the tuning.
     tuning = tune("reshard", TO_ALL if method == "direct" else PLAIN, config.platform, 1, bulk=True)
-    from plait.sharding.programs import ZERO_COPY  # few jobs need it
-
-    zero_copy = ZeroCopy(ZERO_COPY, ZERO_COPY)  # its input and output never overlap
+    apart = ZeroCopy(zero_copy, zero_copy)  # its input and output never overlap
     return _to_engine(
-        method, 0, program, 1, tuning, config, zero_copy, rounds_once=True, divisor=divisor
+        method, 0, program, 1, tuning, config, apart, rounds_once=True, divisor=divisor
     )
 
 
@@ -164,6 +164,7 @@ def _to_engine(
         scratch_chunks=program.lengths[Buffer.SCRATCH],
         slice_bytes=slice_bytes,
         zero_copy_from_bytes=tuning.zero_copy_from_bytes,
+        shared_from_bytes=tuning.shared_from_bytes,
         uncached_from_bytes=tuning.non_temporal_from_bytes,
         rounds_once=rounds_once,
         keeps_scratch=keeps_scratch,

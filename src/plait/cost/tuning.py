@@ -91,6 +91,15 @@ class Tuning(NamedTuple):
     """From this size, a peer reads a message straight from the sender's buffer."""
     non_temporal_from_bytes: int
     """From this size, stores bypass the cache."""
+    shared_from_bytes: int = ANY_SIZE
+    """From this size, a peer reads a message that lies in a shared array there."""
+
+
+def _shared_from_bytes(collective: str) -> int:
+    """The sender of a zero-copy message waits until it has been read, which a copy must outweigh."""
+    if collective == "allreduce":  # it goes on to overwrite lines that the peer's cache then holds
+        return 128 * KiB
+    return 8 * KiB if collective in ("broadcast", "scatter") else 32 * KiB
 
 
 def tune(collective: str, traits: Traits, platform: Platform, width: int, *, bulk: bool) -> Tuning:
@@ -126,7 +135,8 @@ def tune(collective: str, traits: Traits, platform: Platform, width: int, *, bul
         message_bytes = min(message_bytes, max(_QUEUE_BYTES // streams, 64 * KiB))
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // platform.per_host), 4 * KiB)
     slice_bytes = max(message_bytes // width // 64 * 64, 16)
-    return Tuning(slice_bytes, zero_copy_from_bytes, non_temporal_from_bytes)
+    shared_from_bytes = min(_shared_from_bytes(collective), slice_bytes)
+    return Tuning(slice_bytes, zero_copy_from_bytes, non_temporal_from_bytes, shared_from_bytes)
 
 
 def tune_multicast(collective: str, platform: Platform) -> tuple[int, int]:

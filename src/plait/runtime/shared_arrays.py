@@ -31,7 +31,11 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = float, order: Order = "
 def array(existing: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
     """Return a C-ordered copy of an array, a CPU tensor or nested lists, as `empty` allocates."""
     if isinstance(existing, list | tuple | int | float | complex):
-        source = np.asarray(existing, _dtype(dtype) if dtype is not None else None)
+        wanted = _dtype(dtype) if dtype is not None else None
+        try:
+            source = np.asarray(existing, wanted)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UsageError(f"cannot make an array of that: {error}") from None
     else:
         source = Operand(existing, "existing", writable=False).arrays[0]
     made = empty(source.shape, source.dtype if dtype is None else dtype)
@@ -39,7 +43,7 @@ def array(existing: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
     return made
 
 
-def _dtype(dtype: Any) -> np.dtype[Any]:
+def _dtype(dtype: DTypeLike) -> np.dtype[Any]:
     if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8_")):
         import ml_dtypes  # noqa: F401 (it teaches NumPy these names)
     try:

@@ -20,6 +20,7 @@ from plait.runtime.group import Group, Seconds
 from plait.schedule.agreement import with_agreement
 from plait.sharding.layout import Layout, Shape
 from plait.sharding.planning import Plan, dtype_of, plan
+from plait.sharding.programs import ZERO_COPY
 
 Index = tuple[Any, ...]
 
@@ -152,7 +153,9 @@ def _prepare(whole: Plan, config: programs.RankConfig, method: str) -> _Call:
             math.prod(whole.src.mesh[d] for d, each in ops.items() if each == "avg"),
         )
     return _Call(
-        programs.resharding(with_agreement(share.program), method, config, divisor),
+        programs.resharding(
+            with_agreement(share.program), method, config, divisor, zero_copy=ZERO_COPY
+        ),
         shapes[0],
         shapes[1],
         (given, taken),
