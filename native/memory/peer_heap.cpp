@@ -9,7 +9,6 @@ namespace plait {
 namespace {
 
 constexpr size_t window_bytes = size_t{32} << 20;
-constexpr size_t max_windows = 128;
 
 }  // namespace
 

@@ -10,13 +10,14 @@ namespace plait {
 class PeerHeap {
  public:
   static constexpr size_t max_range_bytes = huge_page_bytes;
+  static constexpr size_t max_windows = 128;
 
   explicit PeerHeap(Fd file) : file_(std::move(file)) {}
 
   // Whether the file has that range. A peer's word is never taken for it.
   bool contains(uint64_t offset, uint64_t bytes);
-  // For a range that the file contains. It is valid until the next call, or null without address
-  // space.
+  // For a range that the file contains. The last `max_windows` results stay valid. Null without
+  // address space.
   std::byte* map(uint64_t offset);
   // The slow way, which needs no address space.
   bool read(uint64_t offset, std::span<std::byte> into) const;

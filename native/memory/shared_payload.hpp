@@ -20,10 +20,10 @@ class SharedPayload {
  public:
   static constexpr size_t max_parts = 40;
 
-  // Returns whether that range of the view can be sent zero-copy. If so, this describes it until
-  // the next call.
-  bool describe(const View& view, size_t offset, size_t bytes) {
-    return !heap_.is_empty() && describe_rows(view, offset, bytes);
+  void clear() { part_count_ = 0; }
+  // Returns whether that range of the view can be sent zero-copy, after those appended before.
+  bool append(const View& view, size_t offset, size_t bytes) {
+    return !heap_.is_empty() && (bytes == 0 || append_rows(view, offset, bytes));
   }
 
   [[nodiscard]] std::span<const SharedRows> parts() const {
@@ -36,20 +36,20 @@ class SharedPayload {
   // A peer would fetch whole cache lines for the sake of shorter rows.
   static constexpr size_t least_row_bytes = 256;
 
-  bool describe_rows(const View& view, size_t offset, size_t bytes) {
-    std::array<View::Rows, max_parts> all_rows;
-    part_count_ = view.list_rows(offset, bytes, all_rows);
-    for (size_t i = 0; i < part_count_; ++i) {
-      const auto& [data, stride, count, row_bytes] = all_rows[i];
+  bool append_rows(const View& view, size_t offset, size_t bytes) {
+    std::array<View::Rows, max_parts> listed;
+    const size_t added = view.list_rows(offset, bytes, std::span(listed).subspan(part_count_));
+    for (const auto& [data, stride, count, row_bytes] :
+         std::span(listed).subspan(part_count_, added)) {
       const ptrdiff_t reach = stride * static_cast<ptrdiff_t>(count - 1);
       const std::byte* lowest = data + std::min<ptrdiff_t>(reach, 0);
       const auto found = heap_.offset_of(lowest, std::abs(reach) + row_bytes);
       if (!found || (count > 1 && row_bytes < least_row_bytes)) return false;
-      parts_[i] = {*found + (data - lowest), stride, static_cast<uint32_t>(count),
-                   static_cast<uint32_t>(row_bytes)};
+      data_ = part_count_ == 0 && count == 1 ? data : nullptr;
+      parts_[part_count_++] = {*found + (data - lowest), stride, static_cast<uint32_t>(count),
+                               static_cast<uint32_t>(row_bytes)};
     }
-    data_ = part_count_ == 1 && parts_[0].count == 1 ? all_rows[0].data : nullptr;
-    return part_count_ > 0;
+    return added > 0;
   }
 
   SharedHeap& heap_ = SharedHeap::instance();

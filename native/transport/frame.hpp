@@ -135,6 +135,18 @@ struct Frame {
   // The payload lies in a shared array of the sender's, who may take it back. So fetch it, or ask
   // `Link::is_intact` after reading `data`.
   bool is_borrowed = false;
+  // Instead of `data`, for a borrowed payload that lies in a few separate ranges.
+  std::span<const std::span<const std::byte>> pieces;
+
+  // What follows is adjacent to the end of its piece.
+  [[nodiscard]] const std::byte* at(size_t offset) const {
+    if (data != nullptr) return data + offset;
+    for (const auto& piece : pieces) {
+      if (offset < piece.size()) return &piece[offset];
+      offset -= piece.size();
+    }
+    return nullptr;
+  }
 };
 
 }  // namespace plait

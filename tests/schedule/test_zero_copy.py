@@ -92,11 +92,11 @@ def exchange(through=None, chunks=1):
     return allreduce
 
 
-def test_only_single_chunks_of_the_callers_count():
+def test_only_chunks_of_the_callers_count():
     assert claims(exchange(), "allreduce") == (True, False)
     assert claims(exchange("output"), "allreduce") == (False, False)
     assert claims(exchange("scratch"), "allreduce") == (True, True)
-    assert claims(exchange("output", chunks=2), "allreduce") == (True, True)
+    assert claims(exchange("output", chunks=2), "allreduce") == (False, False)
 
 
 @pytest.mark.parametrize("in_one_phase", [False, True])

@@ -231,11 +231,12 @@ def test_freeing_a_tensor_during_its_call_crashes_nothing(ranks, op):
     assert ranks(2).run(work)[1] == [2 if op == ReduceOp.SUM else 1]
 
 
-def test_shared_tensors(launch):
-    def work(g):
+def test_shared_tensors(ranks):
+    def work(_):
+        g = plait.torch.group()
         t = plait.torch.empty(600, 1000, dtype=torch.bfloat16).fill_(g.rank + 1)
         assert (t.shape, t.dtype, t._base) == ((600, 1000), torch.bfloat16, None)
-        g.allreduce(t[100:])
+        dist.all_reduce(t[100:])
         assert t[100:].eq(3).all() and t[:100].eq(g.rank + 1).all()
         assert g.stats()["bytes_shared"] >= t[100:].nbytes * 0.9
         weight = plait.torch.empty((2000,), requires_grad=True)
@@ -244,4 +245,4 @@ def test_shared_tensors(launch):
         with pytest.raises(plait.UsageError, match="size"):
             plait.torch.empty(-1)
 
-    launch(2, start="fork").run(work)
+    ranks(2).run(work)

@@ -62,7 +62,7 @@ void AdasumState::measure_or_blend(const Step& step, Slice slice,
     return packed_.reserve(2 * part.bytes) + slot * part.bytes;
   };
   const auto operand = [&](size_t i) -> const std::byte* {
-    if (frames[i] != nullptr) return frames[i]->data + in_message;
+    if (frames[i] != nullptr) return frames[i]->at(in_message);
     const Chunk& chunk = step.sources[i].chunks[index];
     if (const std::byte* place = slice.locate(chunk, part)) return place;
     slice.pack(chunk, part, packing_buffer(i));

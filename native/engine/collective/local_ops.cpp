@@ -64,7 +64,7 @@ void LocalOps::evaluate_part(const Job& job, size_t index, ByteRange part, size_
   if (scratch.operands.size() < operands) scratch.operands.resize(operands);
   for (size_t i = 0; i < operands; ++i) {
     if (!job.is_stored && job.frames[i] != nullptr) {
-      scratch.operands[i] = job.frames[i]->data + in_message;
+      scratch.operands[i] = job.frames[i]->at(in_message);
       continue;
     }
     const Chunk& chunk = job.is_stored ? step.into[index] : step.sources[i].chunks[index];

@@ -58,11 +58,24 @@ StepResult StepRunner::find_frames(const Attempt& attempt) {
   return StepResult::done;
 }
 
+bool StepRunner::has_a_piece_a_chunk(const Attempt& attempt, const Frame& frame) {
+  auto pieces = frame.is_borrowed ? frame.pieces : decltype(frame.pieces){};
+  if (pieces.empty()) return false;
+  for (const Chunk& chunk : attempt.step.like) {
+    const size_t bytes = attempt.slice.range_of(chunk).bytes;
+    if (bytes == 0) continue;
+    if (pieces.empty() || pieces.front().size() != bytes) return false;
+    pieces = pieces.subspan(1);
+  }
+  return true;
+}
+
 bool StepRunner::load_frames(const Attempt& attempt) {
   const Step& step = attempt.step;
   for (size_t i = 0; i < step.sources.size(); ++i) {
-    if (frames_[i] == nullptr || (frames_[i]->data != nullptr && !frames_[i]->is_borrowed))
-      continue;
+    const Frame* frame = frames_[i];
+    if (frame == nullptr || (frame->data != nullptr && !frame->is_borrowed)) continue;
+    if (step.like.size() > 1 && has_a_piece_a_chunk(attempt, *frame)) continue;
     Peer& peer = attempt.peer(step.sources[i].from);
     const bool only_stores = step.sources.size() == 1 && step.into.size() == 1;
     std::byte* place = only_stores ? attempt.slice.locate(step.into.front()) : nullptr;
@@ -126,14 +139,11 @@ bool StepRunner::forward(const Attempt& attempt) {
   const bool from_source = !lane.is_stored && step.sources.size() == 1 && frames_[0] == nullptr;
   const std::vector<Chunk>& home = from_source ? step.sources[0].chunks : step.into;
   const std::byte* message = home.size() == 1 ? slice.locate(home[0]) : nullptr;
-  const bool may_be_zero_copy =
-      context.allows_zero_copy && home.size() == 1 && home[0].buffer != Buffer::scratch;
-  const bool is_shared = may_be_zero_copy && bytes >= program.shared_from_bytes &&
-                         !step.passes_products() &&
-                         shared_payload_.describe(slice.layout.view_of(home[0]),
-                                                  slice.range_of(home[0]).offset, bytes);
-  const bool allows_peer_read =
-      may_be_zero_copy && message != nullptr && bytes >= program.zero_copy_from_bytes;
+  const bool is_shared = context.allows_zero_copy && bytes >= program.shared_from_bytes &&
+                         !step.passes_products() && describe_shared(slice, home);
+  const bool allows_peer_read = context.allows_zero_copy && message != nullptr &&
+                                bytes >= program.zero_copy_from_bytes &&
+                                home[0].buffer != Buffer::scratch;
 
   Peer* stager = nullptr;  // any peer whose link needs the message staged; they share the memory
   bool needs_one_piece = false;
@@ -177,6 +187,16 @@ bool StepRunner::forward(const Attempt& attempt) {
   send(attempt, header, message, is_shared, multicasts);
   if (sends_first && !step.into.empty()) evaluate(attempt, nullptr);
   return true;
+}
+
+// Returns whether the chunks lie in shared arrays. If so, `shared_payload_` says where.
+bool StepRunner::describe_shared(Slice slice, const std::vector<Chunk>& chunks) {
+  shared_payload_.clear();
+  return !chunks.empty() && std::ranges::all_of(chunks, [&](const Chunk& chunk) {
+    if (chunk.buffer == Buffer::scratch) return false;
+    const auto [offset, bytes] = slice.range_of(chunk);
+    return shared_payload_.append(slice.layout.view_of(chunk), offset, bytes);
+  });
 }
 
 std::byte* StepRunner::stage(const Attempt& attempt, Link& link) {

@@ -32,6 +32,8 @@ class StepRunner {
   };
 
   StepResult find_frames(const Attempt& attempt);
+  static bool has_a_piece_a_chunk(const Attempt& attempt, const Frame& frame);
+  bool describe_shared(Slice slice, const std::vector<Chunk>& chunks);
   bool load_frames(const Attempt& attempt);
   bool are_frames_intact(const Attempt& attempt);
   void consume_frames(const Attempt& attempt);

@@ -102,8 +102,9 @@ bool PointToPoint::send_payload(MessageOp& send, const FrameHeader& header) {
   const View& buffer = send.request_.buffer;
   const bool is_data = header.kind == FrameKind::data;
   Ticket ticket = 0;
+  shared_payload_.clear();
   if (is_data && header.bytes >= shared_from_bytes && link->medium() == Medium::shm &&
-      shared_payload_.describe(buffer, send.moved_bytes_, header.bytes)) {
+      shared_payload_.append(buffer, send.moved_bytes_, header.bytes)) {
     ticket = link->send_shared(header, shared_payload_);
     send.communicator().count_shared(header.bytes);
   } else {

@@ -11,6 +11,7 @@
 namespace plait {
 
 static_assert(SharedPayload::max_parts * sizeof(SharedRows) <= shm::cell_payload_bytes);
+static_assert(SharedPayload::max_parts < PeerHeap::max_windows);
 static_assert(max_frame_bytes <= PeerHeap::max_range_bytes);
 
 ShmLink::ShmLink(ShmTransport& home, uint32_t neighbour, Handles handles, pid_t pid)
@@ -39,6 +40,7 @@ ShmLink::ShmLink(ShmTransport& home, uint32_t neighbour, Handles handles, pid_t 
     owned_[owned_count_++] = mine;
   }
   shared_parts_.reserve(SharedPayload::max_parts);
+  pieces_.reserve(SharedPayload::max_parts);
   if (home.reads_peer_memory()) in_.reads_peer_memory.store(read_peer(nullptr, 0, 0) == 0);
 }
 
@@ -78,9 +80,20 @@ bool ShmLink::locate_shared(const Cell& cell) {
 }
 
 void ShmLink::map_shared_payload() {
-  const bool is_adjacent =
-      path_ == Path::shared_array && shared_parts_.size() == 1 && shared_parts_[0].count == 1;
-  frame_.data = is_adjacent ? their_heap_.map(shared_parts_[0].offset) : nullptr;
+  frame_.data = nullptr;
+  frame_.pieces = {};
+  if (path_ != Path::shared_array) return;
+  pieces_.clear();
+  for (const SharedRows& part : shared_parts_) {
+    const std::byte* data = part.count == 1 ? their_heap_.map(part.offset) : nullptr;
+    if (data == nullptr) return;
+    pieces_.emplace_back(data, part.row_bytes);
+  }
+  if (pieces_.size() == 1) {
+    frame_.data = pieces_.front().data();
+  } else {
+    frame_.pieces = pieces_;
+  }
 }
 
 // The sender revokes before it lets go of its buffer, so this order detects a torn read.
@@ -194,7 +207,7 @@ void ShmLink::on_peer_gone() {
   if (frame_.is_borrowed) {
     split_copy_.abandon();
     path_ = Path::revoked;
-    frame_.data = nullptr;
+    map_shared_payload();
   }
   their_heap_.close();
 }

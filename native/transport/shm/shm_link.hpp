@@ -233,9 +233,10 @@ class ShmLink final : public Link {
   PeerHeap their_heap_;
   SplitCopy split_copy_;
   std::vector<SharedRows> shared_parts_;  // of the frame being read, checked
+  std::vector<std::span<const std::byte>> pieces_;
   uint64_t last_shared_frame_ = 0;
-  std::array<std::span<const std::byte>, cells_per_ring>
-      shared_payloads_{};  // by cell, if adjacent
+  // What each cell names, if its bytes are adjacent.
+  std::array<std::span<const std::byte>, cells_per_ring> shared_payloads_{};
 };
 
 }  // namespace plait

@@ -96,7 +96,7 @@ class Tuning(NamedTuple):
 
 
 def _shared_from_bytes(collective: str) -> int:
-    """The sender of a zero-copy message waits until it has been read, which a copy must outweigh."""
+    """Below this, a copy costs the sender less than waiting until the message has been read."""
     if collective == "allreduce":  # it goes on to overwrite lines that the peer's cache then holds
         return 128 * KiB
     return 8 * KiB if collective in ("broadcast", "scatter") else 32 * KiB

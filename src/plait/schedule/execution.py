@@ -123,7 +123,7 @@ class Execution:
                 event.rank, chunk
             ):
                 self._write(event, chunk, results[position])
-        if (sent := step.zero_copy_chunk()) is not None:
+        for sent in step.zero_copy_chunks():
             self._memory[event.rank][self._locate(event.rank, sent)].senders.append(event)
 
     def _combine(self, event: Event, operands: Sequence[list[Value]]) -> list[Value]:

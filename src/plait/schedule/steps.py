@@ -102,11 +102,12 @@ class UnrolledStep(NamedTuple):
     after: tuple[Position, ...]
     action: Action = Action.REDUCE
 
-    def zero_copy_chunk(self) -> Chunk | None:
-        """The chunk of the caller's that holds its whole message, for receivers to read there."""
+    def zero_copy_chunks(self) -> tuple[Chunk, ...]:
+        """The chunks of the caller's that hold its whole message, for receivers to read there."""
         only = self.sources[0] if len(self.sources) == 1 else None
         home = self.into if only is None or isinstance(only, Peer) else only
-        return home[0] if self.to and len(home) == 1 and home[0].buffer != Buffer.SCRATCH else None
+        is_callers = all(chunk.buffer != Buffer.SCRATCH for chunk in home)
+        return tuple(home) if self.to and is_callers else ()
 
 
 class Program(NamedTuple):
