@@ -45,6 +45,7 @@ nav:
   - Moving to plait: moving.md
   - Guides:
       - collectives.md
+      - shared-arrays.md
       - launching.md
       - torch.md
       - faults.md

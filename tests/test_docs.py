@@ -32,6 +32,14 @@ def test_the_readmes_program(tmp_path):
 
 
 @pytest.mark.processes
+def test_the_programs_on_shared_arrays(tmp_path):
+    parts = [block("docs/shared-arrays.md", "python", number) for number in (0, 1)]
+    (program := tmp_path / "shared.py").write_text("\n".join([*parts, "print(table.sum())"]))
+    printed = sorted(run_python("-m", "plait", "run", "-n", "2", program).stdout.splitlines())
+    assert printed == ["[0] 3.0 True", "[0] 64000.0", "[1] 3.0 True", "[1] 64000.0"]
+
+
+@pytest.mark.processes
 @pytest.mark.parametrize("number", [0, 1])
 def test_getting_started(tmp_path, monkeypatch, number):
     command, *shown = block("docs/index.md", "text", number).splitlines()

@@ -134,6 +134,7 @@ SharedHeap::Extent* SharedHeap::add_extent(size_t bytes) {
   }
   std::byte* data = map_shared(fd_, offset, bytes);
   if (data == nullptr) return nullptr;
+  prefer_local_node(data, bytes);
   return &(extents_[offset] = {data, bytes, offset, {{0, bytes}}});
 }
 

@@ -1,6 +1,7 @@
 #include "system/system.hpp"
 
 #include <linux/futex.h>
+#include <linux/mempolicy.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -103,6 +104,18 @@ std::byte* map_shared(int fd, uint64_t offset, size_t bytes) {
   if (before > 0) munmap(reserved, before);
   if (slack > before) munmap(data + bytes, slack - before);
   return data;
+}
+
+void prefer_local_node(std::byte* data, size_t bytes) {
+  int policy = 0;
+  unsigned node = 0;
+  std::array<uint64_t, 16> nodes{};
+  if (syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) != 0 || policy != MPOL_DEFAULT ||
+      syscall(SYS_getcpu, nullptr, &node, nullptr) != 0 || node >= 64 * nodes.size()) {
+    return;
+  }
+  nodes[node / 64] = uint64_t{1} << node % 64;
+  syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, nodes.data(), 64 * nodes.size() + 1, 0);
 }
 
 Mapping::Mapping(int fd, uint64_t offset, size_t bytes)

@@ -57,9 +57,11 @@ class Doorbell {
 constexpr size_t huge_page_bytes = size_t{2} << 20;
 size_t page_bytes();
 
-// Maps a file for reading and writing, on a huge page's boundary if it is that long. Null on
-// failure.
+// Maps a file to read and write, on a huge page's boundary if it is that long. Null on failure.
 std::byte* map_shared(int fd, uint64_t offset, size_t bytes);
+// Has shared pages come from this thread's NUMA node, whichever process touches them first.
+// A policy that the user has set, as with numactl, is left to apply.
+void prefer_local_node(std::byte* data, size_t bytes);
 
 // A shared mapping that a forked child does not inherit.
 class Mapping {

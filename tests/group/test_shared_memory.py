@@ -1,5 +1,6 @@
 """The memory behind shared arrays: allocating, freeing, forking, and doing without."""
 
+import ctypes
 import os
 import resource
 import signal
@@ -15,6 +16,7 @@ from support.arrays import total, values
 import plait
 
 MIB = 2**20
+GET_MEMPOLICY = {"x86_64": 239, "aarch64": 236}[os.uname().machine]
 
 
 def heap_bytes():
@@ -119,6 +121,18 @@ def test_address_space_grows_linearly_with_a_hosts_ranks(launch):
 
     few, many = (launch(size).run(mapped_bytes)[0] for size in (4, 12))
     assert many < 3.3 * few
+
+
+def test_memory_comes_from_its_owners_node(launch):
+    def policies(g):
+        x = g.allreduce(plait.zeros(MIB))
+        lines = Path("/proc/self/numa_maps").read_text().splitlines()
+        del x
+        return {line.split()[1].split(":")[0] for line in lines if "memfd:" in line}
+
+    if ctypes.CDLL(None).syscall(GET_MEMPOLICY, None, None, 0, None, 0) != 0:
+        pytest.skip("this kernel or container has no memory policies")
+    assert launch(2).run(policies) == [{"prefer"}] * 2
 
 
 def test_a_forked_child_has_a_copy(launch):

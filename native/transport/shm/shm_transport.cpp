@@ -40,6 +40,7 @@ ShmTransport::ShmTransport(uint32_t self, std::vector<uint32_t> neighbours, bool
       mapping_(fd_.get(), 0, shm::Segment::bytes_for(neighbours_.size())),
       segment_(*reinterpret_cast<shm::Segment*>(mapping_.data())),
       pool_(segment_.pool) {
+  prefer_local_node(mapping_.data(), shm::Segment::bytes_for(neighbours_.size()));
   fill_random(std::as_writable_bytes(std::span(&segment_.token, 1)));
   segment_.token_address = reinterpret_cast<uintptr_t>(&segment_.token);
   segment_.cpu.store(-1);

@@ -89,7 +89,7 @@ TABLE = (
     Setting(
         "peer_memory",
         _one_of("auto", "off"),
-        "`off` stages all data, as where `process_vm_readv` is forbidden.",
+        "`off` stages all ordinary arrays, as where `process_vm_readv` is forbidden.",
         must_agree=True,
     ),
     Setting(
