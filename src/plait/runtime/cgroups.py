@@ -21,7 +21,7 @@ class Quota(NamedTuple):
 def cpu_quotas() -> tuple[Quota, ...]:
     """Every quota that this process can see, the innermost first."""
     quotas = {}
-    for folder in _own_and_outer_groups():
+    for folder in own_and_outer_groups():
         try:
             limit, period = map(int, _limit_and_period(folder))
             if limit > 0:
@@ -36,7 +36,7 @@ def cpu_limit() -> float:
     return min((quota.cores for quota in cpu_quotas()), default=math.inf)
 
 
-def _read(path: str) -> str:
+def read_if_there(path: str) -> str:
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read())
@@ -45,14 +45,14 @@ def _read(path: str) -> str:
 
 
 def _limit_and_period(folder: str) -> list[str]:
-    return _read(f"{folder}/cpu.max").split() or [
-        _read(f"{folder}/cpu.cfs_{name}_us") for name in ("quota", "period")
+    return read_if_there(f"{folder}/cpu.max").split() or [
+        read_if_there(f"{folder}/cpu.cfs_{name}_us") for name in ("quota", "period")
     ]
 
 
-def _own_and_outer_groups() -> Iterator[str]:
+def own_and_outer_groups() -> Iterator[str]:
     paths = {}  # by the type of file system
-    for line in _read(f"{_PROCESS}/cgroup").split("\n"):
+    for line in read_if_there(f"{_PROCESS}/cgroup").split("\n"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if "cpu" in controllers.split(","):
             paths["cgroup"] = path
@@ -66,7 +66,7 @@ def _own_and_outer_groups() -> Iterator[str]:
 
 def _cpu_mounts() -> Iterator[tuple[str, str, str]]:
     """The type, top group and place of each mount that may have the CPU controller."""
-    for line in _read(f"{_PROCESS}/mountinfo").split("\n"):
+    for line in read_if_there(f"{_PROCESS}/mountinfo").split("\n"):
         mount, _, source = line.partition(" - ")
         kind, options = source.partition(" ")[0], source.rpartition(" ")[2].split(",")
         if kind == "cgroup2" or (kind == "cgroup" and "cpu" in options):
@@ -90,6 +90,6 @@ def _names_below(mount_point: str, root: str, path: str) -> list[str] | None:
 
     pattern = os.path.join(*["*"] * len(top), *map(glob.escape, own), "cgroup.procs")
     for members in glob.iglob(pattern, root_dir=mount_point):
-        if str(os.getpid()) in _read(f"{mount_point}/{members}").split():
+        if str(os.getpid()) in read_if_there(f"{mount_point}/{members}").split():
             return members.split("/")[:-1]
     return None

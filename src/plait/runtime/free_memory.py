@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from plait.runtime.cgroups import _own_and_outer_groups, _read
+from plait.runtime.cgroups import own_and_outer_groups, read_if_there
 
 
 def free_bytes() -> int:
@@ -16,8 +16,8 @@ def _allowances() -> Iterator[int]:
     machine = _figures("/proc/meminfo")
     if "MemAvailable" in machine:
         yield 1024 * (machine["MemAvailable"] + machine.get("SwapFree", 0))
-    for folder in _own_and_outer_groups():
-        if (limit := _read(f"{folder}/memory.max").strip()).isdigit():
+    for folder in own_and_outer_groups():
+        if (limit := read_if_there(f"{folder}/memory.max").strip()).isdigit():
             used = _figures(f"{folder}/memory.stat")
             yield int(limit) - used.get("anon", 0) - used.get("shmem", 0)
     v1 = _figures("/sys/fs/cgroup/memory/memory.stat")  # in a container, its own group
@@ -26,4 +26,6 @@ def _allowances() -> Iterator[int]:
 
 
 def _figures(path: str) -> dict[str, int]:
-    return {name: int(value) for name, value in re.findall(r"(?m)^(\w+):? +(\d+)", _read(path))}
+    return {
+        name: int(value) for name, value in re.findall(r"(?m)^(\w+):? +(\d+)", read_if_there(path))
+    }
