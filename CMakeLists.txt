@@ -31,8 +31,8 @@ find_package(Threads REQUIRED)
 set(warnings -Wall -Wextra -Wno-missing-field-initializers
              $<$<CXX_COMPILER_ID:Clang>:-Werror=thread-safety>)
 
-add_library(kernels STATIC native/kernels/cpu_profile.cpp native/kernels/dispatch.cpp
-                           native/kernels/view.cpp)
+add_library(kernels STATIC native/kernels/copy_trial.cpp native/kernels/cpu_profile.cpp
+                           native/kernels/dispatch.cpp native/kernels/view.cpp)
 target_include_directories(kernels PUBLIC native)
 target_compile_options(kernels PUBLIC ${warnings})
 

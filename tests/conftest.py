@@ -1,6 +1,9 @@
 import contextlib
 import gc
 import os
+import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 from support import corpus
@@ -25,6 +28,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.processes)
     # Tests with a timeout of their own are long. Begun last, they would leave other workers idle.
     items.sort(key=lambda item: not item.get_closest_marker("timeout"))
+
+
+def pytest_configure(config):
+    """Keeps tests out of the user's cache folder, and all on the default ways of copying."""
+    usual = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
+    os.environ.setdefault("HF_HOME", f"{usual}/huggingface")  # or each run downloads the models
+    folder = tempfile.mkdtemp(prefix="plait-cache-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    Path(folder, "plait").touch()  # plait measures nothing that it cannot keep
+    os.environ["XDG_CACHE_HOME"] = folder
 
 
 def pytest_collection_finish():

@@ -18,16 +18,6 @@ nb::tuple tuple_of(const std::array<std::string_view, Count>& names) {
   return nb::tuple(list);
 }
 
-nb::dict tuning_of(const plait::CpuProfile& cpu) {
-  nb::dict facts;
-  facts["uncached_from_bytes"] = cpu.uncached_from_bytes;
-  facts["adasum_uncached_from_bytes"] = cpu.adasum_uncached_from_bytes;
-  facts["cached_message_bytes"] = cpu.cached_message_bytes;
-  facts["stages_slowly"] = cpu.stages_slowly;
-  facts["peer_read_rate"] = cpu.peer_read_rate;
-  return facts;
-}
-
 void translate_system_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -47,7 +37,7 @@ NB_MODULE(_engine, module) {
   module.attr("KINDS") = tuple_of(plait::kind_names);
   module.attr("OPERATORS") = tuple_of(plait::operator_names);
   module.attr("MAX_FRAME_BYTES") = plait::max_frame_bytes;
-  module.attr("CPU_PROFILE") = tuning_of(plait::cpu_profile());
+  plait::bind_cpu_profile(module);
   plait::bind_arrays(module);
   plait::bind_dlpack(module);
   plait::bind_shared_arrays(module);

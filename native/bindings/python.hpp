@@ -62,6 +62,7 @@ View view_of(nb::handle arrays, const DType& dtype);
 const DType* known_dtype(PyArrayObject* array);
 
 void bind_arrays(nb::module_& module);
+void bind_cpu_profile(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_plain(nb::module_& module);
 void bind_counts(nb::module_& module);

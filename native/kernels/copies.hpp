@@ -15,12 +15,13 @@ template <size_t Streams, bool NonTemporal>
 size_t sweep(std::byte* into, std::byte* also, const std::byte* from, size_t at, size_t bytes) {
   constexpr size_t turn = 2 * line;
   constexpr size_t lead = (Streams == 1 ? 24 : 4) * line;
+  constexpr bool prefetches = NonTemporal || Streams > 1;
   const size_t share = (bytes - at) / Streams;
   // Stretches lie an odd number of KiB apart, or they would crowd into the same sets of the cache.
   const size_t stretch = Streams == 1 ? share / turn * turn : (share - 1024) / 2048 * 2048 + 1024;
   for (size_t start = at; start < at + stretch; start += turn) {
     for (size_t stream = 0; stream < Streams; ++stream) {
-      for (size_t ahead = lead; NonTemporal && ahead < lead + turn; ahead += line) {
+      for (size_t ahead = lead; prefetches && ahead < lead + turn; ahead += line) {
         __builtin_prefetch(from + start + stream * stretch + ahead);
       }
 #pragma GCC unroll 8

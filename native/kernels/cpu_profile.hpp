@@ -1,26 +1,24 @@
-// What is known of each family of processors. None of it changes a result.
+// The loops that copy fastest on this machine. None of it changes a result.
 #pragma once
 
 #include "kernels/kernels.hpp"
 
 namespace plait {
 
+// The defaults hold until Python has measured the machine, in runtime/cpu_measurement.py.
 struct CpuProfile {
-  const char* name;
-  CopyMethod uncached_copy = CopyMethod::memcpy;  // for data that no cache holds
-  CopyMethod cached_copy = CopyMethod::memcpy;    // for data that is in a cache, or is wanted there
+  CopyMethod uncached_copy = CopyMethod::interleaved_non_temporal;  // for data that no cache holds
+  CopyMethod cached_copy = CopyMethod::interleaved;  // for data in a cache, or wanted there
   // A reduction with two destinations writes one, and then copies it to the other.
   bool copies_after_reducing = false;
 
-  // Python tunes programs by the rest.
-  size_t uncached_from_bytes = size_t{8} << 20;  // a buffer this long is taken to be in no cache
-  size_t adasum_uncached_from_bytes = size_t{32} << 20;
-  size_t cached_message_bytes = size_t{256}
-                                << 10;  // in shared memory, for buffers that fit a cache
-  bool stages_slowly = false;           // so a long alltoall is better read from the peer's memory
-  double peer_read_rate = 6e9;          // of process_vm_readv, in bytes a second
+  bool operator==(const CpuProfile&) const = default;
 };
 
+// What it refers to never changes and is never freed, so an engine may keep it.
 const CpuProfile& cpu_profile();
+
+// For the engines that are made from now on. One thread at a time may call it.
+void set_cpu_profile(const CpuProfile& profile);
 
 }  // namespace plait

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from enum import Enum
+from typing import Any, Final, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,37 @@ OPERATORS: tuple[str, ...]
 NETWORKS: tuple[str, ...]
 MAX_FRAME_BYTES: int
 DATAGRAM_HEADER_BYTES: int
-CPU_PROFILE: dict[str, Any]
+KERNELS: str
+
+class CopyMethod(Enum):
+    memcpy: Final = 0
+    vector_loop: Final = 1
+    interleaved: Final = 2
+    non_temporal: Final = 3
+    interleaved_non_temporal: Final = 4
+
+class TrialPattern(Enum):
+    mapped: Final = 0
+    peer_read: Final = 1
+    staged: Final = 2
+    allreduce: Final = 3
+
+def set_cpu_profile(uncached: CopyMethod, cached: CopyMethod, copies_after: bool, /) -> None: ...
+def trial_memory_bytes(array_bytes: int, /) -> int: ...
+def time_trial(
+    memory: NDArray[np.uint8],
+    cores: Sequence[int],
+    runs: int,
+    timeout: float,
+    pattern: TrialPattern,
+    array_bytes: int,
+    slice_bytes: int,
+    skew: int,
+    staging_copy: CopyMethod,
+    output_copy: CopyMethod,
+    copies_after_reducing: bool,
+    /,
+) -> float: ...
 
 class DType:
     @property

@@ -19,6 +19,8 @@ from support.cases import (
 
 import plait.algorithms
 from plait.cost.tuning import Cpu
+from plait.runtime.cpu_cache import CpuCache
+from plait.runtime.cpu_measurement import CpuProfile
 
 EVERY_LAYOUT = [(*LAYOUTS[first:], *LAYOUTS[:first]) for first in range(len(LAYOUTS))]
 
@@ -60,11 +62,11 @@ def test_blocks_that_are_bound_by_memory(job):
         Cpu(stages_slowly=True),
         Cpu(),
     ],
-    ids=["intel", "zen2", "other"],
+    ids=["short-slices", "peer-read", "default"],
 )
-def test_long_alltoall_as_each_processor_tunes_it(launch, processor):
+def test_long_alltoall_as_each_measurement_tunes_it(launch, processor):
     def pretend(_):
-        plait._engine.CPU_PROFILE = processor._asdict()
+        CpuCache.profile = CpuProfile(cpu=processor)
 
     job = launch(2, join=False)
     job.run(pretend)

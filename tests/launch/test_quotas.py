@@ -10,7 +10,6 @@ from plait.launch import processes
 from plait.runtime import cgroups, hosts
 from plait.runtime.cgroups import Quota
 from plait.runtime.settings import Settings
-from plait.topology import Processor
 
 
 @pytest.fixture
@@ -100,9 +99,7 @@ def test_ranks_under_quotas(cards, throttled, threads, cores):
     assert hosts.decode_peers(each.encode() for each in cards) == cards
     assert hosts.is_throttled(cards[0], cards) == hosts.is_crowded(cards[0], cards) == throttled
     assert hosts.most_threads(cards[0], cards) == threads
-    assert (
-        list(hosts.assumed_topology(cards, Settings(), Processor().peer_read_rate).cores) == cores
-    )
+    assert list(hosts.assumed_topology(cards, Settings()).cores) == cores
 
 
 def test_ranks_with_too_few_cores_to_use_up_their_quota_are_only_crowded():

@@ -1,6 +1,6 @@
 """How the engine moves a program's data: the length of a slice, and when a copy is skipped.
 
-Slices must be equal on all ranks, so they follow from the group and the call alone.
+Slices must be equal on all ranks, so they follow from the call and from what the ranks agreed on.
 """
 
 import sys
@@ -32,13 +32,17 @@ class Multicast(NamedTuple):
 
 
 class Cpu(NamedTuple):
-    """A row of the table in native/kernels/cpu_profile.cpp. The defaults suit any host."""
+    """What a measurement of the machine tells the tuning. The defaults suit any host.
 
-    uncached_from_bytes: int = 8 * MiB
-    adasum_uncached_from_bytes: int = 32 * MiB
+    Prices know nothing of it, so that it cannot change the algorithm, and with that a sum's bits.
+    """
+
+    uncached_from_bytes: int = 16 * MiB
+    """A buffer this long is taken to be in no cache. Ranks may differ in this alone."""
     cached_message_bytes: int = 256 * KiB
+    """In shared memory, for buffers that fit a cache."""
     stages_slowly: bool = False
-    peer_read_rate: float = 6e9
+    """Whether a long alltoall is better read from the peer's memory."""
 
 
 GENERIC_CPU = Cpu()
@@ -52,8 +56,6 @@ class Platform(NamedTuple):
     """Whether all messages go through shared memory."""
     one_machine: bool
     peer_memory: bool
-    cpu: Cpu
-    """Generic across hosts, whose processors may differ."""
     per_host: int
     """The most ranks that share memory."""
     multicast: Multicast | None
@@ -67,7 +69,6 @@ class Platform(NamedTuple):
         shared_memory: bool | None = None,
         peer_memory: bool = True,
         multicast: bool = False,
-        cpu: Cpu = GENERIC_CPU,
     ) -> "Platform":
         """`one_host` and `shared_memory` default to what the topology says."""
         one_host = topology.host_count == 1 if one_host is None else one_host
@@ -79,7 +80,6 @@ class Platform(NamedTuple):
             shares_memory=one_host and shared_memory,
             one_machine=one_host,
             peer_memory=peer_memory,
-            cpu=cpu if one_host else GENERIC_CPU,
             per_host=max(map(len, members_of(topology.hosts))) if topology.shared_memory else 1,
             multicast=Multicast(listeners) if multicast and max(listeners) else None,
         )
@@ -102,19 +102,31 @@ def _shared_from_bytes(collective: str) -> int:
     return 8 * KiB if collective in ("broadcast", "scatter") else 32 * KiB
 
 
-def tune(collective: str, traits: Traits, platform: Platform, width: int, *, bulk: bool) -> Tuning:
+def tune(
+    collective: str,
+    traits: Traits,
+    platform: Platform,
+    width: int,
+    *,
+    bulk: bool,
+    cpu: Cpu = GENERIC_CPU,
+) -> Tuning:
     """For a program with at most `width` chunks in one message."""
-    non_temporal_from_bytes = platform.cpu.uncached_from_bytes
+    non_temporal_from_bytes = cpu.uncached_from_bytes
     if collective == "allreduce":  # it writes what it has just read, which is in the cache
         non_temporal_from_bytes = ANY_SIZE
-    elif collective.endswith("adasum"):  # in place, but in several passes
-        non_temporal_from_bytes = platform.cpu.adasum_uncached_from_bytes
+    elif collective == "allgather":  # its input takes little of the cache
+        non_temporal_from_bytes += non_temporal_from_bytes // 2
+    elif collective.endswith("adasum"):  # its dot products are rounded slice by slice
+        cpu = GENERIC_CPU
+        non_temporal_from_bytes *= 2  # in place, but in several passes
     if traits.multicasts:
         return Tuning(tune_multicast(collective, platform)[0], ANY_SIZE, non_temporal_from_bytes)
     zero_copy_from_bytes = ANY_SIZE
     message_bytes = 256 * KiB
-    stages_slowly = platform.cpu.stages_slowly
-    reads_in_place = traits.reads_in_place or (collective == "alltoall" and bulk and stages_slowly)
+    reads_in_place = traits.reads_in_place or (
+        collective == "alltoall" and bulk and cpu.stages_slowly
+    )
     if platform.shares_memory and platform.peer_memory and reads_in_place:
         # If the kernel forbids zero-copy reads, messages are staged, so they must fit the pool.
         message_bytes = max(min(MiB, _POOL_BYTES // platform.size), 4 * KiB)
@@ -123,7 +135,7 @@ def tune(collective: str, traits: Traits, platform: Platform, width: int, *, bul
         if not bulk:
             # A broadcast's only reader is idle until the first slice is there.
             is_one_to_one = collective == "broadcast" and platform.size == 2
-            message_bytes = 128 * KiB if is_one_to_one else platform.cpu.cached_message_bytes
+            message_bytes = 128 * KiB if is_one_to_one else cpu.cached_message_bytes
         # A message to each rank must fit the staging pool at once.
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // platform.size), 4 * KiB)
     elif platform.size == 2:  # no pipeline has to fill, and each frame costs system calls

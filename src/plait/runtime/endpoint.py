@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from plait import _engine
 from plait.runtime import hosts
+from plait.runtime.cpu_cache import CpuCache
+from plait.runtime.cpu_measurement import CpuProfile
 from plait.runtime.group import Group
 from plait.runtime.job import Job
 from plait.runtime.settings import Settings
@@ -24,9 +26,16 @@ class Endpoint:
         socket_name = f"plait-{os.urandom(16).hex()}" if settings.shares_memory else ""
         self._listeners = _engine.Listeners(socket_name, address)
         self._engine: _engine.Endpoint | None = None
+        self._cache: CpuCache | None = None
+        if settings.shares_memory:
+            self._cache = CpuCache(peer_memory=settings.peer_memory == "auto")
         self.peer_info = hosts.PeerInfo.of_this_process(
-            socket_name, address, self._listeners.port
+            socket_name, address, self._listeners.port, self._profile.cpu
         ).encode()
+
+    @property
+    def _profile(self) -> CpuProfile:
+        return self._cache.profile if self._cache else CpuProfile()
 
     def join(
         self, rank: int, size: int, key: bytes, peers: Sequence[bytes], files: TuningFiles
@@ -46,6 +55,14 @@ class Endpoint:
         crowded = hosts.is_crowded(own, everyone)
         # Threads that wait for each other's core would only slow a call.
         threads = min(self._settings.threads, hosts.most_threads(own, everyone))
+        # Now that the ranks have met, none is busy with its imports.
+        if self._cache and self._cache.is_due and shares_memory:
+            self._cache.refresh(hosts.cores_to_measure_on(own, everyone))
+        profile = self._profile
+        _engine.set_cpu_profile(
+            profile.uncached_copy, profile.cached_copy, profile.copies_after_reducing
+        )
+        logs.debug("rank %d copies by %s", rank, profile)
         self._engine = _engine.Endpoint(
             self._listeners,
             rank=rank,

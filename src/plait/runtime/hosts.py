@@ -9,16 +9,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from plait.cost.tuning import GENERIC_CPU, Cpu
 from plait.errors import Error
 from plait.runtime.cgroups import Quota, cpu_limit, cpu_quotas
 from plait.runtime.settings import Settings
-from plait.topology.parts import (
-    GIGABIT,
-    LOOPBACK,
-    SHARED_MEMORY,
-    USUAL_CONTENTION,
-    Processor,
-)
+from plait.topology.parts import GIGABIT, LOOPBACK, SHARED_MEMORY, USUAL_CONTENTION
 from plait.topology.topology import Topology, renumbered
 from plait.utils.interfaces import is_loopback
 
@@ -88,31 +83,37 @@ class PeerInfo(NamedTuple):
     """It is also the `machine` of a rank that cannot read the boot id."""
     quotas: tuple[Quota, ...] = ()
     file_limit: int = sys.maxsize
+    cached_message_bytes: int = GENERIC_CPU.cached_message_bytes
+    stages_slowly: bool = GENERIC_CPU.stages_slowly
+    """These two are from its cache, as it was before the ranks met."""
 
     @classmethod
-    def of_this_process(cls, socket_name: str, ip: str, port: int) -> "PeerInfo":
+    def of_this_process(
+        cls, socket_name: str, ip: str, port: int, cpu: Cpu = GENERIC_CPU
+    ) -> "PeerInfo":
         booted = _boot_time()
         place = os.uname().nodename, os.getpid(), _boot_id() or booted, _network_namespace()
         cores = sum(1 << core for core in os.sched_getaffinity(0))
         file_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
         file_limit = sys.maxsize if file_limit == resource.RLIM_INFINITY else file_limit
-        return cls(*place, cores, socket_name, ip, port, booted, cpu_quotas(), file_limit)
+        limits, slicing = (cpu_quotas(), file_limit), (cpu.cached_message_bytes, cpu.stages_slowly)
+        return cls(*place, cores, socket_name, ip, port, booted, *limits, *slicing)
 
     def encode(self) -> bytes:
         quotas = " ".join(f"{group:x}:{cores}" for group, cores in self.quotas)
-        fields = (f"{field:x}" if isinstance(field, int) else str(field) for field in self[:-2])
-        return "\0".join([*fields, quotas, f"{self.file_limit:x}"]).encode(errors="replace")
+        plain = (quotas if name == "quotas" else getattr(self, name) for name in self._fields)
+        fields = (f"{field:x}" if isinstance(field, int) else str(field) for field in plain)
+        return "\0".join(fields).encode(errors="replace")
 
     @classmethod
     def decode(cls, data: bytes) -> "PeerInfo":
         try:
-            *fields, booted, quotas, file_limit = data.decode().split("\0")
+            *fields, booted, quotas, file_limit, message_bytes, slowly = data.decode().split("\0")
             hostname, pid, machine, network, cores, name, ip, port = fields
             place = hostname, int(pid, 16), machine, int(network, 16), int(cores, 16)
-            limits = tuple(map(_decode_quota, quotas.split()))
-            return cls(
-                *place, name, ip, int(port, 16) & 0xFFFF, booted, limits, int(file_limit, 16)
-            )
+            limits = tuple(map(_decode_quota, quotas.split())), int(file_limit, 16)
+            slicing = int(message_bytes, 16), bool(int(slowly, 16))
+            return cls(*place, name, ip, int(port, 16) & 0xFFFF, booted, *limits, *slicing)
         except ValueError:
             raise Error("init: a rank sent an address that cannot be read") from None
 
@@ -142,9 +143,7 @@ def on_one_host(peers: Sequence[PeerInfo]) -> bool:
     return len({peer.host for peer in peers}) == 1 and len(outside) <= 1
 
 
-def assumed_topology(
-    peers: Sequence[PeerInfo], settings: Settings, peer_read_rate: float
-) -> Topology:
+def assumed_topology(peers: Sequence[PeerInfo], settings: Settings) -> Topology:
     """Without calibration: a typical processor, and 10 Gbit/s Ethernet between hosts."""
     machines: dict[str, list[PeerInfo]] = {}
     for peer in peers:
@@ -159,7 +158,6 @@ def assumed_topology(
         local=SHARED_MEMORY if settings.shares_memory else LOOPBACK,
         card=10 * GIGABIT,
         card_contention=USUAL_CONTENTION,
-        processor=Processor(peer_read_rate=peer_read_rate) if alone else Processor(),
         shared_memory=settings.shares_memory,
     )
 
@@ -186,6 +184,35 @@ def most_threads(own: PeerInfo, peers: Sequence[PeerInfo]) -> int:
     """How many threads this rank can keep busy: its cores, or its share of a quota."""
     sharers = _count_sharers(peer for peer in peers if peer.machine == own.machine)
     return max(1, int(min(own.cores.bit_count(), _share(own, sharers))))
+
+
+def cores_to_measure_on(own: PeerInfo, peers: Sequence[PeerInfo]) -> tuple[int, int] | None:
+    """Two cores of this host's ranks. None if this rank is alone, or they cannot run at once."""
+    neighbours = [peer for peer in peers if peer.host == own.host]
+    if len(neighbours) < 2 or any(quota.cores < 2 for quota in own.quotas):
+        return None
+    pairs = (
+        (first, second)
+        for first in _numbers_of(own.cores)
+        for peer in neighbours
+        if peer is not own
+        for second in _numbers_of(peer.cores)
+    )
+    # Two threads of one core share its caches, which ranks seldom do.
+    return next(((a, b) for a, b in pairs if a != b and _core_of(a) != _core_of(b)), None)
+
+
+def _numbers_of(cores: int) -> list[int]:
+    return [number for number in range(cores.bit_length()) if cores >> number & 1]
+
+
+def _core_of(number: int) -> str:
+    path = f"/sys/devices/system/cpu/cpu{number}/topology/thread_siblings_list"
+    try:
+        with open(path) as file:  # noqa: PTH123
+            return file.read()
+    except OSError:
+        return str(number)
 
 
 def _is_under(peer: PeerInfo, quota: Quota) -> bool:

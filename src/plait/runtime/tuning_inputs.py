@@ -13,13 +13,17 @@ from plait.schedule import Schedule
 from plait.topology import Topology
 
 
-def _this_cpu() -> Cpu:
-    return Cpu(**_engine.CPU_PROFILE)
-
-
 def assumed_topology(peers: Sequence[hosts.PeerInfo], settings: Settings) -> Topology:
     """The topology of a job that is given none."""
-    return hosts.assumed_topology(peers, settings, _this_cpu().peer_read_rate)
+    return hosts.assumed_topology(peers, settings)
+
+
+def agreed_cpu(own: Cpu, peers: Sequence[hosts.PeerInfo]) -> Cpu:
+    """What sets the length of a slice counts only if all of a group's ranks announced the same."""
+    announced = {(peer.cached_message_bytes, peer.stages_slowly) for peer in peers}
+    if len(announced) == 1 and hosts.on_one_host(peers):
+        return Cpu(own.uncached_from_bytes, *announced.pop())
+    return Cpu(own.uncached_from_bytes)
 
 
 def platform_of(
@@ -32,7 +36,6 @@ def platform_of(
         shared_memory=settings.shares_memory,
         peer_memory=settings.peer_memory == "auto",
         multicast=settings.multicast != "off",
-        cpu=_this_cpu(),
     )
 
 
