@@ -54,13 +54,11 @@ void map_copy_on_write(std::byte* data, size_t bytes, int fd, uint64_t offset) {
 }  // namespace
 
 SharedHeap& SharedHeap::instance() {
-  static auto* const heap = [] {
-    pthread_atfork(
-        []() PLAIT_ANNOTATION(no_thread_safety_analysis) { instance().before_fork(); },
-        []() PLAIT_ANNOTATION(no_thread_safety_analysis) { instance().after_fork_in_parent(); },
-        []() PLAIT_ANNOTATION(no_thread_safety_analysis) { instance().after_fork_in_child(); });
-    return new SharedHeap;
-  }();
+  static auto* const heap = new SharedHeap;
+  [[maybe_unused]] static const int registered = pthread_atfork(
+      []() PLAIT_ANNOTATION(no_thread_safety_analysis) { heap->before_fork(); },
+      []() PLAIT_ANNOTATION(no_thread_safety_analysis) { heap->after_fork_in_parent(); },
+      []() PLAIT_ANNOTATION(no_thread_safety_analysis) { heap->after_fork_in_child(); });
   return *heap;
 }
 
@@ -215,7 +213,8 @@ void SharedHeap::fence_off(std::byte* pages, size_t bytes) noexcept {
 void SharedHeap::before_fork() {
   mutex_.lock();
   for (auto& [offset, extent] : extents_) {
-    if (extent.is_inherited || (extent.snapshot = map_private(extent.bytes)) == nullptr) continue;
+    extent.snapshot = extent.is_inherited ? nullptr : map_private(extent.bytes);
+    if (extent.snapshot == nullptr) continue;
     const auto end = static_cast<off_t>(offset + extent.bytes);
     for (off_t at = lseek(fd_, static_cast<off_t>(offset), SEEK_DATA); at >= 0 && at < end;
          at = lseek(fd_, at, SEEK_DATA)) {

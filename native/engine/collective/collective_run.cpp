@@ -13,7 +13,7 @@ void CollectiveRun::begin(CollectiveOp& operation, MulticastChannel* multicast) 
   context_.multicast = nullptr;
   const bool wants_multicast = request.program->multicasts();
   const Program& program =
-      wants_multicast ? choose_program(*request.program, multicast) : *request.program;
+      wants_multicast ? choose_program(request.program, multicast) : *request.program;
   if (wants_multicast && operation.next() == nullptr)
     context_.communicator.set_last_algorithm(program.name);
   context_.program = &program;
@@ -43,11 +43,11 @@ void CollectiveRun::begin(CollectiveOp& operation, MulticastChannel* multicast) 
 
 // The signature keeps the name of the algorithm that was chosen, so ranks agree on it although some
 // issued the call before the communicator gave multicast up, and some after.
-const Program& CollectiveRun::choose_program(const Program& chosen, MulticastChannel* multicast) {
-  if (multicast->given_up_for()) return *chosen.fallback;
+const Program& CollectiveRun::choose_program(const Program* chosen, MulticastChannel* multicast) {
+  if (multicast->given_up_for()) return *chosen->fallback;
   context_.multicast = multicast;
   if (multicast->link().is_lossy()) context_.agreement.set_lossy_rank(context_.communicator.rank());
-  return chosen;
+  return *chosen;
 }
 
 void CollectiveRun::begin_slice() {

@@ -50,7 +50,7 @@ class CollectiveRun {
   }
 
  private:
-  const Program& choose_program(const Program& chosen, MulticastChannel* multicast);
+  const Program& choose_program(const Program* chosen, MulticastChannel* multicast);
   void begin_slice();
   bool advance_lane(size_t index);
   bool end_slice();

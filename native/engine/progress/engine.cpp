@@ -157,6 +157,7 @@ void Engine::abort(Communicator& communicator, const Failure& failure) {
     breaker_.break_everywhere(communicator, failure);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): std::visit throws only for a valueless variant
 void Engine::recover_from_exception(Communicator* also) noexcept {
   spare_memory_ = {};
   const std::string what = describe_current_exception();

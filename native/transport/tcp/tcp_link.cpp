@@ -156,6 +156,8 @@ std::optional<pollfd> TcpLink::take_poll_request() {
   return pollfd{stream_.socket().get(), events, 0};
 }
 
+namespace {
+
 class TcpTransport final : public Transport {
  public:
   std::unique_ptr<Link> open_link(uint32_t /*peer*/, PeerConnection connection) override {
@@ -165,4 +167,5 @@ class TcpTransport final : public Transport {
 
 const Registration<TcpTransport> tcp_registration("tcp");
 
+}  // namespace
 }  // namespace plait
