@@ -31,6 +31,7 @@ TEST(threads_stage_past_the_cache) {
     for (const int32_t terms : {1, 2, 1, 2}) {
       for (const bool stores : {false, true}) {
         member.program = direct_allreduce(rank, job_size, 128 << 10, SIZE_MAX);
+        member.program.allows_zero_copy = false;
         Step& send = member.program.phases[0][0][0];
         Step& reduce = member.program.phases[0][0][1];
         const Source input = send.sources[0];
