@@ -8,7 +8,7 @@ from plait import _engine
 from plait.algorithms import multicast
 from plait.algorithms.algorithm import PLAIN, TO_ALL
 from plait.cost.candidate import BuiltIn, Candidate, multicasts, traits_of
-from plait.cost.tuning import ANY_SIZE, Platform, Tuning, tune, tune_multicast
+from plait.cost.tuning import ANY_SIZE, GENERIC_CPU, Cpu, Platform, Tuning, tune, tune_multicast
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES
@@ -22,6 +22,7 @@ class RankConfig(NamedTuple):
     rank: int
     platform: Platform
     slice_bytes: int
+    cpu: Cpu = GENERIC_CPU
 
 
 class ZeroCopy(NamedTuple):
@@ -112,7 +113,8 @@ def resharding(
 ) -> _engine.Program:
     """An average divides by `divisor`, or if that is 0 by its number of terms."""
     # Ranks have boxes of different sizes, so no size can guide the tuning.
-    tuning = tune("reshard", TO_ALL if method == "direct" else PLAIN, config.platform, 1, bulk=True)
+    traits = TO_ALL if method == "direct" else PLAIN
+    tuning = tune("reshard", traits, config.platform, 1, bulk=True, cpu=config.cpu)
     apart = ZeroCopy(zero_copy, zero_copy)  # its input and output never overlap
     return _to_engine(
         method, 0, program, 1, tuning, config, apart, rounds_once=True, divisor=divisor
@@ -122,7 +124,8 @@ def resharding(
 def _lower(candidate: Candidate, digest: int, config: RankConfig, bulk: bool) -> _engine.Program:
     name, width = candidate.name, candidate.width
     facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
-    tuning = tune(candidate.collective, traits_of(candidate), config.platform, width, bulk=bulk)
+    traits = traits_of(candidate)
+    tuning = tune(candidate.collective, traits, config.platform, width, bulk=bulk, cpu=config.cpu)
     if not facts.writes_once:
         # An ordinary array is read by a copy of the kernel's, so reducing from it saves nothing.
         tuning = tuning._replace(zero_copy_from_bytes=ANY_SIZE)

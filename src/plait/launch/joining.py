@@ -162,7 +162,7 @@ class _Applicant:
         if self._endpoint is None or address != self._address:
             self.close()
             try:
-                self._endpoint, self._address = Endpoint(self.settings, address), address
+                self._endpoint, self._address = Endpoint(self.settings, address, self.size), address
             except OSError as error:
                 message = f"init: rank {self.rank} cannot listen on {address}: {error}"
                 raise Error(message) from error

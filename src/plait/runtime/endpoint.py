@@ -19,7 +19,7 @@ _FIRST_GROUP = 1
 
 
 class Endpoint:
-    def __init__(self, settings: Settings, address: str) -> None:
+    def __init__(self, settings: Settings, address: str, size: int) -> None:
         if settings.log:
             logs.print_from(settings.log)
         self._settings = settings
@@ -27,7 +27,7 @@ class Endpoint:
         self._listeners = _engine.Listeners(socket_name, address)
         self._engine: _engine.Endpoint | None = None
         self._cache: CpuCache | None = None
-        if settings.shares_memory:
+        if settings.shares_memory and size > 1:
             self._cache = CpuCache(peer_memory=settings.peer_memory == "auto")
         self.peer_info = hosts.PeerInfo.of_this_process(
             socket_name, address, self._listeners.port, self._profile.cpu
@@ -88,7 +88,7 @@ class Endpoint:
             *(rank, size, len({peer.host for peer in everyone})),
             *(f"{own.ip} port {own.port}" if needs_tcp else "unused", crowded, threads),
         )
-        job = Job(self._engine, self._settings, files, rank, everyone)
+        job = Job(self._engine, self._settings, files, rank, everyone, profile.cpu)
         if self._settings.multicast != "off":
             from plait.runtime import probing
 

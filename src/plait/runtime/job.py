@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from plait import _engine
 from plait.calls.dispatch import Dispatcher
 from plait.calls.programs import RankConfig
+from plait.cost.tuning import Cpu
 from plait.errors import Error
 from plait.runtime import hosts
 from plait.runtime.settings import Settings
-from plait.runtime.tuning_inputs import TuningFiles, assumed_topology, platform_of
+from plait.runtime.tuning_inputs import TuningFiles, agreed_cpu, assumed_topology, platform_of
 from plait.topology import Topology
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Job:
         files: TuningFiles,
         rank: int,
         peers: list[hosts.PeerInfo],
+        cpu: Cpu,
     ) -> None:
         self.settings = settings
         self.multicast: Service | None = None
@@ -38,6 +40,7 @@ class Job:
         self._schedules = files.schedules
         self._rank = rank
         self._peers = peers
+        self._cpu = cpu
         self._topology = files.topology or self.assumed_topology(range(len(peers)))
         self._open: list[_engine.Communicator] = []
         self._closed_with_requests: list[_engine.Communicator] = []
@@ -60,7 +63,7 @@ class Job:
             self.multicast.start(communicator, identity, peers, rank) if self.multicast else None
         )
         platform = platform_of(self.settings, topology, peers)._replace(multicast=multicast)
-        config = RankConfig(rank, platform, self.settings.slice_bytes)
+        config = RankConfig(rank, platform, self.settings.slice_bytes, agreed_cpu(self._cpu, peers))
         return communicator, Dispatcher(communicator, config, topology, self._schedules)
 
     def stats(self, communicator: _engine.Communicator, members: Sequence[int]) -> dict[str, Any]:
