@@ -10,6 +10,7 @@ import numpy as np
 
 from plait.bench.plan import COLLECTIVES, require
 from plait.errors import UsageError
+from plait.runtime import shared_arrays
 from plait.runtime.group import Algorithm, Group
 
 _BATCH_BYTES, _MAX_BATCH = 256 << 10, 32
@@ -26,14 +27,16 @@ def measure(
     *,
     root: int = 0,
     seconds: float = 0.1,
+    shared: bool = False,
 ) -> list[float]:
     """The median seconds of a call with each algorithm, on its slowest rank. All ranks call it.
 
     `nbytes` is the whole vector of float32, and `seconds` roughly the time spent on each. The data
     is freshly written. A one-way call is followed by a barrier, whose own time is taken off.
+    With `shared`, the arrays are those of `plait.empty`.
     """
     require("collective", collective, tuple(COLLECTIVES))
-    trial = _Trial(group, collective, nbytes, root)
+    trial = _Trial(group, collective, nbytes, root, shared)
     for algorithm in algorithms:  # it connects the ranks
         _Trial(group, collective, 0, root).sample(algorithm, 1, 1)
     samples, shapes = [], []
@@ -62,7 +65,9 @@ def measure(
 
 
 class _Trial:
-    def __init__(self, group: Group, collective: str, nbytes: int, root: int) -> None:
+    def __init__(
+        self, group: Group, collective: str, nbytes: int, root: int, shared: bool = False
+    ) -> None:
         self._group, self._collective, self._root = group, collective, root
         kind = COLLECTIVES[collective]
         count = -(-nbytes // 4)
@@ -72,9 +77,10 @@ class _Trial:
         given = {"in place": 0, "part": part, "whole": whole}[kind.gives]
         self.batch = max(1, min(_MAX_BATCH, _BATCH_BYTES // max(1, nbytes)))
         try:
-            self._buffers = [
-                (np.full(taken, 0, "f4"), np.full(given, 0, "f4")) for _ in range(self.batch)
-            ]
+            empty = shared_arrays.empty if shared else np.empty
+            self._buffers = [(empty(taken, "f4"), empty(given, "f4")) for _ in range(self.batch)]
+            for x, y in self._buffers:
+                x[:] = y[:] = 0
         except (MemoryError, ValueError):
             raise UsageError(f"there is not enough memory for {nbytes} bytes") from None
 
