@@ -25,7 +25,7 @@ import plait
 from plait.bench.plan import parse_bytes
 from plait.bench.trials import measure
 from plait.calibration import calibrate
-from plait.cost import explain
+from plait.cost import explain, price
 from plait.formats import save_topology
 
 OPS = "allreduce,allgather,reduce_scatter,broadcast,alltoall"
@@ -46,10 +46,10 @@ class Cell(NamedTuple):
         return abs(self.predicted[name] / self.measured[name] - 1)
 
 
-def judge(g: plait.Group, op: str, nbytes: int) -> Cell:
-    explanation = explain(op, nbytes, g.topology)
+def judge(g: plait.Group, op: str, nbytes: int, shared: bool) -> Cell:
+    explanation = explain(op, nbytes, g.topology, shared=shared)
     predicted = {entry.name: entry.price.seconds for entry in explanation.candidates}
-    times = measure(g, op, nbytes, list(predicted), seconds=0.04)
+    times = measure(g, op, nbytes, list(predicted), seconds=0.04, shared=shared)
     return Cell(op, nbytes, explanation.chosen, predicted, dict(zip(predicted, times, strict=True)))
 
 
@@ -103,6 +103,13 @@ def report(title: str, cells: list[Cell], tolerance: float) -> None:
         )
 
 
+def drift(g: plait.Group) -> float:
+    """The time of a tiny call over its price. A hypervisor may move the cores to other dies."""
+    nbytes = 20 * g.size  # one of calibration's own calls, so its price is what it took then
+    [seconds] = measure(g, "allgather", nbytes, ["direct"], seconds=0.002)
+    return seconds / price("direct", g.topology, nbytes, collective="allgather").seconds
+
+
 def report_cliffs(g: plait.Group, cells: list[Cell]) -> None:
     """The sweep's steepest steps are timed again by turns, since the machine's speed drifts."""
     steps = [
@@ -134,6 +141,7 @@ def main() -> None:
     parser.add_argument("-e", type=parse_bytes, default="64M", help="the last size")
     parser.add_argument("-f", type=int, default=2, help="the factor between sizes")
     parser.add_argument("--topology", help="a file to use, instead of calibrating")
+    parser.add_argument("--shared", action="store_true", help="on shared arrays")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -145,9 +153,10 @@ def main() -> None:
                     print(f"calibrated in {time.perf_counter() - start:.1f} s")
         g = plait.init(topology=path)
     count = int(math.log(options.e / options.b, options.f) + 1e-9) + 1
-    cells = []
+    cells, drifts = [], []
     for op, power in itertools.product(options.ops.split(","), range(count)):
-        cells.append(cell := judge(g, op, options.b * options.f**power))
+        cells.append(cell := judge(g, op, options.b * options.f**power, options.shared))
+        drifts.append(drift(g))
         if g.rank == 0:
             pairs = (
                 f"{name} {cell.predicted[name] * 1e6:.4g}/{seconds * 1e6:.4g}"
@@ -159,7 +168,12 @@ def main() -> None:
         report("from 1 MiB up", [cell for cell in cells if cell.nbytes >= shaped], 0.1)
         rest = [cell for cell in cells if cell.nbytes < shaped]
         report("all sizes" if len(rest) == len(cells) else "below 1 MiB", rest, 0.3)
-    report_cliffs(g, cells)
+        if g.topology.host_count == 1:
+            steady = [c for c, each in zip(cells, drifts, strict=True) if abs(each - 1) < 0.2]
+            print(f"the cores' latency was within 20% of calibration's after {len(steady)} cells")
+            report("in those", steady, 0.3)
+    if not options.shared:
+        report_cliffs(g, cells)
 
 
 if __name__ == "__main__":

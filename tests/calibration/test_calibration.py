@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from plait.calibration import calibrate, wires
+from plait.calibration import calibrate, memory, wires
 from plait.calibration.fitting import Timing, fit
 from plait.calibration.wiring import evened, wired
 from plait.cost import price
@@ -61,8 +61,13 @@ def test_fitting_recovers_the_constants_behind_the_times():
     assert fit(build, [20e-6, 4e-6], timings) == pytest.approx([70e-6, 1.5e-6], rel=0.1)
 
 
+def test_the_bus_is_a_limit_only_where_cores_slow_each_other():
+    assert memory.bus_limit(10e9, 25e9, cores=4) == 25e9
+    assert memory.bus_limit(10e9, 38e9, cores=4) > 1e12
+
+
 @pytest.mark.resources
-@pytest.mark.parametrize(("size", "transport"), [(1, "shm"), (2, "tcp"), (4, "mixed")])
+@pytest.mark.parametrize(("size", "transport"), [(1, "shm"), (2, "shm"), (2, "tcp"), (4, "mixed")])
 def test_all_ranks_get_one_measured_topology(launch, size, transport):
     def work(g):
         ticks = []
@@ -73,4 +78,7 @@ def test_all_ranks_get_one_measured_topology(launch, size, transport):
 
     first, *others = launch(size, transport).run(work, patience=90)
     assert all(other == first for other in others)
+    if (size, transport) == (2, "shm"):
+        assert first.processor.setup > 0
+        assert len(first.processor.shared_read_rate) == len(memory.SIZES) - 1
     assert (first.card < math.inf and first.host_count == 2) or transport != "mixed"

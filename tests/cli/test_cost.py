@@ -81,3 +81,11 @@ def test_the_manual_shows_what_is_printed():
 def test_the_predictions_are_the_models():
     page = (ROOT / "docs" / "predictions.md").read_text(encoding="utf-8")
     assert run_python(ROOT / "benchmarks" / "predictions.py", patience=90).stdout == page
+
+
+def test_explain_prices_shared_arrays():
+    call = "explain", "alltoall", "--bytes", "8M", "--topology", "host:4"
+    ordinary, shared = (json.loads(plait(*call, "--json", *more)) for more in ((), ["--shared"]))
+    assert shared["chosen"] == ordinary["chosen"]
+    assert shared["candidates"][0]["copy_us"] < ordinary["candidates"][0]["copy_us"]
+    assert "shared arrays" in plait(*call, "--shared")

@@ -15,9 +15,10 @@ from plait.formats import (
     load_topology,
     save_schedule,
     save_topology,
+    topology_file,
 )
 from plait.schedule.collectives import COLLECTIVES
-from plait.topology import Topology
+from plait.topology import Processor, Topology
 
 SAVED = Path(__file__).with_name("saved")
 PAGE = (Path(__file__).parents[2] / "docs" / "files.md").read_text(encoding="utf-8")
@@ -32,7 +33,8 @@ def path(tmp_path):
 def test_every_version_of_every_format_has_a_saved_file():
     listed = re.findall(r"^\| .* \| `plait.(\w+)` \| (\d+) \|", PAGE, re.MULTILINE)
     versions = {name: int(version) for name, version in listed}
-    assert versions.pop("adasum") == 2 and list(versions.values()) == [files.VERSION] * 4
+    assert versions.pop("adasum") == 2 and versions.pop("topology") == topology_file.VERSION
+    assert list(versions.values()) == [files.VERSION] * 3
     for name, latest in listed:
         for version in range(1, int(latest) + 1):
             assert list(SAVED.glob(f"{name}*-{version}.*")), f"no {name} of version {version}"
@@ -42,11 +44,20 @@ def test_files_of_version_1_open():
     topology = load_topology(SAVED / "topology-1.json")
     assert (topology.size, topology.cores) == (8, (2,))
     assert topology.link(0, 3).bandwidth == pytest.approx(12e6, rel=0.02)
+    assert topology.processor[-3:] == Processor()[-3:]
     schedule = plait.load_schedule(SAVED / "schedule-1.json")
     assert (schedule.collective, schedule.size, schedule.programs[0].chunks) == ("allreduce", 4, 4)
     timetable = plait.load_schedule(SAVED / "schedule-1-timetable.json").timetable
     assert (len(timetable.steps), timetable.sends, len(timetable.widths.links)) == (4, 24, 8)
     assert load_collective(SAVED / "collective-1.json")[0].pieces(4, 0)[1] == ({1}, {0, 3})
+
+
+def test_a_topology_of_version_2_opens_and_is_saved_as_such(path):
+    saved = json.loads((SAVED / "topology-2.json").read_text())
+    save_topology(load_topology(SAVED / "topology-2.json"), path)
+    again = json.loads(path.read_text())
+    assert again["version"] >= 2 and again["processor"].items() >= saved["processor"].items()
+    assert saved["processor"]["setup"] > 0
 
 
 @pytest.mark.parametrize("name", ["dgx1", "cluster:3x2", "full:4", SAVED / "topology-1.json"])
@@ -83,7 +94,7 @@ def test_the_manuals_files_as_editors_save_them(path, encoding):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3, and this plait reads versions 1 to 2"),
         ({"format": "plait-schedule"}, "expected a topology"),
         ({"ranks": 10**9}, "ranks"),
         ({"rank": 4}, "unknown field `rank`"),

@@ -21,9 +21,11 @@ class Timing(NamedTuple):
     algorithm: str
     nbytes: int
     seconds: float
+    shared: bool = False
 
     def error_on(self, topology: Topology) -> float:
-        profile = Profile(named(self.algorithm, self.collective, topology), topology)
+        candidate = named(self.algorithm, self.collective, topology)
+        profile = Profile(candidate, topology, shared=self.shared)
         predicted = profile.parts(np.array([self.nbytes / profile.blocks])).sum()
         return math.log(predicted / self.seconds)
 

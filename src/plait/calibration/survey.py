@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +16,38 @@ from plait.calibration.fitting import Timing, fit
 from plait.calibration.wiring import evened, wired
 from plait.formats import topology_file
 from plait.runtime.group import Group
+from plait.schedule.collectives import collective_named
 from plait.topology import Link, Topology
 
 Progress = Callable[[str, int, int], None]
 """It is told what was measured last, and how many measurements of how many are done."""
 
 _SMALL_BYTES = 20
-_HOST_SECONDS, _MAX_PASSES = 3.5, 6
+_HOST_SECONDS, _MAX_PASSES = 4.5, 7
+_SECONDS_A_PROBE = 0.015
+
+
+class _Probe(NamedTuple):
+    """A call whose time gives a rate, once those of the probes before it are known."""
+
+    rate: str
+    collective: str
+    algorithm: str
+    shared: bool = False
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        """At the first size, even shared arrays are staged."""
+        return memory.SIZES[1:] if self.shared else memory.SIZES
+
+    def timed(self, group: Group, nbytes: int) -> Timing:
+        return _timed(group, self.collective, nbytes, [self.algorithm], shared=self.shared)[0]
+
+
+_SHARED_ARRAYS = (
+    _Probe("shared_read_rate", "alltoall", "direct", shared=True),
+    _Probe("shared_write_rate", "allreduce", "direct2", shared=True),
+)
 
 
 def calibrate(group: Group, progress: Progress | None = None) -> Topology:
@@ -90,60 +115,59 @@ class _Survey:
             neighbours = neighbours[: topology.cores[0]]
             if group.rank in neighbours and len(neighbours) > 1:
                 with group.subgroup(neighbours) as together:
-                    sizes = memory.SIZES[2:]
-                    rates = [
-                        memory.copy_rate(alone, n // 2, before=together.barrier) for n in sizes
-                    ]
-                    totals = together.allreduce(np.array(rates)).tolist()
-                # Below these sizes each core works in its own cache.
-                points = (
-                    (float(memory.SIZES[1]), 1e15),
-                    *zip(map(float, sizes), totals, strict=True),
-                )
-                self._topology = self._set(memory_bus=points)
+                    self._topology = self._set(memory_bus=memory.of_the_bus(alone, together))
         self._tick("memory bus")
         self._adopt(0)
 
     def _host(self, mates: Group) -> None:
         shared, platform = self._topology.shared_memory, mates._calls.platform
         overhead = "shm_overhead" if shared else "tcp_overhead"
-        rates = {"direct": "shm_rate" if shared else "tcp_rate"}
+        probes = [_Probe("shm_rate" if shared else "tcp_rate", "allgather", "direct")]
         if platform.shares_memory and platform.peer_memory:
-            rates["apart"] = "peer_read_rate"
+            probes.append(_Probe("peer_read_rate", "allgather", "apart"))
+        if platform.shares_memory:
+            probes += _SHARED_ARRAYS
 
         # A hypervisor moves cores about, so each call is timed at several moments.
         passes, start = [], time.monotonic()
         for _ in range(_MAX_PASSES):
             if mates.broadcast(np.array([time.monotonic() - start]))[0] < _HOST_SECONDS:
-                long = [_timed(mates, "allgather", n, list(rates)) for n in memory.SIZES]
-                passes.append([*_small_calls(mates), *itertools.chain(*long)])
+                long = [probe.timed(mates, n) for probe in probes for n in probe.sizes]
+                # These are cut into chunks, and so need the engine's whole setup.
+                cut = _timed(mates, "allreduce", _SMALL_BYTES * mates.size, ["direct2", "ring"])
+                passes.append([*_small_calls(mates, _SECONDS_A_PROBE), *cut, *long])
             self._tick("messages in a host")
         if mates.rank:
             return
         timings = [
-            same[0]._replace(seconds=statistics.geometric_mean(each.seconds for each in same))
+            same[0]._replace(seconds=statistics.median(each.seconds for each in same))
             for same in zip(*passes, strict=True)
         ]
 
-        def with_times(latency: float, each: float, switch: float) -> Topology:
-            return self._set(**{overhead: each}, context_switch=switch).replace(local=Link(latency))
+        def with_times(latency: float, each: float, switch: float, setup: float) -> Topology:
+            constants = self._set(**{overhead: each}, context_switch=switch, setup=setup * shared)
+            return constants.replace(local=Link(latency))
 
         processor = self._topology.processor
         guesses = (
             self._topology.local.latency,
             getattr(processor, overhead),
             processor.context_switch,
+            processor.call,
         )
-        small = [timing for timing in timings if timing.nbytes not in memory.SIZES]
+        count = sum(len(probe.sizes) for probe in probes)
+        small, long = timings[:-count], timings[-count:]
         best = fit(lambda *values: with_times(*values).restricted(self._mates), guesses, small)
         self._topology = with_times(*best)
-        for name, rate in rates.items():
+        for probe in probes:
+            definition = collective_named(probe.collective)
+            held = definition.blocks_held(mates.size) / (mates.size if definition.per_rank else 1)
             points = [
-                (timing.nbytes * (1 + 1 / mates.size), self._fit_rate(rate, timing))
-                for timing in timings
-                if timing.algorithm == name and timing not in small
+                (timing.nbytes * held, self._fit_rate(probe.rate, timing))
+                for timing in long
+                if timing[:2] == (probe.collective, probe.algorithm)
             ]
-            self._topology = self._set(**{rate: tuple(points)})
+            self._topology = self._set(**{probe.rate: tuple(points)})
 
     def _fit_rate(self, rate: str, timing: Timing) -> float:
         def build(value: float) -> Topology:
@@ -173,12 +197,24 @@ class _Survey:
         self._tick("small messages between hosts")
 
 
-def _timed(group: Group, collective: str, nbytes: int, names: Sequence[str]) -> list[Timing]:
-    times = measure(group, collective, nbytes, names, seconds=0.1)
-    return [Timing(collective, name, nbytes, t) for name, t in zip(names, times, strict=True)]
+def _timed(
+    group: Group,
+    collective: str,
+    nbytes: int,
+    names: Sequence[str],
+    seconds: float = _SECONDS_A_PROBE,
+    *,
+    shared: bool = False,
+) -> list[Timing]:
+    times = measure(group, collective, nbytes, names, seconds=seconds, shared=shared)
+    return [
+        Timing(collective, name, nbytes, t, shared) for name, t in zip(names, times, strict=True)
+    ]
 
 
-def _small_calls(group: Group) -> list[Timing]:
+def _small_calls(group: Group, seconds: float = 0.1) -> list[Timing]:
     """One round of many messages, many rounds of one, and a chain with one rank at work."""
-    blocks = _timed(group, "allgather", _SMALL_BYTES * group.size, ["direct", "ring", "bruck"])
-    return blocks + _timed(group, "broadcast", _SMALL_BYTES, ["chain", "direct"])
+    blocks = _timed(
+        group, "allgather", _SMALL_BYTES * group.size, ["direct", "ring", "bruck"], seconds
+    )
+    return blocks + _timed(group, "broadcast", _SMALL_BYTES, ["chain", "direct"], seconds)

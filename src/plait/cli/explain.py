@@ -44,6 +44,7 @@ class _Question(NamedTuple):
     files: list[str]
     sizes: list[int]
     unmapped: bool
+    shared: bool
 
     def answer(
         self, topology: Topology, schedules: tuple[Schedule, ...], platform: Platform
@@ -58,7 +59,9 @@ class _Question(NamedTuple):
             fitting += [
                 s.unmapped(f"{s.name}_unmapped") for s in fitting if laid(s, topology).places
             ]
-        return explain_on(platform, self.op, self.nbytes, topology, fitting, self.root)
+        return explain_on(
+            platform, self.op, self.nbytes, topology, fitting, self.root, shared=self.shared
+        )
 
     def measure(self, group: Group) -> tuple[cost.Explanation, Times]:
         explanation = self.answer(group.topology, group._calls.schedules, group._calls.platform)
@@ -69,7 +72,10 @@ class _Question(NamedTuple):
             e.candidate if isinstance(e.candidate, Schedule) and e.name not in known else e.name
             for e in explanation.candidates
         ]
-        times = {n: trials.measure(group, self.op, n, ways, root=self.root) for n in self.sizes}
+        times = {
+            n: trials.measure(group, self.op, n, ways, root=self.root, shared=self.shared)
+            for n in self.sizes
+        }
         return explanation, {n: dict(zip(names, each, strict=True)) for n, each in times.items()}
 
 
@@ -90,6 +96,7 @@ def explain(
         bool,
         typer.Option("--unmapped", help="Also each mapped schedule with its ranks as numbered."),
     ] = False,
+    shared: Annotated[bool, typer.Option("--shared", help="On shared arrays.")] = False,
     picture: Picture = None,
     as_json: Json = False,
 ) -> None:
@@ -101,7 +108,8 @@ def explain(
     nbytes, root = parse_bytes(size), (root or 0) * collective_named(op).rooted
     sweep = [8 << shift for shift in range(0, max(nbytes >> 3, 1).bit_length(), 2)]
     sizes = sorted({nbytes, *sweep * bool(picture)})
-    question = _Question(op, nbytes, root, [*(files or ()), *(more_files or ())], sizes, unmapped)
+    named = [*(files or ()), *(more_files or ())]
+    question = _Question(op, nbytes, root, named, sizes, unmapped, shared)
     given = settings.resolve({"topology": topology})
     paths = [*question.files, *given.schedules]
     known = load_topology(given.topology) if given.topology else None
@@ -129,12 +137,12 @@ def explain(
     if as_json:
         print_json(_as_json(explanation, measured))
     else:
-        print(text.of_explanation(explanation, measured))
+        print(text.of_explanation(explanation, measured, shared=shared))
     if picture is not None:
         drawn = [
             1 << shift for shift in range(3, max(nbytes.bit_length(), 24 if times else 30) + 1)
         ]
-        pictures.of_prices(explanation, drawn, times, picture)
+        pictures.of_prices(explanation, drawn, times, picture, shared=shared)
 
 
 def _as_json(explanation: cost.Explanation, measured: dict[str, float]) -> dict[str, Any]:

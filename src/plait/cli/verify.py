@@ -42,6 +42,8 @@ def _as_json(schedule: Schedule, fit: Fit) -> dict[str, object]:
         "chunks_per_block": schedule.programs[0].chunks,
         "identical_bits": schedule.proof.identical_bits,
         "in_place": schedule.proof.in_place,
+        "zero_copy": schedule.proof.zero_copy,
+        "zero_copy_in_place": schedule.proof.zero_copy_in_place,
     }
     if whole := schedule.timetable:
         value |= {"steps": len(whole.steps), "rounds": whole.rounds, "sends": whole.sends}

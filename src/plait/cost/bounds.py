@@ -22,12 +22,14 @@ class Bound(NamedTuple):
     cause: str
 
 
-def lower_bound(collective: str, topology: Topology, nbytes: int, root: int = 0) -> Bound:
-    """`nbytes` is the whole vector."""
+def lower_bound(
+    collective: str, topology: Topology, nbytes: int, root: int = 0, *, shared: bool = False
+) -> Bound:
+    """`nbytes` is the whole vector, and `shared` says that the arrays are shared ones."""
     collective_named(collective).check_group(topology.size, root)
     bounds = [Bound(0, "the call itself")]
     if topology.size > 1:
-        bounds += _latency(topology), _intake(collective, topology, nbytes, root)
+        bounds += _latency(topology), _intake(collective, topology, nbytes, root, shared)
         bounds += _cuts(collective, topology, nbytes, root)
     seconds, cause = max(bounds)
     return Bound(seconds + topology.processor.call, cause)
@@ -62,7 +64,7 @@ def _latency(topology: Topology) -> Bound:
     return Bound(hops * quickest, "the latency to the farthest rank")
 
 
-def _intake(collective: str, topology: Topology, nbytes: int, root: int) -> Bound:
+def _intake(collective: str, topology: Topology, nbytes: int, root: int, shared: bool) -> Bound:
     processor, size = topology.processor, topology.size
     rates = [processor.tcp_rate]
     if topology.shared_memory and topology.host_count < size:
@@ -70,6 +72,9 @@ def _intake(collective: str, topology: Topology, nbytes: int, root: int) -> Boun
     blocks = size if collective_named(collective).per_rank else 1
     held = np.array([nbytes / blocks * collective_named(collective).blocks_held(size)])
     cost = min(float(seconds_a_byte(rate, held)[0]) for rate in rates)
+    if shared and topology.shared_memory and topology.host_count < size:
+        # The sender may do half of the copying.
+        cost = min(cost, float(seconds_a_byte(processor.shared_read_rate, held)[0]) / 2)
     share = max(_must_enter(collective, size, {rank}, root) for rank in (root, (root + 1) % size))
     return Bound(share * nbytes * cost, "the rate at which a core takes data in")
 

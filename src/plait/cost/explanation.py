@@ -67,17 +67,19 @@ def explain(
     root: int = 0,
     half: Half = False,
     multicast: bool = False,
+    shared: bool = False,
 ) -> Explanation:
     """Price the built-ins and `schedules` for a whole vector of `nbytes`.
 
     `half` is "float16", or "bfloat16" or True, for such elements. On one host they must round
     once, and across hosts float16's partial results travel as float32.
-    `multicast` says that the network carries it.
+    `multicast` says that the network carries it. With `shared`, the prices are those on shared
+    arrays. The choice is the same, since ranks may mix the two kinds.
     """
     if half not in (False, True, "float16", "bfloat16"):
         raise UsageError(f"half is {half!r}, but must be 'float16', 'bfloat16', True or False")
     platform = Platform.of(topology, multicast=multicast)
-    return explain_on(platform, collective, nbytes, topology, schedules, root, half)
+    return explain_on(platform, collective, nbytes, topology, schedules, root, half, shared=shared)
 
 
 def explain_on(
@@ -88,6 +90,8 @@ def explain_on(
     schedules: Iterable[Schedule],
     root: int,
     half: Half = False,
+    *,
+    shared: bool = False,
 ) -> Explanation:
     definition, schedules = collective_named(collective), tuple(schedules)
     definition.check_group(topology.size, root)
@@ -103,8 +107,8 @@ def explain_on(
     if len(set(names)) < len(names):
         raise UsageError(f"two candidates are named {max(names, key=names.count)!r}; rename one")
 
-    bound = lower_bound(collective, topology, nbytes, root)
-    profiles = [Profile(candidate, topology, platform) for candidate in every]
+    bound = lower_bound(collective, topology, nbytes, root, shared=shared)
+    profiles = [Profile(candidate, topology, platform, shared=shared) for candidate in every]
     block_bytes = -(-nbytes // profiles[0].blocks)
     must_round_once = bool(half) and platform.one_machine
     widens = half == "float16" and not must_round_once
@@ -129,6 +133,8 @@ def explain_on(
         why = objection(candidate, must_round_once=must_round_once)
         if candidate.name != chosen and not why:
             why = _why(profile, price, *priced[0], moved)
+            if shared and price.seconds * _CLOSE < priced[0][1].seconds:
+                why = f"it is faster than {chosen} here, but the choice is that for ordinary arrays"
         given = (each for each in schedules if each.name == candidate.name)
         notes = tuple(note for each in given for note in notes_on(each, profile, profiles))
         entries.append(Entry(candidate.name, price, why, candidate, notes))

@@ -50,6 +50,8 @@ class Phase(NamedTuple):
     wires: dict[Wire, Load]
     cores: dict[Work, str]
     """The work of each kind of core for a slice, and one that has it."""
+    has_zero_copy: bool = False
+    """Whether a rank must hear at its end that peers have read its shared arrays."""
 
 
 def phases_of(
@@ -58,18 +60,26 @@ def phases_of(
     collective: Collective,
     multicasts: bool,
     sample: Sample | None = None,
+    *,
+    zero_copy: bool = False,
 ) -> list[Phase]:
     """`programs` are those of all ranks, or of `sample` on a regular topology.
 
-    With `multicasts`, data for other hosts leaves its sender once.
+    With `multicasts`, data for other hosts leaves its sender once. With `zero_copy`, the arrays are
+    shared, and the proof lets peers read them.
     """
-    in_place = collective.has_in_place_form and not collective.per_rank
-    ledger = _Ledger(topology, in_place, multicasts, sample)
+    ledger = _Ledger(topology, collective, multicasts, sample)
     ahead = sample is not None and sample.others_are_ahead
     return [
-        ledger.phase(rounds_of(programs, collective, phase, others_are_ahead=ahead))
+        ledger.phase(
+            rounds_of(programs, collective, phase, others_are_ahead=ahead, zero_copy=zero_copy)
+        )
         for phase in range(len(programs[0].phases))
     ]
+
+
+def is_priced_in_place(collective: Collective) -> bool:
+    return collective.has_in_place_form and not collective.per_rank
 
 
 class Wiring(dict[Hop, list[Wire]]):
@@ -126,11 +136,12 @@ def _on_cycles(rounds: Iterable[Round], given_all: bool) -> set[int]:
 
 class _Ledger:
     def __init__(
-        self, topology: Topology, in_place: bool, multicasts: bool, sample: Sample | None
+        self, topology: Topology, collective: Collective, multicasts: bool, sample: Sample | None
     ) -> None:
         self._topology = topology
         self._wiring = Wiring(topology)
-        self._in_place = in_place
+        self._in_place = is_priced_in_place(collective)
+        self._writes_input = self._in_place and collective.reduces and not collective.rooted
         self._multicasts = multicasts
         self._sample = sample
         self._senders: dict[Wire, set[int]] = defaultdict(set)
@@ -143,8 +154,14 @@ class _Ledger:
         cyclic = _on_cycles(list(rounds.values()), self._sample is None)
         stages, wires = [], dict[Wire, Load]()
         by_rank: dict[int, Work] = defaultdict(lambda: NONE)
+        has_zero_copy = any(
+            self._by_shm(act.rank, act.zero_copy_sources)
+            for each in rounds.values()
+            for act in each.receiving
+        )
+        helpers = self._helpers(list(rounds.values())) if has_zero_copy else set()
         for number, each in rounds.items():
-            stage, works = self._stage(each, cyclic)
+            stage, works = self._stage(each, cyclic, helpers)
             for wire, (messages, chunks) in stage.wires.items():
                 _add(wires, wire, messages * each.times, chunks * each.times)
             for rank, own in works.items():
@@ -155,7 +172,18 @@ class _Ledger:
         for machine, total in self._crowded(by_rank, stretch).items():
             cores[total] = f"each core of machine {machine}"
         stages = [stage._replace(wires=self._contended(stage.wires)) for stage in stages]
-        return Phase(stages, self._contended(wires), cores)
+        return Phase(stages, self._contended(wires), cores, has_zero_copy)
+
+    def _helpers(self, rounds: list[Round]) -> set[int]:
+        """The ranks with a core to themselves and nothing to do but send to one peer."""
+        targets: dict[int, set[int]] = defaultdict(set)
+        busy = {act.rank for each in rounds for act in each.receiving if act.chunks}
+        for act in (act for each in rounds for act in each.sending if act.chunks):
+            targets[act.rank].update(act.targets)
+            if work.of_sending(act, 0, self._in_place).written:
+                busy.add(act.rank)
+        idle = {rank for rank, peers in targets.items() if len(peers) == 1} - busy
+        return set() if self._is_crowded else idle
 
     def _contended(self, wires: dict[Wire, Load]) -> dict[Wire, Load]:
         """A NIC that several senders compete for delivers less."""
@@ -167,7 +195,9 @@ class _Ledger:
             for wire, load in wires.items()
         }
 
-    def _stage(self, each: Round, cyclic: set[int]) -> tuple[Stage, dict[int, Work]]:
+    def _stage(
+        self, each: Round, cyclic: set[int], helpers: set[int]
+    ) -> tuple[Stage, dict[int, Work]]:
         wires: dict[Wire, Load] = {}
         hops: dict[Hop, list[float]] = defaultdict(list)  # the chunks of each message
         sending: dict[int, Work] = defaultdict(lambda: NONE)
@@ -176,7 +206,12 @@ class _Ledger:
         latencies = [0.0]
         for act in each.sending:
             by_shm = self._by_shm(act.rank, act.targets)
-            own = work.of_sending(act, by_shm, self._in_place)
+            if by_shm and act.sent_from is not None:
+                own = work.of_sending_zero_copy(
+                    act, by_shm, self._in_place, writes_input=self._writes_input
+                )
+            else:
+                own = work.of_sending(act, by_shm, self._in_place)
             carried: list[float] = []
             if act.targets and self._sample:
                 carried = [self._carry_sampled(wires, act, act.targets, outward=True)]
@@ -198,6 +233,9 @@ class _Ledger:
         for act in each.receiving:
             by_shm = self._by_shm(act.rank, act.sources)
             own = work.of_receiving(act, by_shm, self._in_place)
+            if shared := self._by_shm(act.rank, act.zero_copy_sources):
+                is_helped = helpers.issuperset(act.sources)
+                own = work.read_in_shared_arrays(own, act, shared, is_helped=is_helped)
             if roots := self._multicast_with(act, len(act.sources) - by_shm):
                 own = work.in_datagrams(own, act, roots, sends=False)
             receiving[act.rank] = receiving[act.rank].plus(own)

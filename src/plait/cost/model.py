@@ -20,6 +20,7 @@ from plait.cost.rates import Vector, seconds_a_byte
 from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Platform, tune
 from plait.cost.work import NONE, Work
 from plait.errors import UsageError
+from plait.schedule.steps import Buffer
 from plait.topology import Topology
 
 PARTS = ("latency", "wire", "copy", "reduce")
@@ -28,13 +29,19 @@ PARTS = ("latency", "wire", "copy", "reduce")
 _FRAMING_BYTES = 64 + 66
 # Up to these sizes, on regular and on other topologies, every rank's program is priced.
 _ALL_RANKS_UP_TO = {True: 8, False: 64}
+# As in native/transport/shm/layout.hpp and split_copy.cpp.
+_CELL_BYTES = 1088
+_SPLIT_FROM_BYTES = 24 << 10
 
 Parts = np.ndarray[Any, np.dtype[np.float64]]
 """A row for each of `PARTS`, and a column for each size."""
 
 
 class Profile:
-    """A candidate's loads on a topology, from which its price at any size follows."""
+    """A candidate's loads on a topology, from which its price at any size follows.
+
+    With `shared`, all ranks' arrays are shared ones.
+    """
 
     def __init__(
         self,
@@ -43,6 +50,7 @@ class Profile:
         platform: Platform | None = None,
         *,
         all_ranks: bool = False,
+        shared: bool = False,
     ) -> None:
         size, collective = topology.size, candidate.definition
         if candidate.size != size:
@@ -52,10 +60,17 @@ class Profile:
         self.blocks = size if collective.per_rank else 1
         """In the whole vector."""
         self._platform = platform or Platform.of(topology)
+        zero_copy = shared and topology.shared_memory and _allows_zero_copy(candidate)
+        self._staged = (
+            Profile(candidate, topology, platform, all_ranks=all_ranks) if zero_copy else None
+        )
+        """What runs where messages are short."""
         is_small = size <= _ALL_RANKS_UP_TO[topology.is_regular]
         if all_ranks or is_small or not isinstance(candidate, BuiltIn):
             programs = [candidate.runnable(rank) for rank in range(size)]
-            self.phases = loads.phases_of(programs, topology, collective, multicasts(candidate))
+            self.phases = loads.phases_of(
+                programs, topology, collective, multicasts(candidate), zero_copy=zero_copy
+            )
             if not isinstance(candidate, BuiltIn) and candidate.has_lanes:
                 from plait.cost.overlap import overlapped  # it needs the verifier's ordering
 
@@ -71,11 +86,28 @@ class Profile:
                 candidate.algorithm.program(rank, size, hosts=even.hosts, bare=bare)
                 for rank in sample.ranks
             ]
-            self.phases = loads.phases_of(programs, even, collective, multicasts(candidate), sample)
+            self.phases = loads.phases_of(
+                programs, even, collective, multicasts(candidate), sample, zero_copy=zero_copy
+            )
         self.chunks = programs[0].chunks
         """In a block."""
+        self._is_simple = candidate.width == 1 and all(
+            len(each.phases) == each.chunks == 1 and not each.lengths[Buffer.SCRATCH]
+            for each in programs
+        )
 
     def parts(self, block_bytes: Vector, *, strided: bool = False, fresh: bool = False) -> Parts:
+        # Strided arrays have no rows that a peer could read.
+        if self._staged is None or strided:
+            return (self._staged or self)._parts(block_bytes, strided, fresh)
+        each = self.candidate
+        tuning = tune(each.collective, traits_of(each), self._platform, each.width, bulk=False)
+        least = tuning.shared_from_bytes / each.width * self.chunks  # going by its longest message
+        staged = self._staged._parts(np.minimum(block_bytes, least), strided, fresh)
+        zero_copy = _longer(self._parts(block_bytes, strided, fresh), staged)
+        return np.where(block_bytes >= least, zero_copy, staged)
+
+    def _parts(self, block_bytes: Vector, strided: bool, fresh: bool) -> Parts:
         # Longer slices begin at one size, and must not make a longer call cheaper.
         sizes = np.append(block_bytes, BULK_FROM_BYTES - 1)
         if self.candidate.collective == "barrier":
@@ -83,6 +115,10 @@ class Profile:
         rates = _Rates(self, sizes, strided, fresh)
         total = sum((rates.phase(phase) for phase in self.phases), np.zeros((4, len(sizes))))
         total[0] += self.topology.processor.call
+        if self._platform.shares_memory and self.topology.size > 1:
+            is_inline = self._is_simple & (sizes <= _CELL_BYTES)
+            total[0] += self.topology.processor.setup * ~is_inline
+        total[0] += self.topology.local.latency * sum(each.has_zero_copy for each in self.phases)
         floor = total[:, -1:] * (sizes >= BULK_FROM_BYTES)
         return _longer(total[:, :-1], floor[:, :-1])
 
@@ -124,6 +160,13 @@ class Profile:
         return max(totals.items(), key=lambda item: item[1].passed, default=("a core", NONE))
 
 
+def _allows_zero_copy(candidate: Candidate) -> bool:
+    facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
+    in_place = isinstance(candidate, BuiltIn) or candidate.proof.in_place
+    in_place = in_place and loads.is_priced_in_place(candidate.definition)
+    return facts.zero_copy_in_place if in_place else facts.zero_copy
+
+
 def _longer(first: Parts, second: Parts) -> Parts:
     longer: Parts = np.where(first.sum(0) >= second.sum(0), first, second)
     return longer
@@ -153,6 +196,10 @@ class _Rates:
         self._fetched = np.where(zero_copy, cost("peer_read_rate"), shm)
         self._streamed, self._copied = cost("tcp_rate"), cost("copy")
         self._reduced, self._bus = cost("reduce"), cost("memory_bus")
+        self._pulled, self._reclaimed = cost("shared_read_rate"), cost("shared_write_rate")
+        unsplit = _SPLIT_FROM_BYTES / np.maximum(self._slice, _SPLIT_FROM_BYTES)
+        self._split = self._pulled * np.maximum(unsplit, 1 / 2)
+        self._reduced_there = np.maximum(self._pulled - self._reduced, 0)
         self._strided = cost("strided_copy")
         self._read = self._strided if strided else self._zero
         self._written = self._read + (cost("fresh_memory") if fresh else 0)
@@ -199,9 +246,13 @@ class _Rates:
 
     def _moving(self, own: Work) -> Vector:
         """What a core does while the wire is busy too."""
-        return (
+        moving = (
             own.staged * self._staged + own.fetched * self._fetched + own.streamed * self._streamed
         )
+        if own.pulled or own.split or own.reclaimed:
+            moving += own.pulled * self._pulled + own.split * self._split
+            moving += own.reclaimed * self._reclaimed
+        return moving
 
     def _apart_from_moving(self, own: Work) -> Parts:
         processor = self._processor
@@ -215,4 +266,6 @@ class _Rates:
         if own.strided:
             parts[2] += own.strided * self._strided
         parts[3] = own.reduced * self._reduced
+        if own.reduced_there:
+            parts[3] += own.reduced_there * self._reduced_there
         return parts

@@ -61,10 +61,12 @@ def price(
     root: int = 0,
     strided: bool = False,
     fresh: bool = False,
+    shared: bool = False,
 ) -> Price:
     """Price a schedule, or a built-in algorithm of `collective`, for a whole vector of `nbytes`.
 
     With `strided` the arrays are not contiguous, and with `fresh` the output is new memory.
+    With `shared`, every rank's arrays are those of `plait.empty`.
     """
     candidate: Candidate
     if not isinstance(schedule, str):
@@ -74,8 +76,8 @@ def price(
     else:
         collective_named(collective).check_group(topology.size, root)
         candidate = named(schedule, collective, topology, root)
-    profile = Profile(candidate, topology)
+    profile = Profile(candidate, topology, shared=shared)
     nbytes, bound = check_size(nbytes), Bound(topology.processor.call, "the call itself")
     if candidate.collective in COLLECTIVES:
-        bound = lower_bound(candidate.collective, topology, nbytes, candidate.root)
+        bound = lower_bound(candidate.collective, topology, nbytes, candidate.root, shared=shared)
     return price_of(profile, nbytes, bound, strided=strided, fresh=fresh)

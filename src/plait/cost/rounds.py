@@ -4,7 +4,7 @@ the longest chain of messages that it has to wait for.
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from plait.errors import ScheduleError
@@ -31,6 +31,10 @@ class Act(NamedTuple):
     strided: float = 0
     is_scattered: bool = False
     """This field and the one before it are as in `Volume`."""
+    sent_from: Buffer | None = None
+    """The shared array in which its receivers read the message."""
+    zero_copy_sources: Sequence[int] = ()
+    """Those of `sources` in whose shared arrays it reads."""
 
 
 class Round:
@@ -49,6 +53,7 @@ class _Entry(NamedTuple):
     target_channels: Sequence[int]
     after: tuple[Position, ...]
     times: int
+    may_be_zero_copy: bool
 
 
 def rounds_of(
@@ -57,6 +62,7 @@ def rounds_of(
     phase: int,
     *,
     others_are_ahead: bool = False,
+    zero_copy: bool = False,
 ) -> dict[int, Round]:
     """Ranks whose programs are missing keep step with those that are given, or are ahead."""
     sorter = _Sorter({program.rank for program in programs}, others_are_ahead)
@@ -65,9 +71,8 @@ def rounds_of(
     for program in programs:
         clocks: list[list[int]] = [[] for _ in program.phases[phase]]
         for lane, own in zip(program.phases[phase], clocks, strict=True):
-            entries = _entries(
-                program, collective, lane, abridge=is_sample, alone=len(programs) == 1
-            )
+            entry_of = functools.partial(_entry, program, collective, zero_copy)
+            entries = _entries(entry_of, lane, program.size, is_sample, alone=len(programs) == 1)
             unfinished.append(sorter.follow(entries, own, clocks))
     while unfinished:
         taken = sorter.taken
@@ -78,9 +83,8 @@ def rounds_of(
 
 
 def _entries(
-    program: Program, collective: Collective, lane: Lane, *, abridge: bool, alone: bool
+    entry_of: Callable[[Step, int], _Entry], lane: Lane, size: int, abridge: bool, *, alone: bool
 ) -> Iterator[_Entry]:
-    entry_of = functools.partial(_entry, program, collective)
     for item in lane:
         if not isinstance(item, Repeat):
             yield entry_of(item, 0)
@@ -89,7 +93,7 @@ def _entries(
         moves = any(peer.move for peer in peers)
         if abridge and len(item.steps) == len(peers) and _is_one_way(item):
             for step, peer in zip(item.steps, peers, strict=True):
-                yield _fan(entry_of(step, 0), program.size, item.times, peer)
+                yield _fan(entry_of(step, 0), size, item.times, peer)
         elif abridge and len(item.steps) == 1 and not peers:
             entry = entry_of(item.steps[0], 0)
             yield entry._replace(act=entry.act._replace(steps=item.times))
@@ -99,7 +103,9 @@ def _entries(
             yield from (entry_of(s, turn) for turn in range(item.times) for s in item.steps)
 
 
-def _entry(program: Program, collective: Collective, step: Step, turn: int) -> _Entry:
+def _entry(
+    program: Program, collective: Collective, zero_copy: bool, step: Step, turn: int
+) -> _Entry:
     def ranks(peers: Sequence[Peer]) -> list[int]:
         return [(peer.rank + turn * peer.move) % program.size for peer in peers]
 
@@ -108,6 +114,7 @@ def _entry(program: Program, collective: Collective, step: Step, turn: int) -> _
     stores = step.into[0].buffer if step.into else None
     chunks, strided, is_scattered = collective.volume(program.rank, step)
     keeps = step.action == Action.MEASURE
+    home = program.unroll((step,))[0].zero_copy_chunks() if zero_copy else ()
     act = Act(
         program.rank,
         ranks(peers),
@@ -119,8 +126,10 @@ def _entry(program: Program, collective: Collective, step: Step, turn: int) -> _
         keeps,
         strided,
         is_scattered,
+        home[0].buffer if home else None,
     )
-    return _Entry(act, [p.channel for p in peers], [p.channel for p in step.to], step.after, 1)
+    channels = [p.channel for p in peers], [p.channel for p in step.to]
+    return _Entry(act, *channels, step.after, 1, zero_copy and chunks > 0)
 
 
 def _is_one_way(repeat: Repeat) -> bool:
@@ -144,40 +153,46 @@ class _Sorter:
         self.taken = 0
         self._given = given
         self._others_are_ahead = others_are_ahead
-        self._in_flight: dict[tuple[int, int, int], deque[int]] = defaultdict(deque)
+        self._in_flight: dict[tuple[int, int, int], deque[tuple[int, bool]]] = defaultdict(deque)
+        """The round of each message, and whether it goes zero-copy."""
 
     def follow(
         self, entries: Iterator[_Entry], own: list[int], clocks: list[list[int]]
     ) -> Iterator[bool]:
         """Sort one lane, yielding whenever it has to wait. `own` gets each step's round."""
         clock, last_sent, given = 0, -1, self._given
-        for act, source_channels, target_channels, after, times in entries:
+        last_was_staged = False
+        for act, source_channels, target_channels, after, times, may_be_zero_copy in entries:
             for lane, step in after:
                 while len(clocks[lane]) <= step:
                     yield True
                 clock = max(clock, clocks[lane][step])
             if act.sources:
-                latest = AHEAD
+                latest, zero_copy = AHEAD, []
                 for source, channel in zip(act.sources, source_channels, strict=True):
                     if source in given:
                         while not (waiting := self._in_flight[source, act.rank, channel]):
                             yield True
-                        latest = max(latest, waiting.popleft())
+                        number, is_zero_copy = waiting.popleft()
+                        latest = max(latest, number)
+                        zero_copy += [source] * is_zero_copy
                 if others := [source for source in act.sources if source not in given]:
                     # In step with this rank, they answer what it sent last.
                     ahead = self._others_are_ahead and act.chunks
                     number = AHEAD if ahead else max(last_sent, clock - 1, 0)
                     self.rounds[number].arrivals.append((act, others))
                     latest = max(latest, number)
-                self.rounds[latest].receiving.append(act)
+                    zero_copy += others if may_be_zero_copy and not last_was_staged else ()
+                received = act._replace(zero_copy_sources=zero_copy) if zero_copy else act
+                self.rounds[latest].receiving.append(received)
                 clock = max(clock, latest + 1)
             if act.targets or not act.sources:
                 self.rounds[clock].sending.append(act)
             if act.targets:
-                last_sent = clock
+                last_sent, last_was_staged = clock, act.sent_from is None
                 self.rounds[clock].times = max(self.rounds[clock].times, times)
             for target, channel in zip(act.targets, target_channels, strict=True):
                 if target in given:
-                    self._in_flight[act.rank, target, channel].append(clock)
+                    self._in_flight[act.rank, target, channel].append((clock, not last_was_staged))
             own.append(clock)
             self.taken += 1

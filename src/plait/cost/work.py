@@ -26,6 +26,14 @@ class Work(NamedTuple):
     """Chunks stored in them."""
     strided: float = 0
     """What the gaps of boxes cost, in chunks of an element-wise copy."""
+    pulled: float = 0
+    """Chunks copied from a peer's shared array."""
+    split: float = 0
+    """Those that the idle peer helps to copy. They do not count as `pulled`."""
+    reduced_there: float = 0
+    """Those of `reduced` that lie in a peer's shared array."""
+    reclaimed: float = 0
+    """Chunks of its own shared arrays that a peer reads, and that it then writes over."""
 
     def plus(self, other: "Work") -> "Work":
         if self is NONE or other is NONE:
@@ -38,7 +46,8 @@ class Work(NamedTuple):
     @property
     def passed(self) -> float:
         """Chunks that the core handles."""
-        return self.staged + self.fetched + self.streamed + self.copied + self.reduced
+        moved = self.staged + self.fetched + self.streamed + self.pulled + self.split
+        return moved + self.copied + self.reduced
 
 
 NONE = Work()
@@ -77,6 +86,28 @@ def of_sending(act: Act, by_shm: int, in_place: bool) -> Work:
         staged=staged,
         streamed=by_tcp * chunks,
         copied=copied,
+    )
+
+
+def read_in_shared_arrays(work: Work, act: Act, by_shm: int, *, is_helped: bool) -> Work:
+    """A receiver's `work`, if `by_shm` of its messages lie in their senders' arrays."""
+    chunks = by_shm * act.chunks
+    work = work._replace(fetched=work.fetched - chunks)
+    if work.reduced:  # its pass over the operands is the only reading of them
+        there = min(chunks, work.reduced)
+        return work._replace(reduced_there=there, pulled=chunks - there)
+    return work._replace(split=chunks) if is_helped else work._replace(pulled=chunks)
+
+
+def of_sending_zero_copy(act: Act, by_shm: int, in_place: bool, *, writes_input: bool) -> Work:
+    """Nothing is staged. But this call or the next must take back the lines that it writes over."""
+    work = of_sending(act._replace(targets=()), 0, in_place)
+    by_tcp, is_written = len(act.targets) - by_shm, writes_input or act.sent_from == Buffer.OUTPUT
+    return work._replace(
+        shm_messages=by_shm,
+        tcp_messages=by_tcp,
+        streamed=by_tcp * act.chunks,
+        reclaimed=is_written * act.chunks * (by_shm if act.steps > 1 else 1),
     )
 
 

@@ -85,11 +85,12 @@ def _check_keys(fields: list[tuple[str, object]]) -> None:
         raise UsageError(f"the key {key[:40]!r} is given twice in one object")
 
 
-def decode(text: str, kind: str, layout: type[_Content]) -> _Content:
-    """A file of plait's own."""
-    if (version := parse(text, _Header).version) != VERSION:
+def decode(text: str, kind: str, layout: type[_Content], latest: int = VERSION) -> _Content:
+    """A file of plait's own. `layout` serves every version up to `latest`."""
+    if (version := parse(text, _Header).version) not in range(1, latest + 1):
         found = "no version" if version is None else f"version {version}"
-        raise UsageError(f"the file has {found}, and this plait reads version {VERSION} of {kind}")
+        known = "version 1" if latest == 1 else f"versions 1 to {latest}"
+        raise UsageError(f"the file has {found}, and this plait reads {known} of {kind}")
     return parse(text, layout)
 
 

@@ -16,6 +16,8 @@ from plait.topology.parts import ETHERNET, SHARED_MEMORY
 from plait.topology.topology import MAX_RANKS
 
 FORMAT = "plait-topology"
+VERSION = 2
+"""Version 1 is the same without the processor's last three fields."""
 _MAX_LINKS = 1 << 17
 _MAX_SHARED = 1024
 
@@ -58,6 +60,9 @@ class _Processor(Struct, forbid_unknown_fields=True):
     peer_read_rate: _Rate = UNSET
     tcp_rate: _Rate = UNSET
     memory_bus: _Rate = UNSET
+    setup: float | UnsetType = UNSET
+    shared_read_rate: _Rate = UNSET
+    shared_write_rate: _Rate = UNSET
 
 
 class _File(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
@@ -82,7 +87,7 @@ class _File(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True
 
 
 def decode(text: str, stem: str = "custom") -> Topology:
-    return _topology(files.decode(text, FORMAT, _File), stem)
+    return _topology(files.decode(text, FORMAT, _File, VERSION), stem)
 
 
 def encode(topology: Topology) -> bytes:
@@ -162,7 +167,7 @@ def _file(topology: Topology) -> _File:
     in_order = all(host == rank // per_host for rank, host in enumerate(topology.hosts))
     return _File(
         format=FORMAT,
-        version=files.VERSION,
+        version=VERSION,
         name=topology.name,
         ranks=topology.size,
         ranks_per_host=per_host if in_order else None,

@@ -51,9 +51,15 @@ class Processor(NamedTuple):
     tcp_rate: Rate = ((_MiB, 6e9), (32 * _MiB, 4e9))
     memory_bus: Rate = math.inf
     """Bytes that all cores of a machine copy or reduce together."""
+    setup: float = 0.0
+    """Beyond `call`, of a call in shared memory that is not just one pass of short messages."""
+    shared_read_rate: Rate = ((_MiB, 25e9), (32 * _MiB, 14e9))
+    """Of copying from a peer's shared array."""
+    shared_write_rate: Rate = 60e9
+    """What writing over a chunk that a peer has read there costs, on top of the write."""
 
 
-TIMES = ("call", "context_switch", "shm_overhead", "tcp_overhead", "latency")
+TIMES = ("call", "setup", "context_switch", "shm_overhead", "tcp_overhead", "latency")
 """The fields that are seconds."""
 
 SHARED_MEMORY = Link(latency=0.2e-6)

@@ -40,18 +40,22 @@ def of_prices(
     sizes: Sequence[int],
     measured: Mapping[int, Mapping[str, float]],
     path: Path,
+    *,
+    shared: bool = False,
 ) -> None:
     """A line for each candidate's price, and a dot for each time that was measured."""
     collective, nbytes, topology, _, entries, _ = explanation
     figure, panel = _figure(1)
     for name, _, _, candidate, _ in entries:
-        profile = Profile(candidate, topology)
+        profile = Profile(candidate, topology, shared=shared)
         seconds = profile.parts(np.array(sizes) / profile.blocks).sum(0)
         [line] = panel.plot(sizes, seconds * 1e6, label=_plain(name))
         dots = [times[name] * 1e6 for times in measured.values()]
         panel.plot(list(measured), dots, "o", color=line.get_color(), markersize=4)
     root = entries[0].candidate.root
-    bounds = [lower_bound(collective, topology, size, root).seconds * 1e6 for size in sizes]
+    bounds = [
+        lower_bound(collective, topology, size, root, shared=shared).seconds * 1e6 for size in sizes
+    ]
     panel.plot(sizes, bounds, "k:", label="bound")
     panel.axvline(max(nbytes, 1), color="grey", linewidth=0.5)
     panel.set_xscale("log", base=2)

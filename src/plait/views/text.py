@@ -24,7 +24,9 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-def of_explanation(explanation: Explanation, measured: Mapping[str, float]) -> str:
+def of_explanation(
+    explanation: Explanation, measured: Mapping[str, float], *, shared: bool = False
+) -> str:
     collective, nbytes, topology, chosen, entries, bound = explanation
     rows = [["algorithm", "predicted", *["measured"] * bool(measured), *PARTS]]
     for name, price, *_ in entries:
@@ -32,7 +34,8 @@ def of_explanation(explanation: Explanation, measured: Mapping[str, float]) -> s
         rows.append([printable(name), *(units.duration(time) if time else "-" for time in times)])
     best = entries[0].price
     lines = [
-        f"{collective} of {units.size(nbytes)} on {topology.name}, {topology.size} ranks",
+        f"{collective} of {units.size(nbytes)} on {topology.name}, {topology.size} ranks"
+        + ", shared arrays" * shared,
         "",
         *table(rows),
         "",
