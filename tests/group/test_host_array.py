@@ -22,7 +22,7 @@ def traces():
     own = {target[8:-1] for target in descriptors() if target.startswith("socket:")}
     sockets = Path("/proc/net/unix").read_text().splitlines()
     lines += [line for line in sockets if line.split()[6] in own]
-    return [line for line in lines if "plait-host-array" in line or "plait-array" in line]
+    return [line for line in lines if "plait-host-array" in line or "plait-array-" in line]
 
 
 @pytest.mark.parametrize("medium", ["shm", "tcp", "mixed"])
