@@ -35,8 +35,14 @@ def seconds(collective, name, nbytes=64 * MIB, size=2, shared=True, **constants)
     ],
 )
 def test_only_what_is_proved_skips_staging(collective, name, size, is_staged):
-    assert (seconds(collective, name, size=size, shm_rate=MIB) > 0) == is_staged
-    assert seconds(collective, name, size=size, shm_rate=MIB, shared=False) > 0
+    def grows(shared):  # a long call never costs less than the longest that is staged
+        short, long = (
+            seconds(collective, name, n * MIB, size, shared, shm_rate=MIB) for n in (32, 64)
+        )
+        return long > 1.5 * short
+
+    assert grows(shared=True) == is_staged
+    assert grows(shared=False)
 
 
 def test_short_messages_are_staged():
