@@ -42,6 +42,7 @@ NB_MODULE(_engine, module) {
   plait::bind_dlpack(module);
   plait::bind_shared_arrays(module);
   plait::bind_storage(module);
+  plait::bind_subclass(module);
   plait::bind_plain(module);
   plait::bind_counts(module);
   plait::bind_host_mapping(module);

@@ -64,6 +64,7 @@ const DType* known_dtype(PyArrayObject* array);
 void bind_arrays(nb::module_& module);
 void bind_cpu_profile(nb::module_& module);
 void bind_dlpack(nb::module_& module);
+void bind_subclass(nb::module_& module);
 void bind_plain(nb::module_& module);
 void bind_counts(nb::module_& module);
 void bind_host_mapping(nb::module_& module);

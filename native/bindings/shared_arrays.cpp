@@ -13,18 +13,21 @@ constexpr size_t least_shared_bytes = 4096;
 // A shorter one would cost more in page faults than it gains.
 constexpr size_t least_shared_result_bytes = size_t{4} << 20;
 
-void* allocate_shared(size_t bytes) {
-  return bytes >= least_shared_bytes ? SharedHeap::instance().allocate(bytes) : nullptr;
+// `context` points at whether the array is scratch.
+void* allocate_shared(void* context, size_t bytes) {
+  if (bytes < least_shared_bytes) return nullptr;
+  return SharedHeap::instance().allocate(bytes, *static_cast<bool*>(context));
 }
 
-void* heap_malloc(void* /*context*/, size_t bytes) {
-  void* data = allocate_shared(bytes);
+void* heap_malloc(void* context, size_t bytes) {
+  void* data = allocate_shared(context, bytes);
   return data != nullptr ? data : std::malloc(bytes);
 }
 
-void* heap_calloc(void* /*context*/, size_t count, size_t item_bytes) {
+void* heap_calloc(void* context, size_t count, size_t item_bytes) {
   size_t bytes = 0;
-  void* data = __builtin_mul_overflow(count, item_bytes, &bytes) ? nullptr : allocate_shared(bytes);
+  void* data =
+      __builtin_mul_overflow(count, item_bytes, &bytes) ? nullptr : allocate_shared(context, bytes);
   return data != nullptr ? data : std::calloc(count, item_bytes);
 }
 
@@ -49,16 +52,19 @@ nb::object set_handler(PyObject* handler) {
 }
 
 // Never freed.
+template <bool IsScratch>
 PyObject* shared_handler() {
+  static bool is_scratch = IsScratch;
   static PyDataMem_Handler handler{
-      "plait_shared", 1, {nullptr, heap_malloc, heap_calloc, heap_realloc, heap_free}};
+      "plait_shared", 1, {&is_scratch, heap_malloc, heap_calloc, heap_realloc, heap_free}};
   static PyObject* const capsule = PyCapsule_New(&handler, "mem_handler", nullptr);
   return capsule;
 }
 
 }  // namespace
 
-SharedAllocation::SharedAllocation() : previous_(set_handler(shared_handler())) {}
+SharedAllocation::SharedAllocation(bool is_scratch)
+    : previous_(set_handler(is_scratch ? shared_handler<true>() : shared_handler<false>())) {}
 
 SharedAllocation::~SharedAllocation() {
   const nb::error_scope pending_error;
@@ -71,10 +77,13 @@ bool wants_shared_result(const void* input, size_t bytes) {
 }
 
 void bind_shared_arrays(nb::module_& module) {
-  module.def("make_shared", [](const nb::callable& make) {
-    const SharedAllocation allocation;
-    return make();
-  });
+  module.def(
+      "make_shared",
+      [](const nb::callable& make, bool is_scratch) {
+        const SharedAllocation allocation(is_scratch);
+        return make();
+      },
+      nb::arg("make"), nb::arg("is_scratch") = false);
   module.def("wants_shared_result", [](nb::handle input, size_t bytes) {
     if (!PyArray_Check(input.ptr())) throw nb::type_error("expected a NumPy array");
     return wants_shared_result(PyArray_DATA(reinterpret_cast<PyArrayObject*>(input.ptr())), bytes);

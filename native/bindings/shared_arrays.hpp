@@ -8,7 +8,7 @@ namespace plait {
 // While it lives, the arrays that this thread makes are shared, where that can be had.
 class SharedAllocation {
  public:
-  SharedAllocation();
+  explicit SharedAllocation(bool is_scratch = false);
   SharedAllocation(const SharedAllocation&) = delete;
   SharedAllocation& operator=(const SharedAllocation&) = delete;
   ~SharedAllocation();

@@ -76,13 +76,13 @@ bool SharedHeap::open_file() {
   return fd_ >= 0;
 }
 
-std::byte* SharedHeap::allocate(size_t bytes) noexcept {
+std::byte* SharedHeap::allocate(size_t bytes, bool is_scratch) noexcept {
   if (bytes == 0 || !could_fit_in_memory(bytes)) return nullptr;
   bytes = round_up(bytes, page_bytes());
   std::byte* data = nullptr;
   try {
     const MutexLock lock(mutex_);
-    data = reserve(bytes);
+    data = reserve(bytes, is_scratch);
   } catch (const std::bad_alloc&) {
     return nullptr;
   }
@@ -90,12 +90,14 @@ std::byte* SharedHeap::allocate(size_t bytes) noexcept {
   return data;
 }
 
-std::byte* SharedHeap::reserve(size_t bytes) {
+std::byte* SharedHeap::reserve(size_t bytes, bool is_scratch) {
   if (!open_file()) return nullptr;
   for (auto& [offset, extent] : extents_) {
+    if (extent.is_scratch != is_scratch) continue;
     if (std::byte* data = reserve_in(extent, bytes)) return data;
   }
-  Extent* extent = add_extent(std::max(round_up(bytes, huge_page_bytes), least_extent_bytes));
+  Extent* extent =
+      add_extent(std::max(round_up(bytes, huge_page_bytes), least_extent_bytes), is_scratch);
   return extent != nullptr ? reserve_in(*extent, bytes) : nullptr;
 }
 
@@ -116,7 +118,7 @@ std::byte* SharedHeap::reserve_in(Extent& extent, size_t bytes) {
 }
 
 // It takes the first gap in the file, so that neighbours find it in ranges that they have mapped.
-SharedHeap::Extent* SharedHeap::add_extent(size_t bytes) {
+SharedHeap::Extent* SharedHeap::add_extent(size_t bytes, bool is_scratch) {
   uint64_t offset = 0;
   for (const auto& [start, extent] : extents_) {
     if (offset + bytes <= start) break;
@@ -133,7 +135,7 @@ SharedHeap::Extent* SharedHeap::add_extent(size_t bytes) {
   std::byte* data = map_shared(fd_, offset, bytes);
   if (data == nullptr) return nullptr;
   prefer_local_node(data, bytes);
-  return &(extents_[offset] = {data, bytes, offset, {{0, bytes}}});
+  return &(extents_[offset] = {data, bytes, offset, {{0, bytes}}, is_scratch});
 }
 
 bool SharedHeap::free(void* data) noexcept {
@@ -213,7 +215,8 @@ void SharedHeap::fence_off(std::byte* pages, size_t bytes) noexcept {
 void SharedHeap::before_fork() {
   mutex_.lock();
   for (auto& [offset, extent] : extents_) {
-    extent.snapshot = extent.is_inherited ? nullptr : map_private(extent.bytes);
+    extent.snapshot =
+        extent.is_inherited || extent.is_scratch ? nullptr : map_private(extent.bytes);
     if (extent.snapshot == nullptr) continue;
     const auto end = static_cast<off_t>(offset + extent.bytes);
     for (off_t at = lseek(fd_, static_cast<off_t>(offset), SEEK_DATA); at >= 0 && at < end;

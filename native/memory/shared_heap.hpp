@@ -21,8 +21,9 @@ class SharedHeap {
   // The file. Throws if none can be made.
   [[nodiscard]] int fd() PLAIT_EXCLUDES(mutex_);
 
-  // Zeroed and page-aligned, or null if such memory cannot be had.
-  std::byte* allocate(size_t bytes) noexcept PLAIT_EXCLUDES(mutex_);
+  // Zeroed and page-aligned, or null if such memory cannot be had. Scratch memory is not copied at
+  // a fork, so the child may see what its parent writes there later.
+  std::byte* allocate(size_t bytes, bool is_scratch = false) noexcept PLAIT_EXCLUDES(mutex_);
   // False if it is not this heap's.
   bool free(void* data) noexcept PLAIT_EXCLUDES(mutex_);
   // Of an allocation, or zero if it is not this heap's.
@@ -46,6 +47,7 @@ class SharedHeap {
     size_t bytes;
     uint64_t offset;
     std::map<size_t, size_t> free_ranges;  // from where to where
+    bool is_scratch;
     size_t allocations = 0;
     bool is_inherited = false;  // by fork, and so private
     bool has_fenced = false;  // a stopped peer may still write there, so its range is never reused
@@ -59,9 +61,9 @@ class SharedHeap {
 
   SharedHeap() = default;
   bool open_file() PLAIT_REQUIRES(mutex_);
-  std::byte* reserve(size_t bytes) PLAIT_REQUIRES(mutex_);
+  std::byte* reserve(size_t bytes, bool is_scratch) PLAIT_REQUIRES(mutex_);
   std::byte* reserve_in(Extent& extent, size_t bytes) PLAIT_REQUIRES(mutex_);
-  Extent* add_extent(size_t bytes) PLAIT_REQUIRES(mutex_);
+  Extent* add_extent(size_t bytes, bool is_scratch) PLAIT_REQUIRES(mutex_);
   void release(std::byte* data, const Allocation& allocation) PLAIT_REQUIRES(mutex_);
   std::map<std::byte*, Allocation>::iterator find(const std::byte* data) PLAIT_REQUIRES(mutex_);
 

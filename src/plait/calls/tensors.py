@@ -32,8 +32,10 @@ def _admit_to_fast_path(tensor_type: type, dtype: Any) -> None:
     if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # from torch 2.12
         storage_at = torch._C._construct_storage_from_data_pointer
         _engine.enable_pins(torch.UntypedStorage, storage_at, torch.device("cpu"))
-    if tensor_type in (torch.Tensor, torch.nn.Parameter):  # a subclass may keep its data elsewhere
-        _engine.register_tensor(tensor_type, dtype, engine_dtype(_numpy_dtype(dtype)))
+    exchange_api = getattr(tensor_type, "__dlpack_c_exchange_api__", None)
+    # A subclass may keep its data elsewhere.
+    if exchange_api is not None and tensor_type in (torch.Tensor, torch.nn.Parameter):
+        _engine.register_tensor(tensor_type, exchange_api, dtype, engine_dtype(_numpy_dtype(dtype)))
 
 
 def as_array(tensor: Any, name: str, *, writable: bool) -> np.ndarray[Any, Any]:

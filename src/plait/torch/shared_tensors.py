@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from plait.calls.operands import Array
 from plait.errors import UsageError
 from plait.runtime import shared_arrays
 
@@ -16,8 +17,11 @@ def empty(
         model = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
     except (TypeError, RuntimeError) as error:
         raise UsageError(f"cannot make a tensor of the size {size!r}: {error}") from None
-    memory = torch.from_numpy(shared_arrays.empty(model.nbytes, "uint8"))
-    # Unlike a view, such a tensor is a leaf with no base.
-    tensor = torch.empty(0, dtype=model.dtype, device="cpu")
-    tensor.set_(memory.untyped_storage(), 0, model.shape, model.stride())
-    return tensor.requires_grad_(requires_grad)
+    memory = shared_arrays.empty(model.nbytes, "uint8")
+    return tensor_in(memory, model.shape, model.dtype).requires_grad_(requires_grad)
+
+
+def tensor_in(memory: Array, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Unlike a view, it is a leaf with no base."""
+    storage = torch.from_numpy(memory).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload, no-any-return]
