@@ -254,6 +254,8 @@ def test_the_ray_example():
         export RAY_USAGE_STATS_ENABLED=0 RAY_TMPDIR=$(mktemp -d)
         export RAY_AUTH_MODE=token RAY_AUTH_TOKEN={secrets.token_hex(32)}
         trap 'rm -rf $RAY_TMPDIR' EXIT
+        export HOME=$RAY_TMPDIR
+        touch ~/ray_bootstrap_config.yaml  # or Ray asks which cloud it is in
         {sys.executable} -m ray.scripts.scripts start --head --disable-usage-stats \
             --include-dashboard=false --node-ip-address=10.77.0.1 --port=6379 --num-cpus=0 \
             --object-store-memory=80000000 >&2

@@ -282,3 +282,29 @@ def test_the_group_behind_takes_tensors(ranks):
         return g.parent_ranks, joined.tolist(), x.tolist()
 
     assert ranks(SIZE).run(work)[::2] == [([0, 2], [1, 1, 2, 2], [6, 6])] * 2
+
+
+def test_a_repeated_call_takes_the_shortcut_with_the_same_result(ranks):
+    def work(_):
+        from plait.torch.backend import reductions
+
+        def refuse(*_):
+            raise AssertionError("the call went the general way")
+
+        def results():
+            found = []
+            for op in ("SUM", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "AVG"):
+                x = torch.tensor([6, 3]) + 6 * dist.get_rank()
+                x, out = (x.float(), torch.zeros(1)) if op == "AVG" else (x, torch.tensor([0]))
+                dist.reduce_scatter_single(out, x, getattr(dist.ReduceOp, op))
+                dist.all_reduce(x, getattr(dist.ReduceOp, op), async_op=True).wait()
+                found.append((x.tolist(), out.item()))
+            return found
+
+        general = results()
+        reductions.plain_operator = refuse
+        assert results() == general
+        return [whole for whole, _ in general]
+
+    wanted = [[18, 12], [72, 27], [6, 3], [12, 9], [4, 1], [14, 11], [10, 10], [9, 6]]
+    assert ranks(2).run(work) == [wanted] * 2

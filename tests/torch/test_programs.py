@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import pytest
 import torch
 from support.commands import run_python
 from support.job import Job
+
+from _plait_torch.patches import has_python_backends
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 400
@@ -25,12 +28,30 @@ def torchrun(ranks, *program):
     return finished.stdout
 
 
-def test_torchs_own_suite():
+# It is long, so each release of torch gets one way, unless PLAIT_TEST_EVERY_CASE is set.
+WAYS = (
+    ["plait", "gloo"]
+    if os.environ.get("PLAIT_TEST_EVERY_CASE")
+    else ["gloo" if has_python_backends() else "plait"]
+)
+
+
+@pytest.mark.parametrize("name", WAYS)
+def test_torchs_own_suite(name):
     """These are the 119 tests that Gloo passes on a CPU, and the 4 that it fails."""
     suite = Path(__file__).with_name("upstream_suite.py")
     # What the suite imports before it forks, its hundreds of ranks need not.
     warm = ["--import", "plait.torch.backend.creation", "--import", "support.warm"]
-    finished = run_python(suite, "--backend", "plait", *warm, "--profiler", "-v", patience=PATIENCE)
+    finished = run_python(
+        suite,
+        "--backend",
+        name,
+        *warm,
+        "--profiler",
+        "-v",
+        patience=PATIENCE,
+        PLAIT_REPLACE="gloo" if name == "gloo" else "",
+    )
     assert "\n123 passed, 0 failed" in finished.stdout, finished.stdout + finished.stderr
 
 

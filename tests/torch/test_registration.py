@@ -66,16 +66,6 @@ print(dist.group.WORLD.name())"""
     assert run_python("-c", script, GLOO_SOCKET_IFNAME="lo").stdout.split()[-1] == "gloo"
 
 
-@pytest.mark.parametrize("backend", ["cpu:plait,cuda:nccl", "cuda:gloo,cpu:plait", "cuda:plait"])
-def test_a_mixed_backend_is_refused_with_the_way_out(ranks, backend):
-    def work(_):
-        with raises(plait.UsageError, backend, 'new_group(backend="plait")'):
-            dist.new_group(backend=backend)
-        return summed()
-
-    assert ranks(2).run(work) == [2, 2]
-
-
 ENDS_ABRUPTLY = """
 import os, sys, torch, torch.distributed as dist
 for turn in range(8):

@@ -121,7 +121,6 @@ def reduce_a_dtensor():
 @pytest.mark.parametrize(
     ("refused", "words"),
     [
-        (lambda: dist.all_reduce(torch.ones(1, device="meta")), ["meta", ".cpu()", "NCCL"]),
         (lambda: dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND), ["band", "float32"]),
         (lambda: dist.all_reduce(torch.ones(1).to_sparse(), dist.ReduceOp.MAX), ["sparse"]),
         (lambda: dist.group.WORLD.allreduce([torch.ones(1)] * 2), ["one tensor"]),

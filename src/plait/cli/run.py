@@ -8,6 +8,7 @@ from typing import Annotated, TextIO
 
 import typer
 
+import _plait_torch
 from plait.errors import UsageError
 from plait.launch.running import run_ranks
 from plait.runtime.settings import resolve
@@ -25,12 +26,16 @@ def run(
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="Let the others go on when a rank fails.")
     ] = False,
+    replace: Annotated[
+        str, typer.Option(metavar="gloo", help="Run torch's Gloo groups on plait: PLAIT_REPLACE.")
+    ] = "",
     module: Annotated[
         bool, typer.Option("--module", "-m", help="PROGRAM is a module, as for python -m.")
     ] = False,
 ) -> None:
     """Run a program as the ranks of a job on this machine."""
     resolve({})  # report a bad setting once, not on every rank
+    _ask_to_replace(replace or os.environ.get("PLAIT_REPLACE", ""))
     command = [sys.executable, "-m", program] if module else _command(program)
     width = len(str(ranks - 1))
 
@@ -46,6 +51,16 @@ def run(
         keep_going=keep_going,
     )
     raise typer.Exit(status)
+
+
+def _ask_to_replace(listed: str) -> None:
+    try:
+        names = _plait_torch.replaced(listed)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if names and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        raise UsageError("cannot replace Gloo: TORCH_DEVICE_BACKEND_AUTOLOAD keeps plait unloaded")
+    os.environ["PLAIT_REPLACE"] = listed
 
 
 def _write(stream: TextIO, data: bytes) -> None:

@@ -81,6 +81,11 @@ class Job:
         peers = [self._peers[member] for member in members]
         return assumed_topology(peers, self.settings)
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that joined."""
+        return self._endpoint.inherited_by_fork
+
     def is_open(self, communicator: _engine.Communicator) -> bool:
         return communicator in self._open
 

@@ -68,6 +68,10 @@ class Request(Generic[Result]):
         """Sleep while other threads advance the call. Return whether it is done."""
         return self._operation.wait_passively(limit)
 
+    def _drop(self) -> None:
+        """Nobody will wait for it, so the group is to report its failure."""
+        self._operation.drop()
+
     def __del__(self, orphans: deque[tuple[_engine.Operation, object]] = _orphans) -> None:
         if not self._operation.done():
             self._operation.drop()

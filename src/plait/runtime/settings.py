@@ -131,7 +131,7 @@ TABLE = (
 
 def warn_of_misspellings() -> None:
     """Other programs may have variables that start alike, so only near misses count."""
-    known = [setting.name.upper() for setting in TABLE]
+    known = ["REPLACE", *(setting.name.upper() for setting in TABLE)]
     for variable in os.environ:
         if variable.startswith("PLAIT_") and (name := variable.removeprefix("PLAIT_")) not in known:
             import difflib

@@ -17,6 +17,7 @@ except ImportError as error:
 
 from plait.torch._adasum.calls import AdasumState, adasum, adasum_hook
 from plait.torch._adasum.optimizer import AdasumOptimizer
+from plait.torch.backend.creation import process_group
 from plait.torch.backend.process_group import ProcessGroup
 from plait.torch.shared_tensors import empty
 
@@ -33,6 +34,7 @@ __all__ = [
     "autoshard",
     "empty",
     "group",
+    "process_group",
     "redistribute",
 ]
 
@@ -55,7 +57,7 @@ def group(process_group: dist.ProcessGroup | None = None) -> Group:
     The two share one order of collectives, and `destroy_process_group` closes both.
     """
     chosen = dist.group.WORLD if process_group is None else process_group
-    if isinstance(chosen, ProcessGroup):
+    if isinstance(chosen, ProcessGroup) and chosen.is_plait:
         return chosen.group
     if chosen is None:
         raise UsageError('there is no process group yet: call init_process_group("plait") first')

@@ -27,7 +27,7 @@ def group_of(mesh: DeviceMesh) -> tuple[Group, list[int]]:
         raise UsageError(f"rank {dist.get_rank()} is not in the mesh of {ranks}")
     members = tuple(sorted(ranks))
     owner = mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
-    if not isinstance(owner, ProcessGroup):
+    if not (isinstance(owner, ProcessGroup) and owner.is_plait):
         raise UsageError('the mesh must run on plait: call init_process_group("plait") first')
     if owner.size() == len(ranks):
         return owner.group, [dist.get_group_rank(owner, rank) for rank in ranks]

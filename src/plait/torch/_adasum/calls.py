@@ -39,7 +39,7 @@ class AdasumState:
             raise UsageError(
                 "Adasum needs a process group with this rank in it: call init_process_group"
             )
-        if self.op != "adasum" and not isinstance(group, ProcessGroup):
+        if self.op != "adasum" and not getattr(group, "is_plait", False):
             raise UsageError(
                 f"op {self.op!r} needs a process group of plait's, which knows the hosts"
             )
@@ -55,7 +55,10 @@ class AdasumState:
         lengths = [size.numel() if isinstance(size, torch.Size) else size for size in sizes]
         if flat.dtype not in FLOATS:
             raise UsageError(f"Adasum is not defined for dtype {flat.dtype}")
-        if not isinstance(group := self.group, ProcessGroup):
+        group = self.group
+        if not (isinstance(group, ProcessGroup) and group.is_plait and flat.is_cpu):
+            if self.op != "adasum":
+                raise UsageError(f"op {self.op!r} needs tensors on the CPU, not on {flat.device}")
             foreign.run(flat, tuple(lengths), group)
             return None
         whole, parts, start = as_array(flat, "a tensor", writable=True), [], 0
@@ -65,7 +68,7 @@ class AdasumState:
             parts.append(part.reshape(size) if isinstance(size, torch.Size) else part)
         options = c10d.AllreduceOptions()
         options.asyncOp = detach
-        work: dist.Work = group.adasum(parts, self.op, options)
+        work: dist.Work = group.backend.adasum(parts, self.op, options)
         return work if detach else None
 
 

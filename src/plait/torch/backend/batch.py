@@ -16,10 +16,14 @@ class Pending(Protocol):
     def done(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> Any: ...
     def _wait_passively(self, limit: float) -> bool: ...
+    def _drop(self) -> None: ...
 
 
 class Batch:
-    def __init__(self, parts: Sequence[Pending | None]) -> None:
+    def __init__(
+        self, parts: Sequence[Pending | None], on_failure: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_failure = on_failure
         self._parts = [part for part in parts if part is not None]
 
     def done(self) -> bool:
@@ -37,11 +41,16 @@ class Batch:
                 if not part.done():
                     raise
                 failures.append(error)
+                self._on_failure()
         if failures:
             raise failures[0]
 
     def _wait_passively(self, limit: float) -> bool:
         return all(part._wait_passively(limit) for part in self._parts)
+
+    def _drop(self) -> None:
+        for part in self._parts:
+            part._drop()
 
 
 def start_each(

@@ -15,7 +15,7 @@ from torch import Tensor
 from plait.calls import blocks, options
 from plait.errors import UsageError
 from plait.runtime.group import _NO_OP, Group
-from plait.torch.backend import reductions, shapes, sparse
+from plait.torch.backend import buffers, reductions, shapes, sparse
 from plait.torch.backend.batch import start_each
 
 Tensors: TypeAlias = Sequence[Tensor]
@@ -96,6 +96,7 @@ def allgather(
 def all_gather_single(
     group: Group, out: Tensor, x: Tensor, _opts: Any, limit: Limit, detach: bool
 ) -> Any:
+    buffers.watch_fsdp()
     return group.allgather(x, out=out, timeout=limit, async_op=detach)
 
 
@@ -124,6 +125,14 @@ def gather(
     data = blocks.gathered([x], out, None, False, group.rank, group.size, has_output=is_root)
     data.shape = shapes.common([x, *out])
     return group._run("gather", data, _NO_OP, root, None, limit, detach)
+
+
+def gather_single(
+    group: Group, out: Tensor, x: Tensor, opts: Any, limit: Limit, detach: bool
+) -> Any:
+    root = opts.rootRank
+    into = out if group.rank == root else None
+    return group.gather(x, root=root, out=into, timeout=limit, async_op=detach)
 
 
 def scatter(

@@ -25,7 +25,13 @@ _thread = _ThreadState()
 class Promise:
     """A future, which gets the value or the error of `outcome` once `pending` is done."""
 
-    def __init__(self, pending: Pending | None, outcome: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        pending: Pending | None,
+        outcome: Callable[[], Any],
+        devices: list[int | str | torch.device] | None = None,
+    ) -> None:
+        """`devices` are those on whose streams the future's callbacks may leave work."""
         self._pending = pending
         self._claim = threading.Lock()
         self._unfulfilled = threading.Lock()
@@ -38,7 +44,7 @@ class Promise:
             return outcome()
 
         # C++ takes what `set_exception` is given for a value, but sees an error raised in `then`.
-        self._trigger: Any = torch.futures.Future()
+        self._trigger: Any = torch.futures.Future(devices=devices)
         self.future: torch.futures.Future[Any] = self._trigger.then(value)
 
     def wait_passively(self) -> None:

@@ -1,223 +1,268 @@
-"""The process group that torch calls. It is pure Python, so no build is tied to a torch release."""
+"""The process group that Python calls. It goes through torch's dispatcher only where it must."""
 
 from __future__ import annotations
 
-import itertools
+import os
+import weakref
 from collections.abc import Callable
-from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch._subclasses.fake_tensor import FakeTensor
 
-from plait.errors import Error, UsageError
+from plait import _engine
 from plait.runtime.group import Group
-from plait.torch.backend import calls, monitored_barrier, profiling, staging
-from plait.torch.backend.batch import Batch, Pending
-from plait.torch.backend.errors import for_torch
-from plait.torch.backend.futures import Futures
-from plait.torch.backend.short_forms import long_form
-from plait.torch.backend.threads import Line
-from plait.torch.backend.work import Work
+from plait.torch.backend import backend as backends
+from plait.torch.backend import shortcuts
+from plait.torch.backend.backend import Backend
+from plait.torch.backend.work import tensors_in
 
-_ZERO = timedelta(0)
-_FINISHED = Work(None, [], None)  # of every blocking call, whose caller only waits for it
-_unwritten = staging.unwritten
+if TYPE_CHECKING:
+    _Base = dist.ProcessGroup
+else:
+    _Base = object
+
+KIND = dist.ProcessGroup.BackendType.UNDEFINED
+"""C++ casts a backend of Gloo's kind to Gloo's class, and takes two "custom" ones for the same."""
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_profiling = torch.autograd._profiler_enabled
 
 
-def _give_up(error: BaseException, record: object) -> None:
-    staging.write_finished()  # nothing may be written after its call has raised
-    if record is not None:
-        profiling.end(record)
-    if isinstance(error, Error):
-        raise for_torch(error) from None
+class State:
+    """What a process group has of plait's."""
+
+    def __init__(self, group: dist.ProcessGroup, backend: Backend) -> None:
+        self._key = id(group)
+        self.backend = backend
+        self.serves_cpu = False
+        """In a mixed group, another backend may have the CPU."""
+        self.flight_recorder: Any = None
+
+    def allow_direct_calls(self, are_allowed: bool) -> None:
+        """They are if plait serves the CPU, and no hook or wrapper of torch's must see them."""
+        if are_allowed:
+            shortcuts.backends[self._key] = self.backend
+        else:
+            shortcuts.backends.pop(self._key, None)
+
+    def forget(self) -> None:
+        self.allow_direct_calls(False)
+        del states[self._key]
 
 
-def _collective(start: Callable[..., Any], event: str, options_type: type, *depths: int) -> Any:
-    """The method that runs `start`. `depths` tells how many lists each argument lies in."""
-    inputs = min(len(depths), 2) - 1
+states: dict[int, State] = {}
+"""By the group's `id`. A group that torch made has no room for attributes."""
 
-    def method(self: ProcessGroup, *args: Any, opts: object = None, **kwargs: Any) -> Work:
-        group, futures, record = self.group, self.futures, None
-        if futures.of_hooks:
-            futures.settle_hooks()
-        before = group._communicator.collectives
-        try:
-            if opts is not None:
-                args = (*args, opts)
-            if kwargs or not args or type(args[-1]) is not options_type:
-                args = long_form(options_type, depths, args, kwargs)
-            if _is_profiling():
-                record = profiling.begin(event, args[inputs])
-            options = args[-1]
-            timeout = options.timeout  # negative if it is not set
-            limit = timeout.total_seconds() if timeout > _ZERO else None
-            if options.asyncOp:
-                work = Work(start(group, *args, limit, True), args[0], futures)
-            else:
-                start(group, *args, limit, False)
-                work = _FINISHED
-                if _unwritten:
-                    staging.write_finished()
-        except BaseException as error:
-            group._refuse_unless_started(before, event, error)
-            _give_up(error, record)
-            raise
-        if record is not None:
-            profiling.end_with(work, record, futures.line)
-        if self._coalesced is not None:
-            self._coalesced.append(work.pending)
-        return work
 
+def wants_flight_recorder() -> bool:
+    """It needs the dispatcher and a stack trace, which take ten times as long as a small call."""
+    size = os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"))
+    return size not in (None, "", "0")
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether the dispatcher would only pass it on to the CPU's backend."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+    )
+
+
+def _holds_cpu_data(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not isinstance(tensor, FakeTensor)
+
+
+def _routed(name: str) -> Callable[..., Any]:
+    direct = getattr(Backend, name)
+
+    def method(self: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        backend = shortcuts.backends.get(id(self))
+        tensors = tensors_in([args, [*kwargs.values()]] if kwargs else args)
+        if (
+            backend is not None
+            and not _dispatch_modes()
+            and not _is_profiling()
+            and all(map(_is_plain, tensors))
+        ):
+            return direct(backend, *args, **kwargs)
+        return self._dispatch(name, direct, tensors, args, kwargs)
+
+    method.__name__ = name
     return method
 
 
-class ProcessGroup(dist.ProcessGroup):
-    is_plait = True
-    """How the patches, which cannot import this class, know it."""
+class ProcessGroup(_Base):
+    """It comes before torch's class, in `Adopted` and in `StandaloneGroup`."""
 
-    def __init__(self, group: Group, store: dist.Store, name: str) -> None:
-        super().__init__(group.rank, group.size)  # type: ignore[call-arg]
-        # Without a C++ backend, a call that bypasses Python raises. A fake one would be silent.
-        self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, None)
-        self.group = group
-        self._store = store
-        self._name = name
-        self._description = ""
-        self.futures = Futures()
-        self._coalesced: list[Pending | None] | None = None
-        self._monitored_barriers = itertools.count()
+    __slots__ = ()
 
-    allreduce = _collective(calls.allreduce, "all_reduce", c10d.AllreduceOptions, 1)
-    allreduce_coalesced = _collective(
-        calls.allreduce_coalesced, "all_reduce", c10d.AllreduceCoalescedOptions, 1
-    )
-    adasum = _collective(calls.adasum, "all_reduce", c10d.AllreduceOptions, 1)
-    reduce = _collective(calls.reduce, "reduce", c10d.ReduceOptions, 1)
-    broadcast = _collective(calls.broadcast, "broadcast", c10d.BroadcastOptions, 1)
-    allgather = _collective(calls.allgather, "all_gather", c10d.AllgatherOptions, 2, 1)
-    allgather_coalesced = _collective(
-        calls.allgather_coalesced, "all_gather", c10d.AllgatherOptions, 2, 1
-    )
-    all_gather_single = _collective(
-        calls.all_gather_single, "all_gather", c10d.AllgatherOptions, 0, 0
-    )
-    all_gather_single_coalesced = _collective(
-        calls.all_gather_single_coalesced, "all_gather", c10d.AllgatherOptions, 1, 1
-    )
-    gather = _collective(calls.gather, "gather", c10d.GatherOptions, 2, 1)
-    scatter = _collective(calls.scatter, "scatter", c10d.ScatterOptions, 1, 2)
-    reduce_scatter = _collective(
-        calls.reduce_scatter, "reduce_scatter", c10d.ReduceScatterOptions, 1, 2
-    )
-    reduce_scatter_single = _collective(
-        calls.reduce_scatter_single, "reduce_scatter", c10d.ReduceScatterOptions, 0, 0
-    )
-    reduce_scatter_single_coalesced = _collective(
-        calls.reduce_scatter_single_coalesced, "reduce_scatter", c10d.ReduceScatterOptions, 1, 1
-    )
-    alltoall = _collective(calls.alltoall, "all_to_all", c10d.AllToAllOptions, 1, 1)
-    all_to_all_single = _collective(
-        calls.all_to_all_single, "all_to_all", c10d.AllToAllOptions, 0, 0, 0, 0
-    )
-    barrier = _collective(calls.barrier, "barrier", c10d.BarrierOptions)
+    allreduce = shortcuts.allreduce(_routed("allreduce"))
+    allreduce_coalesced = _routed("allreduce_coalesced")
+    reduce = _routed("reduce")
+    broadcast = shortcuts.broadcast(_routed("broadcast"))
+    allgather = _routed("allgather")
+    allgather_coalesced = _routed("allgather_coalesced")
+    all_gather_single = shortcuts.all_gather_single(_routed("all_gather_single"))
+    all_gather_single_coalesced = _routed("all_gather_single_coalesced")
+    gather = _routed("gather")
+    scatter = _routed("scatter")
+    reduce_scatter = _routed("reduce_scatter")
+    reduce_scatter_single = shortcuts.reduce_scatter_single(_routed("reduce_scatter_single"))
+    reduce_scatter_single_coalesced = _routed("reduce_scatter_single_coalesced")
+    alltoall = _routed("alltoall")
+    all_to_all_single = shortcuts.all_to_all_single(_routed("all_to_all_single"))
+    send = _routed("send")
+    recv = _routed("recv")
+    recv_anysource = _routed("recv_anysource")
 
-    # The names in earlier releases of torch.
+    # Torch's other names for those.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def send(self, tensors: calls.Tensors, dstRank: int, tag: int) -> Work:
-        return self._transfer("send", self.group.send, tensors, dstRank, tag)
+    _barrier = _routed("barrier")
 
-    def recv(self, tensors: calls.Tensors, srcRank: int, tag: int) -> Work:
-        return self._transfer("recv", self.group.recv, tensors, srcRank, tag)
+    def barrier(self, *args: Any, **kwargs: Any) -> Any:
+        """With no tensor, the options' device says which backend of a mixed group is meant."""
+        device = getattr(kwargs.get("opts", args[0] if args else None), "device", None)
+        if device is not None and device.type == "cpu":
+            return self._barrier(*args, **kwargs)
+        return self._dispatch("barrier", Backend.barrier, [], args, kwargs)
 
-    def recv_anysource(self, tensors: calls.Tensors, tag: int) -> Work:
-        return self._transfer("recvAnySource", self.group.recv, tensors, None, tag)
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        """Torch does not pass this one on to a backend in Python."""
+        backend = states[id(self)].backend
+        serving = None if input.is_meta else self._get_backend(input.device)
+        if getattr(serving, "wrapped_pg", serving) is not backend:
+            return super().gather_single(output, input, opts)  # type: ignore[misc]
+        return backend.gather_single(output, input, opts or c10d.GatherOptions())
 
-    def _transfer(
-        self,
-        event: str,
-        call: Callable[..., Any],
-        tensors: calls.Tensors,
-        peer: int | None,
-        tag: int,
-    ) -> Work:
-        record = profiling.begin(event, tensors) if _is_profiling() else None
+    gather_into_tensor = gather_single
+
+    def _dispatch(
+        self, name: str, direct: Any, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Torch hides a Python work in one that can only be waited for, so this returns plait's."""
+        outer, works = backends.thread.works, []  # type: ignore[var-annotated]
+        backends.thread.works = works
+        before = self.group._communicator.collectives
         try:
-            work = Work(call(calls.only(tensors), peer, tag=tag, async_op=True), tensors, None)
+            hidden = getattr(dist.ProcessGroup, name)(self, *args, **kwargs)
         except BaseException as error:
-            _give_up(error, record)
+            is_plaits = tensors and self.is_plait and all(map(_holds_cpu_data, tensors))
+            if is_plaits and not works and self.group._communicator.collectives == before:
+                if isinstance(error, NotImplementedError | TypeError) and not _dispatch_modes():
+                    # A kind of tensor that torch does not pass on. plait's error says what to do.
+                    return direct(self.backend, *args, **kwargs)
+                if name not in ("send", "recv", "recv_anysource"):
+                    self.group._refuse_unless_started(before, name, error)
             raise
-        if record is not None:
-            profiling.end_with(work, record, Line())
-        if self._coalesced is not None:
-            self._coalesced.append(work.pending)
-        return work
-
-    def monitored_barrier(
-        self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
-    ) -> None:
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        try:
-            if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
-                raise UsageError(f"timeout={timeout!r} is not valid: expected a timedelta")
-            number = next(self._monitored_barriers)
-            monitored_barrier.run(self.group, number, seconds, wait_all_ranks)
-        except Error as error:
-            raise for_torch(error) from None
-
-    def _get_backend(self, device: torch.device) -> Any:
-        """From 2.14, `batch_isend_irecv` asks the backend of every group what it supports."""
-        if torch.__version__ >= "2.14" and device.type == "cpu":
-            return self
-        return super()._get_backend(device)
-
-    def _start_coalescing(self, device: torch.device) -> None:
-        self._coalesced = []
-
-    def _end_coalescing(self, device: torch.device) -> Work:
-        parts, self._coalesced = self._coalesced or [], None
-        return Work(Batch(parts), [], None)
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        self.group._set_timeout(timeout)
-
-    def abort(self) -> None:
-        self.group.abort()
-
-    def shutdown(self) -> None:
-        try:
-            self.group.close()
-        except Error as error:
-            raise for_torch(error) from None
         finally:
-            staging.write_finished()
+            backends.thread.works = outer
+        return works[0] if len(works) == 1 else hidden
 
-    def get_group_store(self) -> dist.Store:
-        return self._store
+    def _end_coalescing(self, device: torch.device) -> Any:
+        return self._dispatch("_end_coalescing", None, [], [device], {})
+
+    @property
+    def is_plait(self) -> bool:
+        """Whether plait serves its CPU tensors. The patches, which cannot import this, ask it."""
+        return states[id(self)].serves_cpu
+
+    @property
+    def backend(self) -> Backend:
+        return states[id(self)].backend
+
+    @property
+    def group(self) -> Group:
+        return self.backend.group
+
+    def _register_backend(self, device: torch.device, kind: Any, backend: Any) -> None:
+        state = states[id(self)]
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper round it.
+        is_plaits = getattr(backend, "wrapped_pg", backend) is state.backend
+        super()._register_backend(device, KIND if is_plaits else kind, backend)
+        if is_plaits and super().name() == kind.name.lower():
+            self._set_default_backend(KIND)
+        if device.type == "cpu":
+            state.serves_cpu = is_plaits
+            state.allow_direct_calls(backend is state.backend)
 
     def _get_sequence_number_for_group(self) -> int:
-        return self.group._communicator.collectives
+        if self.is_plait:
+            return self.backend._get_sequence_number_for_group()
+        return super()._get_sequence_number_for_group()  # type: ignore[misc, no-any-return]
 
-    # C++ looks these up by their C++ names.
+    def _set_group_name(self, name: Any) -> None:
+        super()._set_group_name(name)
+        _start_flight_recorder(self)
 
-    def getBackendName(self) -> str:
-        return "plait"
+    def shutdown(self) -> None:
+        state = states[id(self)]
+        if state.flight_recorder is not None:  # it holds the group
+            state.flight_recorder.remove()
+            state.flight_recorder = None
+        super().shutdown()
 
-    def getGroupName(self) -> str:
-        return self._name
+    def register_pre_hook(self, hook_id: int, hook: Any) -> None:
+        states[id(self)].allow_direct_calls(False)
+        super().register_pre_hook(hook_id, hook)  # type: ignore[misc]
 
-    def setGroupName(self, name: str) -> None:
-        self._name = name
+    def register_post_hook(self, hook_id: int, hook: Any) -> None:
+        states[id(self)].allow_direct_calls(False)
+        super().register_post_hook(hook_id, hook)  # type: ignore[misc]
 
-    def getGroupDesc(self) -> str:
-        return self._description
+    def name(self) -> str:
+        """Torch names a group after the kind of its default backend."""
+        kind: str = super().name()
+        return self.backend.given_name if kind == KIND.name.lower() else kind
 
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
+    _get_backend_name = name
+
+    def split_group(self, ranks: list[int], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        made = super().split_group(ranks, *args, **kwargs)
+        if made is not None and self.rank() not in ranks:
+            return made.shutdown()
+        return made if made is None else adopt_finished(made)
+
+
+Adopted = _engine.subclass_of_same_layout(ProcessGroup, dist.ProcessGroup)
+"""From torch 2.14, the group that torch has made takes this class."""
+
+
+def _start_flight_recorder(group: dist.ProcessGroup) -> None:
+    state, hook = states[id(group)], getattr(c10d, "FlightRecorderHook", None)
+    if hook is not None and wants_flight_recorder() and state.flight_recorder is None:
+        state.flight_recorder = hook.attach(group)
+
+
+def keep_state(group: dist.ProcessGroup, backend: Backend) -> State:
+    state = states[id(group)] = State(group, backend)
+    weakref.finalize(group, state.forget).atexit = False
+    return state
+
+
+def adopt(group: dist.ProcessGroup, backend: Backend) -> None:
+    """Give a group that torch has made the methods above. Callers in C++ see no change."""
+    keep_state(group, backend)
+    group.__class__ = Adopted
+
+
+def adopt_finished(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """For a group that has its backends already, which may all be others'."""
+    for device in group._device_types:
+        if isinstance(backend := group._get_backend(device), Backend):
+            if id(group) not in states:
+                adopt(group, backend)
+            group._register_backend(device, group.BackendType.GLOO, backend)  # as torch takes it
+    if isinstance(group, ProcessGroup):
+        _start_flight_recorder(group)
+    return group

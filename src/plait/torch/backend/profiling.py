@@ -1,4 +1,4 @@
-"""Events in `torch.profiler`, named as Gloo's are: "plait:all_reduce"."""
+"""Events in `torch.profiler`, named as Gloo's are, after the backend: "plait:all_reduce"."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from plait.torch.backend.work import Work, tensors_in
 
 
 def begin(event: str, inputs: object) -> object:
-    return torch.autograd._record_function_with_args_enter(f"plait:{event}", *tensors_in(inputs))
+    return torch.autograd._record_function_with_args_enter(event, *tensors_in(inputs))
 
 
 def end(record: object) -> None:

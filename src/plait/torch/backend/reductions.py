@@ -22,7 +22,7 @@ from plait.torch.backend.staging import Staged
 Data: TypeAlias = Tensor | Sequence[Tensor]
 
 _PREMULTIPLIED = ReduceOp.RedOpType.__members__["PREMUL_SUM"].value
-_PLAIN_OPERATORS = {
+PLAIN_OPERATORS = {
     ReduceOp.SUM.value: "sum",
     ReduceOp.AVG.value: "avg",
     ReduceOp.PRODUCT.value: "prod",
@@ -42,14 +42,14 @@ def operator_of(reduce_op: Any) -> tuple[str, Tensor | float | None]:
     number = reduce_op.op.value
     if number == _PREMULTIPLIED:
         return "sum", reduce_op.__getstate__()[1]
-    if number not in _PLAIN_OPERATORS:
+    if number not in PLAIN_OPERATORS:
         raise UsageError(f"plait has no operator {reduce_op.op}")
-    return _PLAIN_OPERATORS[number], None
+    return PLAIN_OPERATORS[number], None
 
 
 def plain_operator(reduce_op: Any, dtype: torch.dtype) -> str | None:
     """plait's name for the operator, if a group's own call does all that torch asks."""
-    op = _PLAIN_OPERATORS.get(reduce_op.op.value)
+    op = PLAIN_OPERATORS.get(reduce_op.op.value)
     return None if dtype in _WIDER or (op == "avg" and not dtype.is_floating_point) else op
 
 

@@ -21,9 +21,7 @@ def allreduce(group: Group, tensor: Tensor, reduce_op: Any, limit: float | None)
     op, factor = reductions.operator_of(reduce_op)
     if op not in ("sum", "avg"):
         raise UsageError(f"sparse tensors can be summed or averaged, but not reduced by {op!r}")
-    if not tensor.is_cpu:
-        raise UsageError(f"the tensor is on the device {tensor.device}; copy it with .cpu()")
-    own = tensor.detach().coalesce()
+    own = tensor.detach().coalesce().cpu()
     values = reductions.scaled(own.values(), factor)
     if op == "avg" and values.dtype == torch.bool:
         raise UsageError(f"op 'avg' is not defined for dtype {values.dtype}")
@@ -44,7 +42,7 @@ def allreduce(group: Group, tensor: Tensor, reduce_op: Any, limit: float | None)
         total = total / group.size if op == "avg" else total
     # It may be a parameter, or have been made in inference mode.
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(total)
+        tensor.copy_(total.to(tensor.device))
 
 
 def _summed(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Calls that run on converted copies of their tensors, and whose results Python converts back."""
+"""Calls that run on copies of their tensors, and whose results Python writes back."""
 
 from __future__ import annotations
 
@@ -8,26 +8,25 @@ from collections.abc import Callable
 from typing import Any
 
 from plait.errors import Error
-from plait.runtime.request import Request
+from plait.torch.backend.batch import Pending
 from plait.torch.backend.threads import PASSIVE_WAIT_SECONDS, Line, pool
 
 
 class _WriteBack:
     """It runs once, on the first thread that finds the call done."""
 
-    def __init__(self, request: Request[Any], write: Callable[[], None]) -> None:
-        # Not the request, since the group reports a failure only once that has been dropped.
-        self._operation = request._operation
+    def __init__(self, request: Pending, write: Callable[[], None]) -> None:
+        self._request = request
         self._write: Callable[[], None] | None = write
         self._lock = threading.Lock()
         self.error: Error | None = None
 
     def wait_passively(self) -> None:
-        while not self._operation.wait_passively(PASSIVE_WAIT_SECONDS) and not pool.stopping:
+        while not self._request._wait_passively(PASSIVE_WAIT_SECONDS) and not pool.stopping:
             pass
 
     def fulfil(self) -> None:
-        if not self._operation.done():
+        if not self._request.done():
             return
         with self._lock:
             write, self._write = self._write, None
@@ -36,6 +35,8 @@ class _WriteBack:
                     write()
             except Error as error:
                 self.error = error
+            except RuntimeError as error:  # of a device
+                self.error = Error(f"cannot write the result back: {error}")
             finally:
                 unwritten.pop(self, None)
 
@@ -61,7 +62,7 @@ def write_finished() -> None:
 class Staged:
     """A request that counts as done only once `write` has delivered its result."""
 
-    def __init__(self, request: Request[Any], write: Callable[[], None]) -> None:
+    def __init__(self, request: Pending, write: Callable[[], None]) -> None:
         self._request = request
         self._write_back = _WriteBack(request, write)
         unwritten[self._write_back] = None
@@ -72,23 +73,26 @@ class Staged:
             self._write_back.fulfil()
         return is_done
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: float | None = None) -> Any:
         try:
-            self._request.wait(timeout)
+            result = self._request.wait(timeout)
         except Error:
             if not self._request.done():
                 raise
             try:
-                self._request.wait()  # it may have ended well just after the timeout
+                result = self._request.wait()  # it may have ended well just after the timeout
             except Error:
                 self._write_back.cancel()
                 raise
         self._write_back.fulfil()
         if self._write_back.error is not None:
             raise self._write_back.error
+        return result
 
     def _wait_passively(self, limit: float) -> bool:
         return self._request._wait_passively(limit) and self.done()
 
-    def __del__(self) -> None:
-        self._request._operation.drop()  # the write-back may hold it for longer
+    def _drop(self) -> None:
+        self._request._drop()
+
+    __del__ = _drop  # the write-back may hold the request for longer

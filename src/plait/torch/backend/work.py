@@ -60,7 +60,8 @@ class Work(dist.Work):
 
     def get_future(self) -> torch.futures.Future[Any]:
         if self._future is None:
-            promise = Promise(self.pending, self.result)
+            devices = {tensor.device for tensor in tensors_in(self._outputs) if tensor.is_cuda}
+            promise = Promise(self.pending, self.result, [*devices])
             self._future = promise.future
             if self.is_completed():
                 promise.fulfil()
@@ -80,7 +81,11 @@ class Work(dist.Work):
     source_rank = _source_rank
 
 
+FINISHED = Work(None, [], None)
+"""Of every blocking call, whose caller only waits for it."""
+
+
 def tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
