@@ -1,8 +1,9 @@
 """Gloo's step time over plait's, for each workload of torch_workloads.py.
 
-    python torch_steps.py [--ranks 2] [--rounds 5] [--only ddp_mlp,fsdp2]
+    python torch_steps.py [--ranks 2] [--rounds 5] [--ceiling] [--only ddp_mlp,fsdp2]
 
 The backends take turns, a job each, and a workload's time is its median over the rounds.
+`--ceiling` adds the ratio that free communication would give: see torch_ceiling.py.
 """
 
 import argparse
@@ -14,16 +15,19 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-WORKLOADS = Path(__file__).with_name("torch_workloads.py")
-BACKENDS = ("gloo", "plait")
+JOBS = {
+    "gloo": ("torch_workloads.py", "gloo"),
+    "plait": ("torch_workloads.py", "plait"),
+    "free": ("torch_ceiling.py", "plait"),
+}
 
 
-def step_times(backend: str, ranks: int, options: list[str]) -> dict[str, float]:
+def step_times(script: str, backend: str, ranks: int, options: list[str]) -> dict[str, float]:
     # Gloo's destructor sometimes deadlocks on the GIL. SIGTERM lets torchrun end its workers.
     torchrun = ["timeout", "180", sys.executable, "-m", "torch.distributed.run", "--standalone"]
     placement = ["--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
     finished = subprocess.run(
-        [*torchrun, *placement, WORKLOADS, "--backend", backend, *options],
+        [*torchrun, *placement, Path(__file__).with_name(script), "--backend", backend, *options],
         env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
@@ -38,18 +42,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--ceiling", action="store_true")
     arguments, options = parser.parse_known_args()
+    jobs = [job for job in JOBS if job != "free" or arguments.ceiling]
 
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(arguments.rounds):
-        for backend in BACKENDS:
-            for name, time in step_times(backend, arguments.ranks, options).items():
-                samples[name][backend].append(time)
+        for job in jobs:
+            for name, time in step_times(*JOBS[job], arguments.ranks, options).items():
+                samples[name][job].append(time)
 
-    print(f"{'workload':22}{'gloo ms':>10}{'plait ms':>10}{'ratio':>8}")
-    for name, by_backend in samples.items():
-        gloo, plait = (statistics.median(by_backend[backend]) for backend in BACKENDS)
-        print(f"{name:22}{gloo:10.2f}{plait:10.2f}{gloo / plait:8.2f}")
+    headings = ["gloo ms", "plait ms", "ratio", "ceiling"][: len(jobs) + 1]
+    print(f"{'workload':22}", *(f"{heading:>9}" for heading in headings))
+    for name, by_job in samples.items():
+        gloo, *others = (statistics.median(by_job[job]) for job in jobs)
+        figures = gloo, others[0], *(gloo / other for other in others)
+        print(f"{name:22}", *(f"{figure:9.2f}" for figure in figures))
 
 
 if __name__ == "__main__":
