@@ -120,7 +120,7 @@ def test_links_lead_somewhere(page):
 def test_the_manual_includes_every_example():
     page = (ROOT / "docs" / "examples.md").read_text(encoding="utf-8")
     included = re.findall(r'^--8<-- "(.*)"$', page, re.MULTILINE)
-    assert {ROOT / name for name in included} == set(ROOT.glob("examples/*.py"))
+    assert {ROOT / name for name in included} == set(ROOT.glob("examples/**/*.py"))
 
 
 def test_each_plot_shows_todays_table():
