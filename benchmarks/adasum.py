@@ -56,7 +56,8 @@ def work(g: plait.Group, nbytes: int, arrays: str, store: str) -> dict[str, floa
             call()
             times[name].append(g.allreduce(np.array([time.perf_counter() - start]), op="max")[0])
     dist.destroy_process_group()
-    figures["predicted"] = price(adasum.schedule(g.size), g.topology, nbytes).seconds
+    schedule = adasum.schedule(g.size)
+    figures["predicted"] = price(schedule, g.topology, nbytes, shared=arrays == "shared").seconds
     return figures | {name: statistics.median(each) for name, each in times.items()}
 
 
