@@ -177,6 +177,7 @@ void bind_communicator(nb::module_& module) {
       .def_prop_ro("collectives", &Self::collectives)
       .def_prop_ro("has_requests", [](Self& self) { return !self.requests().is_empty(); })
       .def("set_timeout", &Self::set_timeout)
+      .def("loosen_receives", [](Self& self) { self.communicator().loosen_receives(); })
       .def("add_route", add_route)
       .def("route_uneven_alltoall",
            [](Self& self, std::shared_ptr<Program> program) {

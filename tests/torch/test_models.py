@@ -158,3 +158,16 @@ def test_a_checkpoint_is_saved_beside_training(ranks, tmp_path):
         assert plait.torch.group().stats()["calls"] > 100
 
     ranks(2).run(work)
+
+
+def test_compiled_ddp_that_broadcasts_buffers(ranks):
+    def work(_):
+        torch.manual_seed(dist.get_rank())
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+        compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend="eager")
+        for _ in range(3):
+            compiled(torch.randn(8, 4)).pow(3).sum().backward()
+        return model[0].weight.grad.tolist()
+
+    first, second = ranks(2).run(work)
+    assert first == second

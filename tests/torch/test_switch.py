@@ -56,6 +56,29 @@ def test_gloos_interface_counts():
     assert groups_under("gloo", "gloo", GLOO_SOCKET_IFNAME="nowhere0", PLAIT_INTERFACE="lo")[1]
 
 
+@pytest.mark.parametrize("count", [3, 300_000])
+def test_a_receive_may_be_longer_or_of_bytes_as_with_gloo(count):
+    def work(_, replace):
+        os.environ.update(PLAIT_REPLACE=replace, GLOO_SOCKET_IFNAME="lo")
+        _plait_torch.register()
+        dist.init_process_group("gloo")
+        sent, longer = torch.arange(float(count)), torch.full([count + 2], -1.0)
+        raw = torch.zeros(4 * count, dtype=torch.uint8)
+        refused = [torch.zeros(count - 1), torch.zeros(count, dtype=torch.int32)] if replace else []
+        if dist.get_rank() == 1:
+            return [dist.send(sent, 0) for _ in [longer, raw, *refused]]
+        dist.recv(longer, 1), dist.recv(raw, 1)
+        assert longer.tolist() == [*range(count), -1, -1] and raw.view(sent.dtype).equal(sent)
+        for buffer in refused:
+            with pytest.raises(RuntimeError, match="mismatch"):
+                dist.recv(buffer, 1)
+        return None
+
+    for replace in ("", "gloo"):
+        with Job(2, start="fork", join=False) as job:
+            job.run(work, replace)
+
+
 def test_a_mixed_group_works_on_either_release():
     def work(_):
         import torch.testing._internal.distributed.fake_pg

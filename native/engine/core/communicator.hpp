@@ -51,6 +51,9 @@ class Communicator {
     return failed_requests_.load(std::memory_order_relaxed);
   }
   void count_failed_request() { ++failed_requests_; }
+  // As with Gloo, a receive then takes a shorter message too, and bytes match any dtype.
+  [[nodiscard]] bool has_loose_receives() const { return has_loose_receives_; }
+  void loosen_receives() { has_loose_receives_ = true; }
 
   // Collectives are numbered in the order of issue, and run in that order.
   uint32_t issue() { return issued_++; }
@@ -106,6 +109,7 @@ class Communicator {
   std::unique_ptr<Failure> failure_;
   Statistics statistics_;
   std::atomic<uint64_t> failed_requests_ = 0;
+  std::atomic<bool> has_loose_receives_ = false;
   std::map<const Peer*, uint32_t> closed_by_;
   MulticastReceiver* multicast_receiver_ = nullptr;
 };

@@ -55,6 +55,7 @@ class MessageOp final : public Operation {
   Peer* peer_;
   Stage stage_ = Stage::posted;
   uint32_t number_ = 0;
+  size_t message_bytes_ = 0;  // of a receive that is streaming
   size_t moved_bytes_ = 0;
   Ticket ticket_ = 0;
 };

@@ -22,6 +22,14 @@ uint32_t dtype_hash(const Operation& operation) {
   return static_cast<uint32_t>(operation.call().dtype->name.hash);
 }
 
+bool fits_loosely(const Envelope& envelope, const Operation& receive) {
+  static const auto raw = static_cast<uint32_t>(intern_dtype("uint8", 1).name.hash);
+  const uint32_t own = dtype_hash(receive);
+  return envelope.message_bytes <= receive.bytes() &&
+         envelope.message_bytes % receive.call().dtype->item_bytes == 0 &&
+         (envelope.dtype == own || envelope.dtype == raw || own == raw);
+}
+
 void add_once(std::vector<Peer*>& peers, Peer* peer) {
   if (std::ranges::count(peers, peer) == 0) peers.push_back(peer);
 }
@@ -207,9 +215,10 @@ bool PointToPoint::on_arrival(const Arrival& arrival, const Frame& frame) {
 void PointToPoint::match(MessageOp& receive, const Arrival& arrival, const std::byte* payload) {
   const Envelope& envelope = arrival.envelope;
   Communicator& communicator = receive.communicator();
-  const bool fits = envelope.message_bytes == receive.bytes() &&
-                    envelope.dtype == dtype_hash(receive) &&
-                    ArrayShape::match(envelope.shape, receive.request_.shape.hash());
+  const size_t bytes = envelope.message_bytes;
+  const bool fits = bytes == receive.bytes() && envelope.dtype == dtype_hash(receive)
+                        ? ArrayShape::match(envelope.shape, receive.request_.shape.hash())
+                        : communicator.has_loose_receives() && fits_loosely(envelope, receive);
   receive.peer_ = arrival.peer;
   return_credit(arrival);
   if (!arrival.is_eager) {
@@ -218,15 +227,16 @@ void PointToPoint::match(MessageOp& receive, const Arrival& arrival, const std::
   }
   if (!fits) {
     fail(receive, message_mismatch(receive, communicator.rank_of(*arrival.peer), envelope));
-  } else if (receive.bytes() == 0) {
+  } else if (bytes == 0) {
     finish(receive);
   } else if (arrival.is_eager) {
-    receive.request_.buffer.unpack(0, receive.bytes(), payload);
-    communicator.count_received(arrival.peer->link()->medium(), receive.bytes());
+    receive.request_.buffer.unpack(0, bytes, payload);
+    communicator.count_received(arrival.peer->link()->medium(), bytes);
     finish(receive);
   } else {
     receive.stage_ = Stage::streaming;
     receive.number_ = envelope.number;
+    receive.message_bytes_ = bytes;
     receive.record_progress();
   }
 }
@@ -256,7 +266,7 @@ bool PointToPoint::on_data(Peer& peer, const Frame& frame) {
   const View& buffer = receive->request_.buffer;
   const size_t offset = receive->moved_bytes_;
   const size_t bytes = frame.header.bytes;
-  if (bytes == 0 || bytes > buffer.bytes() - offset) {
+  if (bytes == 0 || bytes > receive->message_bytes_ - offset) {
     link.disconnect("it sent more than it announced");
     return true;
   }
@@ -276,7 +286,7 @@ bool PointToPoint::on_data(Peer& peer, const Frame& frame) {
   receive->communicator().count_received(link.medium(), bytes);
   receive->moved_bytes_ += bytes;
   receive->record_progress();
-  if (receive->moved_bytes_ == buffer.bytes()) finish(*receive);
+  if (receive->moved_bytes_ == receive->message_bytes_) finish(*receive);
   return true;
 }
 

@@ -16,6 +16,7 @@ from plait.errors import Error, UsageError
 from plait.runtime.group import Group
 from plait.torch.backend import buffers, calls, monitored_barrier, pieces, profiling, staging
 from plait.torch.backend.batch import Batch, Pending
+from plait.torch.backend.compiler import never_compiled
 from plait.torch.backend.devices import HostCopies
 from plait.torch.backend.errors import for_torch
 from plait.torch.backend.futures import Futures
@@ -106,6 +107,7 @@ def _start_on_any_device(
     )
 
 
+@never_compiled
 class Backend(_Base):
     """From torch 2.14 it is a `c10d.Backend`, to which the dispatcher sends calls."""
 
@@ -124,6 +126,8 @@ class Backend(_Base):
             if given_name == "gloo"
             else c10d.Backend.Options(given_name)
         )
+        if given_name == "gloo":
+            group._communicator.loosen_receives()
         self.coalesced: list[Pending | None] | None = None
         self._monitored_barriers = itertools.count()
 
@@ -192,7 +196,9 @@ class Backend(_Base):
             if (tensor := calls.only(tensors)).is_cpu:
                 pending = call(tensor, peer, tag=tag, async_op=True)
             else:
-                copies = HostCopies(tensor, []) if event == "send" else HostCopies([], tensor)
+                # In Gloo's place, a message may leave the end of its receive as it was.
+                is_read = event == "send" or self.given_name == "gloo"
+                copies = HostCopies(tensor if is_read else [], [] if event == "send" else tensor)
                 pending = copies.run(lambda x: call(x, peer, tag=tag, async_op=True), tensors, True)
         except BaseException as error:
             give_up(error, record)
@@ -297,3 +303,11 @@ class Backend(_Base):
 
     def getBackendName(self) -> str:
         return self.given_name
+
+    name = getBackendName
+
+    def rank(self) -> int:
+        return self.group.rank
+
+    def size(self) -> int:
+        return self.group.size

@@ -18,6 +18,7 @@ from plait.runtime.group import Group
 from plait.torch.backend import backend as backends
 from plait.torch.backend import shortcuts
 from plait.torch.backend.backend import Backend
+from plait.torch.backend.compiler import never_compiled
 from plait.torch.backend.work import tensors_in
 
 if TYPE_CHECKING:
@@ -97,6 +98,7 @@ def _routed(name: str) -> Callable[..., Any]:
     return method
 
 
+@never_compiled
 class ProcessGroup(_Base):
     """It comes before torch's class, in `Adopted` and in `StandaloneGroup`."""
 

@@ -17,11 +17,13 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 
 from plait.errors import UsageError
 from plait.torch.backend.backend import Backend
+from plait.torch.backend.compiler import never_compiled
 from plait.torch.backend.errors import for_torch
 from plait.torch.backend.process_group import ProcessGroup, keep_state
 from plait.torch.backend.work import Work, tensors_in
 
 
+@never_compiled
 class StandaloneGroup(ProcessGroup, dist.ProcessGroup):
     def __init__(self, backend: Backend, store: dist.Store, name: str) -> None:
         dist.ProcessGroup.__init__(self, backend.group.rank, backend.group.size)  # type: ignore[call-arg]

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from plait.errors import Error
 from plait.torch.backend.batch import Pending
+from plait.torch.backend.compiler import never_compiled
 from plait.torch.backend.errors import for_torch
 from plait.torch.backend.futures import Futures, Promise
 from plait.torch.backend.threads import Line
 
 
+@never_compiled
 class Work(dist.Work):
     """Every question goes to the engine, so no answer waits for another Python thread."""
 
