@@ -56,9 +56,9 @@ endif()
 
 # Objects, since a linker would drop from an archive a transport that only registers itself.
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS native/engine/*.cpp native/control/*.cpp
-     native/transport/*.cpp native/memory/*.cpp native/system/*.cpp)
+     native/transport/*.cpp native/memory/*.cpp native/crypto/*.cpp native/system/*.cpp)
 add_library(engine OBJECT ${engine_sources})
-target_link_libraries(engine PUBLIC kernels Threads::Threads)
+target_link_libraries(engine PUBLIC kernels Threads::Threads ${CMAKE_DL_LIBS})
 
 if(PLAIT_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)

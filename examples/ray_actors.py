@@ -3,10 +3,10 @@
     python examples/ray_actors.py --address auto   # on a node of a running Ray cluster
 
 plait needs a rank, a size, and a key-value store that all ranks reach. Here the store is an actor.
+Ray's own calls are in the clear, so a secret does not belong in their arguments. None is needed.
 """
 
 import argparse
-import secrets
 
 import numpy as np
 import ray
@@ -51,8 +51,8 @@ class Store:
 
 @ray.remote(num_cpus=0)
 class Worker:
-    def join(self, keys: ray.actor.ActorHandle, rank: int, size: int, secret: str) -> None:
-        self._group = plait.init(store=Store(keys), rank=rank, size=size, secret=secret)
+    def join(self, keys: ray.actor.ActorHandle, rank: int, size: int) -> None:
+        self._group = plait.init(store=Store(keys), rank=rank, size=size)
 
     def step(self) -> list[float]:
         gradient = np.full(3, float(self._group.rank))
@@ -66,9 +66,9 @@ def main() -> None:
     options = parser.parse_args()
 
     ray.init(address=options.address)
-    keys, size, secret = Keys.remote(), options.workers, secrets.token_hex(32)
+    keys, size = Keys.remote(), options.workers
     workers = [Worker.remote() for _ in range(size)]
-    ray.get([worker.join.remote(keys, rank, size, secret) for rank, worker in enumerate(workers)])
+    ray.get([worker.join.remote(keys, rank, size) for rank, worker in enumerate(workers)])
     for rank, average in enumerate(ray.get([worker.step.remote() for worker in workers])):
         print(f"rank {rank} has {average}")
 

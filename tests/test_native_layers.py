@@ -17,7 +17,7 @@ LAYERS = [
     ["control"],
     ["transport/shm", "transport/tcp", "transport/multicast"],
     ["transport"],
-    ["memory"],
+    ["memory", "crypto"],
     ["kernels"],
     ["system"],
 ]

@@ -6,36 +6,22 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 
-#include "bindings/python.hpp"
+#include "bindings/keys.hpp"
 
 namespace plait {
 namespace {
 
-using PeerTuple = std::tuple<std::string, std::string, std::string, uint16_t>;
-
-Digest digest_of(const nb::bytes& bytes) {
-  Digest digest;
-  if (bytes.size() != digest.size()) throw nb::value_error("a key or a digest has 32 bytes");
-  std::memcpy(digest.data(), bytes.data(), digest.size());
-  return digest;
-}
-
-nb::bytes hmac_of(const nb::bytes& key, const nb::bytes& message) {
-  const Digest digest =
-      hmac(digest_of(key), {static_cast<const std::byte*>(message.data()), message.size()});
-  return nb::bytes(digest.data(), digest.size());
-}
+using PeerTuple = std::tuple<std::string, std::string, std::string, uint16_t, bool>;
 
 std::shared_ptr<Endpoint> join(Listeners& listeners, uint32_t rank, const nb::bytes& key,
                                const std::vector<PeerTuple>& peers, bool peer_memory, bool crowded,
                                bool throttled, bool trace, const std::string& network,
-                               size_t threads) {
-  Membership membership{rank,  digest_of(key), {},     peer_memory, {crowded, throttled},
-                        trace, network,        threads};
-  for (const auto& [label, socket_name, ip, port] : peers)
-    membership.peers.push_back({label, socket_name, ip, port});
+                               size_t threads, const std::string& advice) {
+  Membership membership{rank,  key_of(key), {},      peer_memory, {crowded, throttled},
+                        trace, network,     threads, advice};
+  for (const auto& [label, socket_name, ip, port, is_encrypted] : peers)
+    membership.peers.push_back({label, socket_name, ip, port, is_encrypted});
   // A forked child has neither the threads nor the memory that the destructor would let go of.
   return {new Endpoint(std::exchange(listeners, {}), membership), [](const Endpoint* endpoint) {
             if (!endpoint->is_inherited_by_fork()) delete endpoint;
@@ -107,10 +93,6 @@ void bind_endpoint(nb::module_& module) {
   module.attr("NETWORKS") = nb::tuple(names);
   module.def("fail_at_exit", fail_at_exit);
   module.def("segment_bytes", shm::Segment::bytes_for);
-  module.def("hmac", hmac_of);
-  module.def("same_digest", [](const nb::bytes& a, const nb::bytes& b) {
-    return same_digest(digest_of(a), digest_of(b));
-  });
   nb::class_<Listeners>(module, "Listeners")
       .def(nb::new_(&open_listeners))
       .def_prop_ro("port", [](const Listeners& listeners) { return port_of(listeners.tcp); })
@@ -118,7 +100,7 @@ void bind_endpoint(nb::module_& module) {
   nb::class_<Endpoint>(module, "Endpoint")
       .def(nb::new_(&join), arg("listeners"), arg("rank"), arg("key"), arg("peers"),
            arg("peer_memory"), arg("crowded"), arg("throttled"), arg("trace"), arg("network"),
-           arg("threads"))
+           arg("threads"), arg("advice"))
       .def_prop_ro("inherited_by_fork", &Endpoint::is_inherited_by_fork)
       .def("leave", leave, arg("limit"), arg("is_normal"))
       .def("close", close_endpoint)

@@ -49,6 +49,8 @@ NB_MODULE(_engine, module) {
   plait::bind_exchange(module);
   plait::bind_program(module);
   plait::bind_endpoint(module);
+  plait::bind_crypto(module);
+  plait::bind_door(module);
   plait::bind_communicator(module);
   plait::bind_operations(module);
   plait::bind_multicast(module);

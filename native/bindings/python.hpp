@@ -63,6 +63,8 @@ const DType* known_dtype(PyArrayObject* array);
 
 void bind_arrays(nb::module_& module);
 void bind_cpu_profile(nb::module_& module);
+void bind_crypto(nb::module_& module);
+void bind_door(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_subclass(nb::module_& module);
 void bind_plain(nb::module_& module);

@@ -136,9 +136,7 @@ void ConnectionManager::poll_once(Time now) {
                              {setup_.listeners.tcp.get(), accepting, 0}};
   const size_t first_connection = polled.size();
   for (const Connection& connection : connections_) {
-    const uint32_t peer = connection.handshake.peer();
-    const bool writing = connection.is_open() && !peers_[peer].outbox.empty() &&
-                         find(peer, Purpose::control) == &connection;
+    const bool writing = connection.stream.unsent() > 0 && connection.stream.is_writable();
     polled.push_back({connection.stream.socket().get(),
                       static_cast<short>(POLLIN | (writing ? POLLOUT : 0)), 0});
     if (connection.is_unidentified()) {
@@ -151,7 +149,8 @@ void ConnectionManager::poll_once(Time now) {
 
   auto connection = connections_.begin();
   for (size_t i = first_connection; i < polled.size(); ++i, ++connection) {
-    if ((polled[i].revents & ~POLLOUT) != 0) {
+    if ((polled[i].revents & POLLOUT) != 0) connection->stream.flush();
+    if ((polled[i].revents & ~POLLOUT) != 0 && !connection->is_finished) {
       connection->is_open() ? read_messages(*connection) : read_handshake(*connection);
     }
     if (connection->is_unidentified() && now >= connection->opened + handshake_timeout) {
@@ -178,8 +177,12 @@ void ConnectionManager::start_dial(uint32_t peer, Purpose purpose) {
   } else if (is_local && !peer_is_same_user(socket)) {
     give_up(peer, "it belongs to another user, and the ranks of one machine must have the same");
   } else {
-    connections_.push_back({.stream = Stream(std::move(socket)),
-                            .handshake = Handshake::dialler(setup_.self, peer, purpose),
+    const Carrier by_tcp = address.is_encrypted ? Carrier::tls : Carrier::clear_tcp;
+    Stream stream(std::move(socket));
+    const Handshake handshake = Handshake::dialler(setup_.self, stream, peer, purpose,
+                                                   is_local ? Carrier::unix_socket : by_tcp);
+    connections_.push_back({.stream = std::move(stream),
+                            .handshake = handshake,
                             .is_local = is_local,
                             .opened = Clock::now()});
   }
@@ -216,57 +219,66 @@ void ConnectionManager::accept_all(const Fd& listener, bool is_local) {
         max_unidentified) {
       std::ranges::find_if(connections_, &Connection::is_unidentified)->is_finished = true;
     }
-    connections_.push_back({.stream = Stream(std::move(socket)),
-                            .handshake = Handshake::listener(setup_.self),
+    Stream stream(std::move(socket));
+    const Handshake handshake = Handshake::listener(setup_.self, stream, is_local);
+    connections_.push_back({.stream = std::move(stream),
+                            .handshake = handshake,
                             .is_local = is_local,
                             .opened = Clock::now()});
-    write_handshake(connections_.back(), false);
   }
-}
-
-// These messages are far smaller than a new socket's buffer, so a short write is a failure.
-bool ConnectionManager::write_handshake(Connection& connection, bool with_handles) {
-  std::vector<std::byte> output = connection.handshake.take_output();
-  if (output.empty() && !with_handles) return true;
-  if (output.empty()) output.resize(1);  // descriptors must be attached to a byte
-  const auto handles = std::span(setup_.handles).first(with_handles ? setup_.handles.size() : 0);
-  if (connection.stream.write(output, handles) == output.size()) return true;
-  connection.is_finished = true;
-  if (connection.handshake.dialling()) {
-    on_dial_failed(connection.handshake.peer(), connection.is_local, 0);
-  }
-  return false;
 }
 
 void ConnectionManager::read_handshake(Connection& connection) {
   Handshake& handshake = connection.handshake;
-  std::vector<std::byte> bytes(handshake.wanted());
-  const size_t count = connection.stream.read(bytes, connection.handles);
-  if (connection.stream.at_end()) on_hang_up(connection);
-  if (count == 0) return;
-  handshake.feed(std::span(bytes).first(count));
+  handshake.advance(connection.stream, connection.handles);
   if (handshake.state() == HandshakeState::introduced) {
     // If both ends dial for data at once, the lower rank's connection is the one that stays.
     const uint32_t peer = handshake.peer();
     const bool own_wins = setup_.self.rank < peer && find(peer, Purpose::data) != nullptr;
-    handshake.answer(handshake.purpose() == Purpose::control ||
-                     !(peers_[peer].is_linked || own_wins));
+    handshake.answer(
+        connection.stream,
+        handshake.purpose() == Purpose::control || !(peers_[peer].is_linked || own_wins),
+        setup_.handles);
   }
-  const bool accepted = handshake.state() == HandshakeState::accepted;
-  if (!write_handshake(connection, accepted && connection.is_local)) return;
-  if (accepted) {
-    establish(connection);
-  } else if (handshake.state() != HandshakeState::reading) {
+  if (handshake.state() == HandshakeState::accepted) {
+    // Descriptors must be attached to a byte.
+    if (connection.is_local && handshake.dialling() &&
+        !connection.stream.write(std::byte{}, setup_.handles)) {
+      connection.is_finished = true;
+      on_dial_failed(handshake.peer(), true, 0);
+    } else {
+      establish(connection);
+    }
+  } else if (handshake.state() == HandshakeState::failed) {
+    on_handshake_failed(connection);
+  } else if (handshake.state() == HandshakeState::declined) {
     connection.is_finished = true;
-    if (!handshake.dialling()) return;
+    if (handshake.dialling()) peers_[handshake.peer()].retry_at = Clock::now() + short_pause;
+  } else if (connection.stream.at_end()) {
+    on_hang_up(connection);
+  }
+}
+
+void ConnectionManager::on_handshake_failed(Connection& connection) {
+  const Handshake& handshake = connection.handshake;
+  connection.is_finished = true;
+  if (!handshake.dialling()) return;
+  if (!handshake.has_said_hello()) {
+    peers_[handshake.peer()].fails_tls = true;
+    on_dial_failed(handshake.peer(), false, 0);
+  } else if (handshake.purpose() == Purpose::data) {
+    hand_over(connection);  // the peer may have made its link, so this one is made too, and fails
+  } else {
+    reset_on_close(connection.stream.socket());
     peers_[handshake.peer()].retry_at = Clock::now() + short_pause;
-    if (handshake.state() == HandshakeState::failed) suspect(handshake.peer());
+    client_.on_corrupt(handshake.peer());
   }
 }
 
 void ConnectionManager::establish(Connection& connection) {
   const uint32_t peer = connection.handshake.peer();
   peers_[peer].hang_ups = 0;
+  peers_[peer].fails_tls = false;
   control_.set_dial_error(peer, 0);
   if (connection.handshake.purpose() == Purpose::data) {
     connection.is_finished = true;
@@ -275,6 +287,7 @@ void ConnectionManager::establish(Connection& connection) {
     hand_over(connection);
   } else {
     connection.awaits_handles = connection.is_local;
+    if (!connection.is_local) read_messages(connection);  // they may have come with the handshake
   }
 }
 
@@ -293,14 +306,17 @@ void ConnectionManager::hand_over(Connection& connection) {
 
 void ConnectionManager::read_messages(Connection& connection) {
   std::array<std::byte, 4096> bytes;
-  auto fresh = std::span(bytes).first(connection.stream.read(bytes, connection.handles));
-  if (!fresh.empty() && std::exchange(connection.awaits_handles, false)) {
-    hand_over(connection);
-    fresh = fresh.subspan(1);
-  }
-  connection.inbox.append(fresh);
-  while (const auto message = connection.inbox.pop()) {
-    client_.on_message(connection.handshake.peer(), *message);
+  for (size_t count = bytes.size(); count == bytes.size() && !connection.inbox.is_corrupt();) {
+    count = connection.stream.read(bytes, connection.handles);
+    auto fresh = std::span(bytes).first(count);
+    if (!fresh.empty() && std::exchange(connection.awaits_handles, false)) {
+      hand_over(connection);
+      fresh = fresh.subspan(1);
+    }
+    connection.inbox.append(fresh);
+    while (const auto message = connection.inbox.pop()) {
+      client_.on_message(connection.handshake.peer(), *message);
+    }
   }
   if (connection.stream.at_end() || connection.inbox.is_corrupt()) on_hang_up(connection);
 }
@@ -309,6 +325,12 @@ void ConnectionManager::on_hang_up(Connection& connection) {
   const bool was_open = connection.is_open();
   const uint32_t peer = connection.handshake.peer();
   const int error = connection.stream.error();
+  if (was_open && connection.stream.is_corrupt()) {
+    reset_on_close(connection.stream.socket());  // a clean end would say that this process ended
+    redial(connection);
+    client_.on_corrupt(peer);
+    return;
+  }
   if (was_open && !connection.is_local && error != 0) {
     redial(connection);  // a firewall may have reset it; if the peer has ended, dialling is refused
     return;
@@ -333,7 +355,11 @@ void ConnectionManager::suspect(uint32_t peer) {
   PeerState& state = peers_[peer];
   state.is_watched = true;
   state.retry_at = Clock::now() + short_pause;
-  if (find(peer, std::nullopt) == nullptr) give_up(peer, {});
+  if (find(peer, std::nullopt) != nullptr) return;
+  give_up(peer, state.fails_tls && state.hang_ups > max_hang_ups
+                    ? "no TLS handshake with it succeeds: the network alters bytes, or another "
+                      "program has its port"
+                    : "");
 }
 
 void ConnectionManager::give_up(uint32_t peer, const std::string& fault) {

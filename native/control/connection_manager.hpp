@@ -19,12 +19,7 @@ namespace plait {
 struct PeerAddress {
   SocketAddress local;  // empty unless the peer seems to be on this host
   SocketAddress tcp;
-};
-
-// Either may be absent.
-struct Listeners {
-  Fd local;
-  Fd tcp;
+  bool is_encrypted = true;  // or else TLS only proves the key
 };
 
 class ConnectionManager {
@@ -37,6 +32,8 @@ class ConnectionManager {
     // Comes after all that the peer sent on any connection but that of its data. `fault` is empty
     // if the peer's process has ended.
     virtual void on_gone(uint32_t peer, const std::string& fault) = 0;
+    // Bytes of a control connection were altered on the way, so messages may have been lost.
+    virtual void on_corrupt(uint32_t peer) = 0;
     // Called in a `catch` block.
     virtual void on_exception() noexcept = 0;
 
@@ -83,6 +80,7 @@ class ConnectionManager {
     bool is_linked = false;
     bool is_gone = false;
     unsigned hang_ups = 0;
+    bool fails_tls = false;      // since a connection was last made
     unsigned silent_checks = 0;  // in a row, of its host
     Time posted_at;
     Time retry_at;
@@ -101,7 +99,7 @@ class ConnectionManager {
   void on_dial_failed(uint32_t peer, bool is_local, int error);
   void accept_all(const Fd& listener, bool is_local);
   void read_handshake(Connection& connection);
-  bool write_handshake(Connection& connection, bool with_handles);
+  void on_handshake_failed(Connection& connection);
   void establish(Connection& connection);
   void hand_over(Connection& connection);
   void read_messages(Connection& connection);

@@ -20,7 +20,8 @@ struct Query {
   uint32_t slice = 0;
   uint32_t roll_call = 0;  // unless zero, answer with a `Status` that has this number
   uint16_t in_collective = 0;
-  uint16_t needs_room = 0;  // so empty your end of our link
+  uint8_t needs_room = 0;   // so empty your end of our link
+  uint8_t doubts_link = 0;  // so see `Link::expose_loss`
 };
 
 // The text describes the sender's last call.

@@ -1,128 +1,82 @@
 #include "control/handshake.hpp"
 
-#include <cstring>
-#include <utility>
-
-#include "system/system.hpp"
+#include <bit>
 
 namespace plait {
 namespace {
 
-// Changes with the wire format, and reads differently in the other byte order.
-constexpr uint64_t protocol = 0x0002'7469'616c'70ff;
-
-struct Challenge {
-  uint64_t protocol;
-  std::array<std::byte, 16> nonce;
-};
-
-struct Hello {
-  uint32_t from;
-  uint32_t to;
-  Purpose purpose;
-  std::array<std::byte, 16> nonce;
-};
-
-using Answer = uint8_t;
-
-constexpr size_t challenge_end = sizeof(Challenge);
-constexpr size_t hello_end = challenge_end + sizeof(Hello) + sizeof(Digest);
-constexpr size_t answer_end = hello_end + sizeof(Answer) + sizeof(Digest);
-
-template <class T>
-std::span<const std::byte> bytes_of(const T& value) {
-  return std::as_bytes(std::span(&value, 1));
-}
-
-template <class T>
-T value_at(const std::vector<std::byte>& bytes, size_t offset) {
-  T value;
-  std::memcpy(&value, &bytes[offset], sizeof value);
-  return value;
-}
+// Changes with the wire format, and with the byte order.
+constexpr auto rank_protocol = std::bit_cast<std::array<char, 8>>(uint64_t{0x0003'7469'616c'70ff});
+constexpr std::string_view rank_key_name = "plait rank";
 
 }  // namespace
 
-Handshake Handshake::listener(const Identity& self) {
-  Handshake handshake(self, false);
-  Challenge challenge{protocol, {}};
-  fill_random(challenge.nonce);
-  handshake.say(bytes_of(challenge));
-  handshake.expected_ = hello_end;
-  return handshake;
+Handshake Handshake::listener(const Identity& self, Stream& stream, bool is_local) {
+  if (!is_local) {
+    stream.start_tls(std::make_unique<TlsSession>([key = self.key](std::string_view name) {
+      return name == rank_key_name ? std::optional(key) : std::nullopt;
+    }));
+  }
+  return {self, false};
 }
 
-Handshake Handshake::dialler(const Identity& self, uint32_t peer, Purpose purpose) {
+Handshake Handshake::dialler(const Identity& self, Stream& stream, uint32_t peer, Purpose purpose,
+                             Carrier carrier) {
   Handshake handshake(self, true);
-  handshake.peer_ = peer;
-  handshake.purpose_ = purpose;
-  handshake.expected_ = challenge_end;
+  handshake.hello_ = {rank_protocol, self.rank, peer, purpose, carrier, {}};
+  if (carrier == Carrier::unix_socket) {
+    handshake.hello_.key = self.key;
+    handshake.has_said_hello_ = true;
+    stream.write(std::as_bytes(std::span(&handshake.hello_, 1)));
+  } else {
+    const auto use =
+        carrier == Carrier::tls ? TlsSession::Use::privacy : TlsSession::Use::proof_of_key;
+    stream.start_tls(std::make_unique<TlsSession>(std::string(rank_key_name), self.key, use));
+  }
   return handshake;
 }
 
-void Handshake::feed(std::span<const std::byte> bytes) {
-  transcript_.insert(transcript_.end(), bytes.begin(), bytes.end());
-  if (wanted() > 0) return;
-  if (expected_ == challenge_end) {
-    on_challenge();
-  } else if (expected_ == hello_end) {
-    on_hello();
+void Handshake::advance(Stream& stream, Handles& handles) {
+  dialling_ ? read_answer(stream, handles) : read_hello(stream);
+  if (stream.is_corrupt()) state_ = State::failed;
+}
+
+void Handshake::read_hello(Stream& stream) {
+  const auto bytes = std::as_writable_bytes(std::span(&hello_, 1));
+  hello_bytes_read_ += stream.read(bytes.subspan(hello_bytes_read_));
+  if (hello_bytes_read_ < bytes.size()) return;
+  const bool has_key = stream.tls() != nullptr
+                           ? hello_.carrier == Carrier::clear_tcp || hello_.carrier == Carrier::tls
+                           : hello_.carrier == Carrier::unix_socket && hello_.key == self_->key;
+  const bool is_valid = has_key && hello_.protocol == rank_protocol && hello_.to == self_->rank &&
+                        hello_.from < self_->size && hello_.from != self_->rank &&
+                        hello_.purpose <= Purpose::data;
+  state_ = is_valid ? State::introduced : State::failed;
+}
+
+void Handshake::answer(Stream& stream, bool accept, std::span<const int, 3> handles) {
+  const auto verdict = static_cast<std::byte>(accept);
+  if (accept && hello_.carrier == Carrier::unix_socket) {
+    accept = stream.write(verdict, handles);
   } else {
-    on_answer();
+    stream.write(std::span(&verdict, 1));
+  }
+  conclude(stream, accept && stream.is_writable());
+}
+
+void Handshake::read_answer(Stream& stream, Handles& handles) {
+  std::byte verdict{};
+  if (stream.read({&verdict, 1}, handles) == 1) {
+    conclude(stream, verdict != std::byte{});
+  } else if (!has_said_hello_ && stream.tls()->is_established()) {
+    has_said_hello_ = true;
+    stream.write(std::as_bytes(std::span(&hello_, 1)));
   }
 }
 
-void Handshake::on_challenge() {
-  if (value_at<Challenge>(transcript_, 0).protocol != protocol) {
-    state_ = State::failed;
-    return;
-  }
-  Hello hello{self_->rank, peer_, purpose_, {}};
-  fill_random(hello.nonce);
-  say(bytes_of(hello));
-  sign();
-  expected_ = answer_end;
-}
-
-void Handshake::on_hello() {
-  const auto hello = value_at<Hello>(transcript_, challenge_end);
-  if (!signed_by_peer() || hello.to != self_->rank || hello.from >= self_->size ||
-      hello.from == self_->rank || hello.purpose > Purpose::data) {
-    state_ = State::failed;
-    return;
-  }
-  peer_ = hello.from;
-  purpose_ = hello.purpose;
-  state_ = State::introduced;
-}
-
-void Handshake::answer(bool accept) {
-  say(bytes_of(static_cast<Answer>(accept)));
-  sign();
-  state_ = accept ? State::accepted : State::declined;
-}
-
-void Handshake::on_answer() {
-  if (!signed_by_peer()) {
-    state_ = State::failed;
-  } else {
-    state_ = value_at<Answer>(transcript_, hello_end) != 0 ? State::accepted : State::declined;
-  }
-}
-
-std::vector<std::byte> Handshake::take_output() { return std::exchange(output_, {}); }
-
-void Handshake::say(std::span<const std::byte> bytes) {
-  transcript_.insert(transcript_.end(), bytes.begin(), bytes.end());
-  output_.insert(output_.end(), bytes.begin(), bytes.end());
-}
-
-void Handshake::sign() { say(hmac(self_->key, transcript_)); }
-
-bool Handshake::signed_by_peer() const {
-  const size_t signed_bytes = transcript_.size() - sizeof(Digest);
-  return same_digest(hmac(self_->key, std::span(transcript_).first(signed_bytes)),
-                     value_at<Digest>(transcript_, signed_bytes));
+void Handshake::conclude(Stream& stream, bool is_accepted) {
+  state_ = is_accepted ? State::accepted : State::declined;
+  if (is_accepted && hello_.carrier == Carrier::clear_tcp) stream.end_tls();
 }
 
 }  // namespace plait

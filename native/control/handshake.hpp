@@ -1,21 +1,23 @@
-// Both ends of a new connection prove that they hold the job's key. No socket is touched here.
+// A new connection between two ranks: the key is proved, the dialler says who calls whom and why,
+// and the listener answers yes or no.
 //
-//   listener -> dialler   challenge   a nonce
-//   dialler -> listener   hello       who calls whom and why, a nonce, and a MAC of all so far
-//   listener -> dialler   answer      yes or no, and a MAC of all so far
+// Over TCP, TLS proves the key both ways. Over a Unix socket, the kernel has vouched that the other
+// end is this user's, and the dialler simply shows the key.
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
-#include "control/hmac.hpp"
+#include "transport/stream.hpp"
 
 namespace plait {
 
-enum class Purpose : uint32_t { control, data };
+enum class Purpose : uint16_t { control, data };
+
+// What a connection runs on, once it is made.
+enum class Carrier : uint16_t { unix_socket, clear_tcp, tls };
 
 struct Identity {
-  Digest key;
+  Key key;
   uint32_t rank;
   uint32_t size;
 };
@@ -24,40 +26,45 @@ class Handshake {
  public:
   enum class State : uint8_t { reading, introduced, accepted, declined, failed };
 
-  static Handshake listener(const Identity& self);
-  static Handshake dialler(const Identity& self, uint32_t peer, Purpose purpose);
+  static Handshake listener(const Identity& self, Stream& stream, bool is_local);
+  static Handshake dialler(const Identity& self, Stream& stream, uint32_t peer, Purpose purpose,
+                           Carrier carrier);
 
-  // While `reading`: how many bytes `feed` may take. What follows them is not the handshake's.
-  [[nodiscard]] size_t wanted() const { return expected_ - transcript_.size(); }
-  void feed(std::span<const std::byte> bytes);
-  // The listener's verdict, once the dialler is `introduced`.
-  void answer(bool accept);
-  std::vector<std::byte> take_output();
+  // Reads what has come, and no more than is the handshake's.
+  void advance(Stream& stream, Handles& handles);
+  // The listener's verdict, once the dialler is `introduced`. A Unix socket also takes `handles`.
+  void answer(Stream& stream, bool accept, std::span<const int, 3> handles);
 
   [[nodiscard]] State state() const { return state_; }
   [[nodiscard]] bool dialling() const { return dialling_; }
   // The dialler knows these from the start; the listener, once the dialler is introduced.
-  [[nodiscard]] uint32_t peer() const { return peer_; }
-  [[nodiscard]] Purpose purpose() const { return purpose_; }
+  [[nodiscard]] uint32_t peer() const { return dialling_ ? hello_.to : hello_.from; }
+  [[nodiscard]] Purpose purpose() const { return hello_.purpose; }
+  // Whether the listener may have heard the dialler.
+  [[nodiscard]] bool has_said_hello() const { return has_said_hello_; }
 
  private:
+  struct Hello {
+    std::array<char, 8> protocol;
+    uint32_t from;
+    uint32_t to;
+    Purpose purpose;
+    Carrier carrier;
+    Key key;
+  };
+
   Handshake(const Identity& self, bool dialling) : self_(&self), dialling_(dialling) {}
 
-  void say(std::span<const std::byte> bytes);
-  void sign();
-  [[nodiscard]] bool signed_by_peer() const;
-  void on_challenge();
-  void on_hello();
-  void on_answer();
+  void read_hello(Stream& stream);
+  void read_answer(Stream& stream, Handles& handles);
+  void conclude(Stream& stream, bool is_accepted);
 
   const Identity* self_;
   bool dialling_;
+  bool has_said_hello_ = false;
   State state_ = State::reading;
-  uint32_t peer_ = 0;
-  Purpose purpose_ = Purpose::control;
-  size_t expected_ = 0;
-  std::vector<std::byte> transcript_;
-  std::vector<std::byte> output_;
+  Hello hello_{};
+  size_t hello_bytes_read_ = 0;
 };
 
 }  // namespace plait

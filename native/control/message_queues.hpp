@@ -23,21 +23,25 @@ class Outbox {
     if (queue_.empty() || queue_.back() != framed) queue_.push_back(std::move(framed));
   }
 
+  // A message stays until the kernel has all of it.
   void write_to(Stream& stream) {
-    for (; !queue_.empty(); queue_.pop_front(), written_ = 0) {
-      written_ += stream.write(std::span(queue_.front()).subspan(written_), {});
-      if (written_ < queue_.front().size()) return;
+    while (!queue_.empty() && stream.unsent() == 0 && stream.is_writable()) {
+      is_first_written_ ? queue_.pop_front() : stream.write(queue_.front());
+      is_first_written_ = !is_first_written_;
     }
   }
 
   // For a new connection, which must begin with a whole message.
-  void rewind() { written_ = 0; }
-  void clear() { queue_.clear(); }
+  void rewind() { is_first_written_ = false; }
+  void clear() {
+    queue_.clear();
+    rewind();
+  }
   [[nodiscard]] bool empty() const { return queue_.empty(); }
 
  private:
   std::deque<std::vector<std::byte>> queue_;
-  size_t written_ = 0;  // of the first
+  bool is_first_written_ = false;
 };
 
 class Inbox {

@@ -13,7 +13,8 @@ Engine::Setup engine_setup(const Membership& membership) {
                       .splits_copies = !membership.sharing.is_crowded,
                       .network = network_transports().at(membership.network)(),
                       .threads = membership.threads,
-                      .traces = membership.traces};
+                      .traces = membership.traces,
+                      .advice = membership.advice};
   for (const PeerInfo& info : membership.peers) {
     const auto number = static_cast<uint32_t>(setup.peers.size());
     setup.peers.emplace_back(
@@ -45,6 +46,7 @@ Endpoint::Endpoint(Listeners listeners, const Membership& membership)
   for (const PeerInfo& info : membership.peers) {
     PeerAddress& address = setup.addresses.emplace_back();
     if (!info.ip.empty()) address.tcp = SocketAddress::tcp(info.ip, info.port);
+    address.is_encrypted = info.is_encrypted;
     if (!info.socket_name.empty()) address.local = SocketAddress::abstract(info.socket_name);
   }
   if (setup.addresses[membership.rank].tcp) setup.listeners.tcp = std::move(listeners.tcp);
@@ -167,6 +169,10 @@ void Endpoint::on_message(uint32_t peer, const ControlMessage& message) {
 
 void Endpoint::on_gone(uint32_t peer, const std::string& fault) {
   loop_.update(nullptr, nullptr, [&](Engine& engine) { engine.on_gone(peer, fault); });
+}
+
+void Endpoint::on_corrupt(uint32_t peer) {
+  loop_.update(nullptr, nullptr, [&](Engine& engine) { engine.on_corrupt(peer); });
 }
 
 void Endpoint::on_exception() noexcept {

@@ -13,23 +13,26 @@ struct PeerInfo {
   std::string socket_name;  // empty unless the peer shares memory with this rank
   std::string ip;           // empty if the peer has no TCP listener
   uint16_t port;
+  bool is_encrypted = true;  // or else TLS only proves the key
 };
 
 struct Membership {
   uint32_t rank;
-  Digest key;
+  Key key;
   std::vector<PeerInfo> peers;
   bool reads_peer_memory = true;
   ProgressLoop::CpuSharing sharing;
   bool traces = false;
   std::string network = "tcp";  // of `network_transports`
   size_t threads = 1;
+  std::string advice;  // the last line of a long wait's warning
 };
 
 // Either name may be empty. Peers learn the addresses before the endpoint exists.
 Listeners open_listeners(const std::string& socket_name, const std::string& ip);
 
-class Endpoint final : private ConnectionManager::Client {
+class Endpoint final : public std::enable_shared_from_this<Endpoint>,
+                       private ConnectionManager::Client {
  public:
   using Outcome = ProgressLoop::Outcome;
 
@@ -83,11 +86,14 @@ class Endpoint final : private ConnectionManager::Client {
     return loop_.access(&caller, read);
   }
   GroupStatistics statistics(Group& group, Caller& caller);
+  // For `plait status`.
+  std::string report() { return loop_.access(nullptr, std::mem_fn(&Engine::report)); }
 
  private:
   void on_connection(uint32_t peer, bool is_local, PeerConnection connection) override;
   void on_message(uint32_t peer, const ControlMessage& message) override;
   void on_gone(uint32_t peer, const std::string& fault) override;
+  void on_corrupt(uint32_t peer) override;
   void on_exception() noexcept override;
 
   const uint32_t generation_ = fork_generation;

@@ -22,6 +22,12 @@ struct SocketAddress {
   explicit operator bool() const { return length > 0; }
 };
 
+// Either may be absent.
+struct Listeners {
+  Fd local;
+  Fd tcp;
+};
+
 Fd listen_on(const SocketAddress& address);
 uint16_t port_of(const Fd& listener);
 // These two give no descriptor, and leave errno, if they fail. Dialling may still fail later.

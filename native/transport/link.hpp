@@ -77,6 +77,10 @@ class Link {
   // What a sleeper must poll to learn that calls refused since it last asked can go on.
   virtual std::optional<pollfd> take_poll_request() { return std::nullopt; }
   virtual void on_peer_gone() {}
+  // The peer has waited long. If that is because sent bytes were altered, this lets it find out.
+  virtual void expose_loss() {}
+  // It is disconnected because what arrived at one end was not what the other had sent.
+  [[nodiscard]] virtual bool is_corrupt() const { return false; }
 
   // Nothing more will arrive. `fault` has the cause unless the peer simply went away.
   [[nodiscard]] bool is_disconnected() const { return is_disconnected_; }

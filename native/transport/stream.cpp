@@ -11,6 +11,14 @@
 namespace plait {
 namespace {
 
+// Records are written and read in batches that fit a core's cache.
+constexpr size_t batch_bytes = size_t{128} << 10;
+constexpr size_t least_read_bytes = 1024;
+
+std::span<const std::byte> bytes_in(const iovec& part) {
+  return {static_cast<const std::byte*>(part.iov_base), part.iov_len};
+}
+
 struct HandleMessage {
   static constexpr size_t handle_bytes = std::tuple_size_v<Handles> * sizeof(int);
 
@@ -40,26 +48,132 @@ size_t Stream::after_read(ssize_t count) {
 }
 
 size_t Stream::after_write(ssize_t count) {
-  if (count >= 0) return count;
+  if (count >= 0) {
+    sent_ += count;
+    return count;
+  }
   if (is_transient(errno)) return 0;
   if (error_ == 0) error_ = errno;
   is_writable_ = false;
   return 0;
 }
 
+void Stream::start_tls(std::unique_ptr<TlsSession> session) {
+  tls_ = std::move(session);
+  flush();
+}
+
+void Stream::end_tls() {
+  unsent_ = std::move(tls_->outgoing());
+  unread_ = std::move(tls_->incoming());
+  tls_.reset();
+}
+
 size_t Stream::read(std::span<std::byte> into) {
+  if (tls_) return read_records(into);
+  if (!unread_.empty()) [[unlikely]] {
+    return unread_.take(into);
+  }
   return after_read(recv(socket_.get(), into.data(), into.size(), MSG_DONTWAIT));
 }
 
-size_t Stream::write(std::span<const iovec> parts) {
-  if (!is_writable_) return 0;
-  msghdr message{};
-  message.msg_iov = const_cast<iovec*>(parts.data());
-  message.msg_iovlen = parts.size();
-  return after_write(sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL));
+size_t Stream::read_records(std::span<std::byte> into) {
+  const bool was_established = tls_->is_established();
+  size_t done = tls_->read(into);
+  for (bool has_more = true; has_more && done < into.size() && !is_corrupt();) {
+    const auto room =
+        tls_->incoming().room(std::min(into.size() - done + least_read_bytes, batch_bytes));
+    const size_t count = after_read(recv(socket_.get(), room.data(), room.size(), MSG_DONTWAIT));
+    tls_->incoming().commit(count);
+    done += tls_->read(into.subspan(done));
+    has_more = count == room.size();
+  }
+  if (!was_established || is_corrupt()) flush();  // the handshake's next part, or an alert
+  if (is_corrupt()) is_writable_ = false;
+  at_end_ = is_corrupt() || (at_end_ && done == 0);  // as in the clear, it takes a read of its own
+  return done;
+}
+
+void Stream::write(std::span<const iovec> parts) {
+  if (!is_writable_) return;
+  const uint64_t start = sent_ + unsent();
+  try {
+    tls_ ? write_records(parts) : write_clear(parts);
+  } catch (const std::bad_alloc&) {
+    // The peer would take the next bytes for the rest of these.
+    if (tls_ || sent_ + unsent() != start) shutdown(socket_.get(), SHUT_RDWR);
+    throw;
+  }
+}
+
+void Stream::write(std::span<const std::byte> bytes) {
+  const iovec part{const_cast<std::byte*>(bytes.data()), bytes.size()};
+  write(std::span(&part, 1));
+}
+
+void Stream::write_clear(std::span<const iovec> parts) {
+  size_t written = 0;
+  if (unsent_.empty()) {
+    msghdr message{};
+    message.msg_iov = const_cast<iovec*>(parts.data());
+    message.msg_iovlen = parts.size();
+    written = after_write(sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL));
+  }
+  size_t total = 0;
+  for (const iovec& part : parts) total += part.iov_len;
+  if (written == total) return;
+  unsent_.room(total - written);
+  for (const iovec& part : parts) {
+    const size_t skipped = std::min(written, part.iov_len);
+    unsent_.append(bytes_in(part).subspan(skipped));
+    written -= skipped;
+  }
+}
+
+// Whole records are encrypted from where they lie. The rest is gathered, since each record costs.
+void Stream::write_records(std::span<const iovec> parts) {
+  std::array<std::byte, TlsSession::max_plaintext> gathered;
+  size_t held = 0;
+  size_t records = 0;
+  const auto write_record = [&](std::span<const std::byte> plaintext) {
+    tls_->write(plaintext);
+    if (++records % (batch_bytes / TlsSession::record_bytes) == 0) flush();
+  };
+  for (const iovec& part : parts) {
+    for (auto rest = bytes_in(part); !rest.empty();) {
+      const auto piece = rest.first(std::min(rest.size(), gathered.size() - held));
+      rest = rest.subspan(piece.size());
+      if (piece.size() == gathered.size()) {
+        write_record(piece);
+        continue;
+      }
+      std::memcpy(&gathered[held], piece.data(), piece.size());
+      held += piece.size();
+      if (held == gathered.size()) write_record({gathered.data(), std::exchange(held, 0)});
+    }
+  }
+  tls_->write({gathered.data(), held});
+  needs_filler_ = true;
+  flush();
+}
+
+void Stream::write_filler() {
+  if (!tls_ || !is_writable_ || unsent() > 0 || !std::exchange(needs_filler_, false)) return;
+  tls_->write_filler();
+  flush();
+}
+
+bool Stream::flush() {
+  ByteQueue& queue = tls_ ? tls_->outgoing() : unsent_;
+  if (queue.empty() || !is_writable_) return false;
+  const size_t written = after_write(
+      send(socket_.get(), queue.bytes().data(), queue.size(), MSG_DONTWAIT | MSG_NOSIGNAL));
+  queue.drop(written);
+  return written > 0;
 }
 
 size_t Stream::read(std::span<std::byte> into, Handles& handles) {
+  if (tls_ || !unread_.empty()) return read(into);
   HandleMessage message(into);
   size_t count = 0;
   // Inside `Fd::open`, so that no fork comes before the descriptors are registered.
@@ -76,15 +190,14 @@ size_t Stream::read(std::span<std::byte> into, Handles& handles) {
   return count;
 }
 
-size_t Stream::write(std::span<const std::byte> bytes, std::span<const int> handles) {
-  HandleMessage message(bytes);
-  if (handles.empty()) return write(std::span(&message.part, 1));
+bool Stream::write(std::byte byte, std::span<const int, 3> handles) {
+  HandleMessage message({&byte, 1});
   cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   rights->cmsg_len = CMSG_LEN(HandleMessage::handle_bytes);
   std::memcpy(CMSG_DATA(rights), handles.data(), HandleMessage::handle_bytes);
-  return after_write(sendmsg(socket_.get(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL));
+  return after_write(sendmsg(socket_.get(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL)) == 1;
 }
 
 bool Stream::is_reset() const {
@@ -97,7 +210,5 @@ bool Stream::is_all_acknowledged() const {
   ioctl(socket_.get(), SIOCOUTQ, &unacknowledged);
   return unacknowledged == 0;
 }
-
-void Stream::shut_down() { shutdown(socket_.get(), SHUT_RDWR); }
 
 }  // namespace plait

@@ -2,8 +2,9 @@
 //
 // To add one between hosts, write a `Transport` and a `Link` in a new folder here, and end the file
 // with a `Registration`, as tcp/tcp_link.cpp does. The link may carry its frames on the stream that
-// it is given, or only use that to set up a way of its own. It must queue a frame that is sent
-// without room, since multicast's repairs do not wait for any.
+// it is given, or only use that to set up a way of its own. If the stream is under TLS, so must
+// that way be private. It must queue a frame that is sent without room, since multicast's repairs
+// do not wait for any.
 #pragma once
 
 #include <sys/types.h>

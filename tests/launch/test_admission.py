@@ -13,7 +13,7 @@ from support.process import logged_warnings
 from support.stores import FolderStore
 
 import plait
-from plait.launch import keyfile
+from plait.runtime import keyfile
 
 STEP = {"SLURM_JOB_ID": "1", "SLURM_STEP_NUM_TASKS": "2"}
 PARTS = {"SLURM_JOB_ID_HET_GROUP_0": "1", "SLURM_JOB_ID_HET_GROUP_1": "2"}

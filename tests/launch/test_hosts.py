@@ -239,6 +239,6 @@ def test_start_up_does_not_grow_with_the_square_of_the_ranks(launch, tmp_path):
         return unconnected, connections, store.writes
 
     unconnected, connections, writes = zip(*launch(64, join=False).run(work), strict=True)
-    assert max(unconnected) <= 4  # a listener and its threads' doorbells
+    assert max(unconnected) <= 7  # a listener, the door's two, and their threads' doorbells
     assert sum(connections) <= 64 * 4 * 6  # data and control, both ways, to log2(64) peers
-    assert sum(writes) <= 64 * 5
+    assert sum(writes) <= 64 * 7

@@ -13,7 +13,8 @@ from support.stores import Rank
 
 from plait.errors import Error, MismatchError, PeerError, Timeout, UsageError
 from plait.launch import rendezvous, store, wire
-from plait.launch.roster import Roster, Table, read_verdict
+from plait.launch.roster import Roster, Table
+from plait.runtime.channel import Channel
 
 
 class DictStore:
@@ -146,10 +147,11 @@ def test_a_rank_that_leaves_is_named(port):
     with ThreadPoolExecutor() as pool:
         host = pool.submit(over_tcp(port), Rank(0, 3, secret="a"))
         with connect(port) as connection:
-            seal = wire.Seal("a", connection.recv(100)[-wire.NONCE_BYTES :])
-            hello = Rank(2, 3).hello("127.0.0.1")
-            connection.sendall(wire.pack(seal.close("hello", hello.encode())))
-            connection.recv(100)
+            channel, deadline = Channel(connection), time.monotonic() + 10
+            channel.receive(deadline)
+            channel.secure(wire.client("a"))
+            channel.send(Rank(2, 3).hello("127.0.0.1").encode(), deadline)
+            assert channel.receive(deadline) == wire.ADMITTED
     assert isinstance(host.exception(), PeerError)
     assert host.exception().ranks == [2]
 
@@ -187,7 +189,7 @@ def test_the_first_id_that_comes_is_the_jobs():
 
     def admit(rank, *job):
         hello = Rank(rank, 4, whose={"job": job}).hello("127.0.0.1")
-        return roster.admit(roster.seal.close("hello", hello.encode())).rank
+        return roster.admit(hello.encode()).rank
 
     assert admit(1, "SLURM_JOB_ID=1", "SLURM_STEP_ID=0") == 1
     for other in (["SLURM_JOB_ID=2"], ["SLURM_JOB_ID=1", "SLURM_STEP_ID=1"], ["PBS_JOBID=1"]):
@@ -224,26 +226,40 @@ def test_each_side_asks_the_kernel_who_the_other_is(port, monkeypatch, doubter):
         assert over_tcp(port)(Rank(1, 2)) == host.result()
 
 
-def test_a_forged_or_replayed_verdict_is_not_believed():
-    roster = Roster(Rank(0, 2, secret="a"), "127.0.0.1")
-    hello = Rank(1, 2).hello("127.0.0.1")
-    roster.admit(roster.seal.close("hello", hello.encode()))
-    verdict = roster.verdict()
-    assert read_verdict(verdict, roster.seal, hello).key not in verdict
-    with pytest.raises(Error, match="cannot trust"):
-        read_verdict(verdict.replace(b"card 0", b"card 9"), roster.seal, hello)
-    with pytest.raises(Error, match="cannot trust"):
-        read_verdict(verdict, roster.seal, hello._replace(nonce=wire.nonce()))
+@pytest.mark.parametrize("secret", ["", "sesame"])
+def test_the_store_never_holds_the_key_or_a_card(secret):
+    shared = DictStore()
+    table, _ = outcomes(over_store(shared), [Rank(rank, 2, secret=secret) for rank in range(2)])
+    stored = b"".join(value for value in shared.values.values() if isinstance(value, bytes))
+    assert len(stored) > 500
+    assert not any(each in stored for each in (table.key, b"card", b"sesame"))
+
+
+@pytest.mark.parametrize("replayed", [False, True], ids=["forged", "replayed"])
+@pytest.mark.parametrize("name", ["call/1/1", "answer/1/1", "verdict"])
+def test_what_is_forged_or_replayed_in_the_store_is_not_believed(name, replayed):
+    class Meddler(DictStore):
+        def set(self, key, value):
+            if key == f"plait/2/{name}":
+                forged = value[:-1] + bytes([value[-1] ^ 1])
+                value = self.values[f"plait/1/{name}"] if replayed else forged
+            super().set(key, value)
+
+    meet = over_store(Meddler())
+    first, second = outcomes(meet, [Rank(rank, 2, secret="a") for rank in range(2)])
+    assert first == second
+    _, error = outcomes(meet, [Rank(rank, 2, secret="a", timeout=0.5) for rank in range(2)])
+    assert isinstance(error, Error)
+    assert "link between rank 1 and rank 0 (through the store)" in str(error)
 
 
 def test_a_round_left_open_in_the_store_misleads_nobody():
     shared = DictStore()
     shared.add("plait/round", 1)
-    shared.set("plait/1/challenge", wire.nonce())
     meet = over_store(shared)
     with ThreadPoolExecutor() as pool:
         early = pool.submit(meet, Rank(1, 2))
-        while not shared.check(["plait/1/hello/1"]):
+        while not shared.check(["plait/1/call/1/0"]):
             time.sleep(0.005)
         assert meet(Rank(0, 2)) == early.result()
 

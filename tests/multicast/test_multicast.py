@@ -19,6 +19,7 @@ from support.process import descriptors
 import plait
 from plait.formats import save_topology
 from plait.runtime.multicast import sockets
+from plait.runtime.multicast.service import Service
 from plait.topology import Topology
 
 pytestmark = pytest.mark.processes
@@ -108,6 +109,26 @@ def test_any_group_and_layout(launch, size, transport):
     assert totals(job)["active"] == size
     listeners = [each["received"] > 0 for each in job.run(counters)]
     assert sum(listeners) == (2 if transport == "mixed" else size)
+
+
+def test_encrypted_datagrams_that_are_altered_or_replayed_are_not_believed(relayed, relay):
+    draw, earlier = random.Random(0), []
+
+    def meddle(datagram):
+        earlier.append(datagram)
+        altered = bytearray(datagram)
+        altered[draw.randrange(len(altered))] ^= 1 << draw.randrange(8)
+        old = draw.choice(earlier)
+        disguised = datagram[: HEADER.size] + old[HEADER.size :]
+        return [altered, disguised, old] + [datagram] * (draw.random() < 0.9)
+
+    job = relayed(3, join=False)
+    job.run(lambda _: setattr(Service, "encrypts", lambda *_: True))  # though it is on loopback
+    job.start_joining()
+    job.results()
+    relay.mischief = meddle
+    job.run(check, cases((20_001, 359, 358, 1)))
+    assert totals(job)["foreign"] > 0 and totals(job)["repaired"] > 0
 
 
 def test_only_the_gaps_are_fetched(relayed, relay):

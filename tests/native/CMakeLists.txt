@@ -1,4 +1,8 @@
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.cpp)
+if(CMAKE_CROSSCOMPILING) # the compiler brings no OpenSSL for its target
+  list(FILTER test_sources EXCLUDE REGEX "test_crypto")
+  add_compile_definitions(PLAIT_LACKS_OPENSSL)
+endif()
 add_executable(native_tests main.cpp ${test_sources})
 target_link_libraries(native_tests PRIVATE engine)
 # The references must round as the kernels do, and gain nothing from being optimised.

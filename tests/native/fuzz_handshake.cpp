@@ -1,6 +1,7 @@
 // A go-between cuts up and alters what a dialler and a listener say to each other. Neither may
-// believe the other unless it has heard exactly what was said, under the same key.
+// believe one that lacks the key, and under TLS neither may read what the other did not write.
 #include <fuzzer/FuzzedDataProvider.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 
@@ -12,23 +13,36 @@ namespace {
 
 using State = Handshake::State;
 
-// Returns whether all that `to` heard was what `from` said.
-bool relay(Handshake& from, Handshake& to, FuzzedDataProvider& input) {
-  const std::vector<std::byte> said = from.take_output();
+// One side's stream, and the go-between's end of its socket.
+struct Side {
+  Side() {
+    std::array<int, 2> ends{};
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+    stream = Stream(Fd::open([&] { return ends[0]; }));
+    far = Stream(Fd::open([&] { return ends[1]; }));
+  }
+
+  Stream stream;
+  Stream far;
+  Handles handles;
+};
+
+// Returns whether it has changed nothing.
+bool relay(Side& from, Side& to, FuzzedDataProvider& input, const std::function<void()>& on_bytes) {
+  std::vector<std::byte> said(8192);
+  said.resize(from.far.read(said));
   std::vector<std::byte> heard = said;
   if (input.ConsumeBool()) {
-    // Changes are by exclusive or, since nonces make what is said differ from run to run.
-    const auto start = input.ConsumeIntegral<uint8_t>();
+    // Changes are by exclusive or, since what is said differs from run to run.
+    const auto start = input.ConsumeIntegralInRange<size_t>(0, said.size());
     const auto mask = input.ConsumeBytes<std::byte>(input.ConsumeIntegral<uint8_t>());
     heard.resize(std::max(heard.size(), start + mask.size()));
     for (size_t i = 0; i < mask.size(); ++i) heard[start + i] ^= mask[i];
   }
-  if (to.state() != State::reading) return false;
-  heard.resize(to.wanted());
   for (std::span<const std::byte> rest = heard; !rest.empty();) {
-    CHECK(to.state() == State::reading && to.wanted() == rest.size());
     const size_t count = rest.size() - input.ConsumeIntegralInRange<size_t>(0, rest.size() - 1);
-    to.feed(rest.first(count));
+    to.far.write(rest.first(count));
+    on_bytes();
     rest = rest.subspan(count);
   }
   return heard == said;
@@ -37,24 +51,42 @@ bool relay(Handshake& from, Handshake& to, FuzzedDataProvider& input) {
 void meet(FuzzedDataProvider& input) {
   const auto small = [&] { return input.ConsumeIntegralInRange<uint32_t>(0, 3); };
   const Identity host{{}, 0, 3};
-  const Identity guest{{static_cast<std::byte>(input.ConsumeBool())}, small(), 3};
+  const Identity guest{{static_cast<std::byte>(input.ConsumeBool())}, (small() + 1) % 4, 3};
   const uint32_t called = small();
   const auto purpose = static_cast<Purpose>(small());
+  const auto carrier =
+      input.PickValueInArray({Carrier::tls, Carrier::clear_tcp, Carrier::unix_socket});
+  const bool is_local = carrier == Carrier::unix_socket;
+  const bool accepts = !input.ConsumeBool();
   const bool entitled = guest.key == host.key && called == host.rank && guest.rank != host.rank &&
                         guest.rank < host.size && purpose <= Purpose::data;
 
-  Handshake listener = Handshake::listener(host);
-  Handshake dialler = Handshake::dialler(guest, called, purpose);
-  bool faithful = relay(listener, dialler, input);
-  faithful = relay(dialler, listener, input) && faithful;
-  const bool introduced = entitled && faithful;
-  CHECK(listener.state() == (introduced ? State::introduced : State::failed));
-  if (introduced) {
-    CHECK(listener.peer() == guest.rank && listener.purpose() == purpose);
-    listener.answer(input.ConsumeBool());
+  Side near;
+  Side away;
+  Handshake listener = Handshake::listener(host, near.stream, is_local);
+  Handshake dialler = Handshake::dialler(guest, away.stream, called, purpose, carrier);
+  bool faithful = true;
+  for (int trip = 0; trip < 2; ++trip) {
+    faithful &= relay(away, near, input, [&] {
+      if (listener.state() == State::reading) listener.advance(near.stream, near.handles);
+      if (listener.state() != State::introduced) return;
+      CHECK(listener.peer() < host.size && listener.peer() != host.rank);
+      listener.answer(near.stream, accepts, std::array{2, 2, 2});
+    });
+    faithful &= relay(near, away, input, [&] {
+      if (dialler.state() == State::reading) dialler.advance(away.stream, away.handles);
+    });
   }
-  faithful = relay(listener, dialler, input) && introduced;
-  CHECK(dialler.state() == (faithful ? listener.state() : State::failed));
+  if (is_local && !faithful) return;  // nobody can come between the ends of a Unix socket
+  const State verdict = accepts ? State::accepted : State::declined;
+  const auto is_undecided = [](State state) {
+    return state == State::reading || state == State::failed;
+  };
+  if (!is_undecided(listener.state())) {
+    CHECK(entitled && listener.peer() == guest.rank && listener.purpose() == purpose);
+  }
+  CHECK(is_undecided(dialler.state()) || (entitled && dialler.state() == verdict));
+  if (faithful) CHECK(entitled ? dialler.state() == verdict : listener.state() == State::failed);
 }
 
 }  // namespace

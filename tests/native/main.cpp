@@ -3,6 +3,11 @@
 
 #include "check.hpp"
 
+// ThreadSanitizer does not see OpenSSL's atomics, and would take what they guard for a race.
+extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
+  return "called_from_lib:libcrypto.so\ncalled_from_lib:libssl.so\n";
+}
+
 int main(int count, char** arguments) {
   const std::string_view wanted = count > 1 ? arguments[1] : "";
   int passed = 0;

@@ -141,6 +141,9 @@ struct Message {
 // Runs `work` on each rank: over shared memory, over TCP, and with one rank apart from the others.
 inline void on_every_transport(const std::function<void(Endpoint&, uint32_t)>& work) {
   for (const uint32_t neighbours : {job_size, 0U, job_size - 1}) {
+#ifdef PLAIT_LACKS_OPENSSL
+    if (neighbours < job_size) continue;
+#endif
     current_case = std::to_string(neighbours) + " ranks share memory";
     std::vector<Listeners> listeners;
     std::vector<PeerInfo> peers;
@@ -151,7 +154,7 @@ inline void on_every_transport(const std::function<void(Endpoint&, uint32_t)>& w
       info.port = port_of(listeners.emplace_back(open_listeners(info.socket_name, info.ip)).tcp);
       peers.push_back(info);
     }
-    Digest key;
+    Key key;
     fill_random(key);
     in_parallel(job_size, [&](uint32_t rank) {
       Membership membership{rank,  key,   peers,   true, {.is_crowded = rank == 0},

@@ -26,10 +26,12 @@ class Host(NamedTuple):
         enter = ["nsenter", f"--target={self.holder}", "--user", "--net", "--preserve-credentials"]
         return [*enter, "env", f"HOME={self.home}"]
 
-    def ip(self, arguments):
+    def run(self, *command):
         path = os.environ["PATH"] + ":/usr/sbin:/sbin"
-        command = [*self.prefix(), "ip", *arguments.split()]
-        subprocess.run(command, check=True, env=os.environ | {"PATH": path})
+        subprocess.run([*self.prefix(), *command], check=True, env=os.environ | {"PATH": path})
+
+    def ip(self, arguments):
+        self.run("ip", *arguments.split())
 
     def enter(self):
         """Move this process, which must have one thread, to the host."""

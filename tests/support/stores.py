@@ -4,7 +4,6 @@ import fcntl
 import os
 import time
 
-from plait.launch import wire
 from plait.launch.roster import Hello
 
 
@@ -18,7 +17,7 @@ class Rank:
         patience = max(0.0, self.deadline - time.monotonic())
         who = self.rank, self.size, "here", os.getpid(), self.terms
         card = b"card %d" % self.rank
-        return Hello(*who, self.master or master, patience, wire.nonce(), card, **self.whose)
+        return Hello(*who, self.master or master, patience, card, **self.whose)
 
 
 class FolderStore:

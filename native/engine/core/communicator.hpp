@@ -128,6 +128,12 @@ class CommunicatorTable {
     const auto found = open_.find(id);
     return found == open_.end() ? nullptr : found->second;
   }
+  [[nodiscard]] std::vector<Communicator*> all() const {
+    std::vector<Communicator*> found;
+    found.reserve(open_.size());
+    for (const auto& [id, communicator] : open_) found.push_back(communicator);
+    return found;
+  }
   // How many collectives it has issued, whether it is open or closed.
   [[nodiscard]] std::optional<uint32_t> issued_by(uint64_t id) const {
     if (const Communicator* open = find(id)) return open->issued();

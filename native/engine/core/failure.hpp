@@ -15,6 +15,7 @@ enum class Cause : uint8_t {
   mismatch,
   multicast_lost,
   timeout,
+  corrupt,  // the link between the failure's two ranks, which both live
   // In the rest, it is the failure's ranks that did so.
   exited,
   closed,
@@ -33,11 +34,12 @@ struct CauseInfo {
   std::string_view error_class;
 };
 
-constexpr std::array<CauseInfo, 14> causes{{{"closed_here", "UsageError"},
+constexpr std::array<CauseInfo, 15> causes{{{"closed_here", "UsageError"},
                                             {"misuse", "UsageError"},
                                             {"mismatch", "MismatchError"},
                                             {"multicast_lost", "Error"},
                                             {"timeout", "Timeout"},
+                                            {"corrupt", "PeerError"},
                                             {"exited", "PeerError"},
                                             {"closed", "PeerError"},
                                             {"closed_during_call", "PeerError"},

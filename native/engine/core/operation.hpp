@@ -54,6 +54,7 @@ class Operation {
   [[nodiscard]] bool is_timed() const {
     return !is_async() || waiters_ > 0 || !is_point_to_point(call().kind);
   }
+  [[nodiscard]] bool blocks_a_thread() const { return !is_async() || waiters_ > 0; }
   // Changes whenever the timeout starts anew.
   [[nodiscard]] uint32_t timeout_epoch() const { return timeout_epoch_; }
   void add_waiter() {

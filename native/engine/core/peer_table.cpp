@@ -9,6 +9,12 @@ void PeerTable::watch_backlog(Link& link) {
     backlogged_.push_back(&link);
 }
 
+void PeerTable::expose_loss(const Peer& peer) {
+  if (peer.link() == nullptr) return;
+  peer.link()->expose_loss();
+  watch_backlog(*peer.link());
+}
+
 bool PeerTable::flush() {
   bool moved = false;
   for (Link* link : backlogged_) moved = link->flush() || moved;

@@ -36,6 +36,7 @@ class Peer {
     fault_ = fault;
   }
   [[nodiscard]] bool has_died() const { return is_gone_ && !ends_normally_; }
+  [[nodiscard]] bool ends_normally() const { return ends_normally_; }
   void set_ends_normally(bool ends_normally) { ends_normally_ = ends_normally; }
 
  private:
@@ -75,6 +76,8 @@ class PeerTable {
     if (ticket != 0) watch_backlog(link);
     return ticket;
   }
+  // As `Link::expose_loss`.
+  void expose_loss(const Peer& peer);
   [[nodiscard]] bool has_backlog() const { return !backlogged_.empty(); }
   // Returns whether anything moved.
   bool flush();

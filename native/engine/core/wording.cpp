@@ -87,6 +87,19 @@ Failure blame_gone(const Operation& operation, const std::vector<uint32_t>& rank
   return blame(communicator, &operation, Cause::unreachable, ranks, "cannot be reached: " + fault);
 }
 
+Failure corrupt_link(const Communicator& communicator, const Operation* needed_for, uint32_t rank) {
+  const auto end = [&](uint32_t each) {
+    return name_of(communicator, each) + communicator.peer(each).address();
+  };
+  const uint32_t low = std::min(rank, communicator.rank());
+  const uint32_t high = std::max(rank, communicator.rank());
+  std::string text = "the link between " + end(low) + " and " + end(high) +
+                     " failed TLS's integrity check: bytes were altered, replayed or reordered on "
+                     "the way";
+  if (needed_for != nullptr) text += "; it was needed for " + needed_for->describe();
+  return {Cause::corrupt, text, {low, high}};
+}
+
 Failure mismatch(const Communicator& communicator, uint32_t sequence, const TextByRank& calls) {
   std::vector<std::pair<std::string, std::vector<uint32_t>>> by_call;
   for (uint32_t rank = 0; rank < communicator.size(); ++rank) {

@@ -15,6 +15,8 @@ Failure blame(const Communicator& communicator, const Operation* needed_for, Cau
               const std::vector<uint32_t>& ranks, std::string_view what = {});
 // For ranks that are gone.
 Failure blame_gone(const Operation& operation, const std::vector<uint32_t>& ranks);
+// Of this rank's link to that one.
+Failure corrupt_link(const Communicator& communicator, const Operation* needed_for, uint32_t rank);
 Failure mismatch(const Communicator& communicator, uint32_t sequence, const TextByRank& calls);
 Failure message_mismatch(const Operation& receive, uint32_t source, const Envelope& envelope);
 Failure timed_out(const Operation& operation, Duration limit, const TextByRank& late);

@@ -20,6 +20,10 @@ class Responder {
     last_communicator_ = operation.communicator().id();
   }
   void on_query(Peer& peer, const Query& query);
+  // Empty if there has been none.
+  [[nodiscard]] std::string last_call() const {
+    return last_call_.dtype != nullptr ? describe(last_call_) : "";
+  }
 
  private:
   [[nodiscard]] std::string describe_last_call(uint64_t communicator) const;

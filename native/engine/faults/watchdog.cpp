@@ -14,6 +14,7 @@ constexpr Duration statement_timeout = 400ms;
 constexpr Duration roll_call_timeout = 300ms;
 constexpr Duration disconnect_grace = 400ms;
 constexpr Duration check_deaths_after = 100ms;
+constexpr Duration doubt_link_after = 400ms;
 constexpr Duration latest_warning = 30s;
 
 constexpr auto all_frames = FrameDemux::LaterSlices::take;
@@ -44,6 +45,15 @@ void Watchdog::on_status(const Peer& peer, const Status& status, const std::stri
 void Watchdog::forget(const Communicator& communicator) {
   std::erase_if(reported_deaths_,
                 [&](const auto& death) { return death.first == communicator.id(); });
+}
+
+std::pair<Duration, Duration> Watchdog::age_of(const Operation& operation) const {
+  const auto found = watches_.find(operation.id());
+  if (found == watches_.end()) return {};
+  const Watch& state = found->second;
+  const Time now = Clock::now();
+  return {now - state.since,
+          state.progress == operation.progress() ? now - state.stalled_since : Duration{}};
 }
 
 void Watchdog::forget_finished() {
@@ -82,6 +92,10 @@ bool Watchdog::has_expired(const Operation& operation) {
   return operation.is_timed() && has_come(watch(operation).since + operation.timeout());
 }
 
+uint8_t Watchdog::doubts_link(const Operation& operation) {
+  return now_ - watch(operation).stalled_since >= doubt_link_after ? 1 : 0;
+}
+
 bool Watchdog::is_query_due(const Operation& operation, bool needs_room) {
   Watch& state = watch(operation);
   if (state.query_at == Time{}) {
@@ -112,7 +126,8 @@ void Watchdog::review_collective(CollectiveQueue& queue) {
     if (wait.what == Wait::For::frame && (is_due || wait.peer->is_gone()) &&
         demux_.drain(*wait.peer, all_frames)) {
       review_again_now();
-    } else if (break_if_exhausted(operation, *wait.peer)) {
+    } else if (break_if_corrupt(operation, *wait.peer) ||
+               break_if_exhausted(operation, *wait.peer)) {
       return;
     } else if (const auto failure = loss(operation, wait)) {
       give_up(*failure);
@@ -137,7 +152,9 @@ void Watchdog::query_partners(const CollectiveQueue& queue, std::span<const Wait
                     .sequence = operation.number(),
                     .slice = queue.run().slice(),
                     .in_collective = 1};
-  for (const Wait& wait : waits) notifier_.post(*wait.peer, {query});
+  Query direct = query;
+  direct.doubts_link = doubts_link(operation);
+  for (const Wait& wait : waits) notifier_.post(*wait.peer, {direct});
   if (now_ - watch(operation).stalled_since >= first_query) {
     for (uint32_t distance = 1; distance < communicator.size(); distance *= 2) {
       notifier_.post(communicator.peer((communicator.rank() + distance) % communicator.size()),
@@ -181,12 +198,12 @@ bool Watchdog::review_message(MessageOp& operation) {
     Peer& peer = communicator.peer(rank);
     waits.push_back({&peer, what});
     if ((is_due || peer.is_gone()) && demux_.drain(peer, all_frames)) return true;
-    if (break_if_exhausted(operation, peer)) return true;
+    if (break_if_corrupt(operation, peer) || break_if_exhausted(operation, peer)) return true;
     if (auto found = loss(operation, waits.back())) {
       failure = std::move(found);
       lost.push_back(rank);
     } else if (is_due && queried_.emplace(communicator.id(), rank).second) {
-      const Query query{.communicator = communicator.id()};
+      const Query query{.communicator = communicator.id(), .doubts_link = doubts_link(operation)};
       notifier_.post(peer, {query});
       if (what == Wait::For::room) notifier_.ask_for_room(query);
     }
@@ -215,6 +232,16 @@ bool Watchdog::report_deaths(MessageOp& receive, std::span<const uint32_t> lost)
   }
   if (!dead.empty()) messages_.fail(receive, blame_gone(receive, dead));
   return !dead.empty();
+}
+
+// Also for a send or a receive: the other end of the link may have seen nothing wrong.
+bool Watchdog::break_if_corrupt(const Operation& operation, const Peer& peer) {
+  if (peer.link() == nullptr || !peer.link()->is_corrupt()) return false;
+  Communicator& communicator = operation.communicator();
+  breaker_.break_everywhere(communicator,
+                            corrupt_link(communicator, &operation, communicator.rank_of(peer)));
+  review_again_now();
+  return true;
 }
 
 // Breaks the communicator if it is this rank that lacks the means to link to the peer.
@@ -305,7 +332,7 @@ std::optional<Failure> Watchdog::review_roll_call(const Operation& operation,
   if (!dead.empty()) return blame_gone(operation, dead);
   if (state.reason == Reason::timeout) return timed_out(operation, state.expired_limit, late);
   if (state.reason == Reason::warning) {
-    warnings_.push_back(long_wait(operation, state.roll_call_since - state.since, late));
+    warnings_.push_back(long_wait(operation, state.roll_call_since - state.since, late) + advice_);
   }
   return std::nullopt;
 }

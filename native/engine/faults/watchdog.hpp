@@ -16,20 +16,24 @@ namespace plait {
 class Watchdog {
  public:
   Watchdog(ControlPlane& control, FrameDemux& demux, CollectiveScheduler& collectives,
-           PointToPoint& messages, Notifier& notifier, Breaker& breaker, Disputes& disputes)
+           PointToPoint& messages, Notifier& notifier, Breaker& breaker, Disputes& disputes,
+           std::string advice)
       : control_(control),
         demux_(demux),
         collectives_(collectives),
         messages_(messages),
         notifier_(notifier),
         breaker_(breaker),
-        disputes_(disputes) {}
+        disputes_(disputes),
+        advice_(std::move(advice)) {}
 
   // Returns when it should be called next, at the latest: `now` if anything has moved or ended.
   Time review(Time now);
   void on_status(const Peer& peer, const Status& status, const std::string& last_call);
   void forget(const Communicator& communicator);
   std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
+  // How long it has been under way, and how long it has not advanced. Zero unless it has been slow.
+  [[nodiscard]] std::pair<Duration, Duration> age_of(const Operation& operation) const;
 
  private:
   enum class Reason : uint8_t { death, warning, timeout };
@@ -57,6 +61,7 @@ class Watchdog {
   void query_partners(const CollectiveQueue& queue, std::span<const Wait> waits, bool needs_room);
   bool review_message(MessageOp& operation);
   bool report_deaths(MessageOp& receive, std::span<const uint32_t> lost);
+  bool break_if_corrupt(const Operation& operation, const Peer& peer);
   bool break_if_exhausted(const Operation& operation, const Peer& peer);
   std::optional<Failure> loss(const Operation& operation, Wait wait);
   std::optional<Failure> review_stall(const Operation& operation, std::span<const Wait> waits,
@@ -67,6 +72,7 @@ class Watchdog {
   Watch& watch(const Operation& operation);
   void forget_finished();
   bool is_query_due(const Operation& operation, bool needs_room);
+  uint8_t doubts_link(const Operation& operation);
   bool has_expired(const Operation& operation);
   // Whether that time has come. If not, the next review is no later.
   bool has_come(Time time);
@@ -79,6 +85,7 @@ class Watchdog {
   Notifier& notifier_;
   Breaker& breaker_;
   Disputes& disputes_;
+  std::string advice_;  // the last line of a warning
 
   std::unordered_map<uint64_t, Watch> watches_;              // by operation
   std::set<std::pair<uint64_t, uint32_t>> reported_deaths_;  // by communicator and rank

@@ -1,5 +1,6 @@
 #include "engine/progress/engine.hpp"
 
+#include "engine/faults/report.hpp"
 #include "transport/self_link.hpp"
 
 namespace plait {
@@ -30,7 +31,8 @@ Engine::Engine(Setup setup, ControlPlane& control, PassiveWaiters& passive_waite
       breaker_(communicators_, demux_, collectives_, messages_, notifier_),
       disputes_(communicators_, notifier_),
       responder_(communicators_, demux_, collectives_, messages_, notifier_),
-      watchdog_(control, demux_, collectives_, messages_, notifier_, breaker_, disputes_) {
+      watchdog_(control, demux_, collectives_, messages_, notifier_, breaker_, disputes_,
+                std::move(setup.advice)) {
   peers_.at(setup.rank).attach(std::make_unique<SelfLink>());
 }
 
@@ -211,9 +213,21 @@ void Engine::on_connection(uint32_t peer, bool is_local, PeerConnection connecti
   }
 }
 
+void Engine::on_corrupt(uint32_t peer) {
+  for (Communicator* each : communicators_.all()) {
+    const uint32_t rank = each->rank_of(peers_.at(peer));
+    if (rank < each->size()) breaker_.break_everywhere(*each, corrupt_link(*each, nullptr, rank));
+  }
+}
+
+std::string Engine::report() const {
+  return write_report(peers_, communicators_, collectives_, messages_, responder_, watchdog_);
+}
+
 void Engine::on_message(uint32_t peer, const ControlMessage& message) {
   Peer& sender = peers_.at(peer);
   if (const auto* query = std::get_if<Query>(&message.header)) {
+    if (query->doubts_link != 0) peers_.expose_loss(sender);
     responder_.on_query(sender, *query);
   } else if (const auto* status = std::get_if<Status>(&message.header)) {
     watchdog_.on_status(sender, *status, message.text);

@@ -31,6 +31,7 @@ class Engine {
     std::unique_ptr<Transport> network;
     size_t threads;
     bool traces;
+    std::string advice;
   };
 
   Engine(Setup setup, ControlPlane& control, PassiveWaiters& passive_waiters);
@@ -80,12 +81,14 @@ class Engine {
   void on_connection(uint32_t peer, bool is_local, PeerConnection connection);
   void on_message(uint32_t peer, const ControlMessage& message);
   void on_gone(uint32_t peer, const std::string& fault) { peers_.at(peer).set_gone(fault); }
+  void on_corrupt(uint32_t peer);
 
   [[nodiscard]] bool is_safe_to_close() const {
     return !messages_.is_active() && peers_.is_safe_to_close();
   }
   void ask_peers_for_room() { notifier_.ask_for_room({}); }
   void say_goodbye(bool is_normal) { notifier_.say_goodbye(is_normal); }
+  [[nodiscard]] std::string report() const;
   Trace take_trace() { return trace_ ? std::exchange(*trace_, {}) : Trace{}; }
 
   // For the policy of waiting.

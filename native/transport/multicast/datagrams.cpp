@@ -4,45 +4,93 @@
 #include <cstring>
 
 namespace plait {
+namespace {
 
-std::span<const std::byte> DatagramFormat::cut(uint32_t source, uint32_t number,
-                                               std::span<const std::byte> message,
-                                               Workspace& room) const {
-  const size_t datagrams = count(message.size());
-  const size_t bytes = message.size() + datagrams * sizeof(DatagramHeader);
+constexpr uint64_t messages_per_key = uint64_t{1} << 20;
+
+Aead::Nonce nonce_of(uint64_t number, uint16_t index) {
+  Aead::Nonce nonce{};
+  std::memcpy(nonce.data(), &number, sizeof number);
+  std::memcpy(&nonce[sizeof number], &index, sizeof index);
+  return nonce;
+}
+
+}  // namespace
+
+Aead& DatagramCodec::cipher_for(const Key& key, uint64_t number) {
+  if (const uint64_t epoch = number / messages_per_key; !cipher_ || epoch != epoch_) {
+    const std::array<uint64_t, 2> context{source_, epoch};
+    cipher_.emplace(key, std::as_bytes(std::span(context)));
+    epoch_ = epoch;
+  }
+  return *cipher_;
+}
+
+std::span<const std::byte> DatagramCodec::cut(const DatagramFormat& format, uint64_t number,
+                                              std::span<const std::byte> message, Workspace& room) {
+  const size_t datagrams = format.count(message.size());
+  const size_t bytes = message.size() + datagrams * (sizeof(DatagramHeader) + format.tag_bytes());
   std::byte* start = room.reserve(bytes);
-  DatagramHeader header{
-      group, source, number, static_cast<uint32_t>(message.size()), 0, header.current_version};
+  DatagramHeader header{format.group,
+                        source_,
+                        static_cast<uint32_t>(number),
+                        static_cast<uint32_t>(message.size()),
+                        0,
+                        header.current_version};
   for (size_t index = 0; index < datagrams; ++index) {
-    const auto rest = message.subspan(index * payload_bytes());
-    std::byte* datagram = start + index * datagram_bytes;
+    const auto rest = message.subspan(index * format.payload_bytes());
+    const auto payload = rest.first(std::min(rest.size(), format.payload_bytes()));
+    std::byte* datagram = start + index * format.datagram_bytes;
     header.index = static_cast<uint16_t>(index);
     std::memcpy(datagram, &header, sizeof header);
-    std::memcpy(datagram + sizeof header, rest.data(), std::min(rest.size(), payload_bytes()));
+    if (format.key) {
+      cipher_for(*format.key, number)
+          .seal(nonce_of(number, header.index), {datagram, sizeof header}, payload,
+                datagram + sizeof header);
+    } else {
+      std::memcpy(datagram + sizeof header, payload.data(), payload.size());
+    }
   }
   return {start, bytes};
 }
 
-Reassembly::Reassembly(DatagramFormat format, const std::vector<bool>& is_source)
+const std::byte* DatagramCodec::open(const DatagramFormat& format, uint64_t number, uint16_t index,
+                                     std::span<const std::byte> datagram, Workspace& room) {
+  const auto body = datagram.subspan(sizeof(DatagramHeader));
+  if (!format.key) return body.data();
+  std::byte* payload = room.reserve(format.datagram_bytes);
+  const bool is_genuine =
+      cipher_for(*format.key, number)
+          .open(nonce_of(number, index), datagram.first(sizeof(DatagramHeader)), body, payload);
+  return is_genuine ? payload : nullptr;
+}
+
+Reassembly::Reassembly(const DatagramFormat& format, const std::vector<bool>& is_source)
     : format_(format) {
-  for (const bool heard : is_source) sources_.push_back({heard});
+  for (const bool heard : is_source) {
+    sources_.push_back({heard, DatagramCodec(static_cast<uint32_t>(sources_.size()))});
+  }
 }
 
 Reassembly::Verdict Reassembly::accept(std::span<const std::byte> datagram, bool is_repair) {
   DatagramHeader header;
-  if (datagram.size() <= sizeof header) return Verdict::foreign;
+  if (datagram.size() <= sizeof header + format_.tag_bytes()) return Verdict::foreign;
   std::memcpy(&header, datagram.data(), sizeof header);
-  const auto payload = datagram.subspan(sizeof header);
+  const size_t bytes = datagram.size() - sizeof header - format_.tag_bytes();
   const size_t offset = header.index * format_.payload_bytes();
   if (header.group != format_.group || header.version != DatagramHeader::current_version ||
       header.source >= sources_.size() || header.message_bytes > max_multicast_bytes ||
       offset >= header.message_bytes ||
-      payload.size() != std::min(format_.payload_bytes(), header.message_bytes - offset)) {
+      bytes != std::min(format_.payload_bytes(), header.message_bytes - offset)) {
     return Verdict::foreign;
   }
-  const Source& source = sources_[header.source];
+  Source& source = sources_[header.source];
   if (!source.heard) return Verdict::echo;  // of this host's own
-  if (header.number - source.oldest >= max_ahead) return Verdict::stale;
+  const uint32_t ahead = header.number - static_cast<uint32_t>(source.oldest);
+  if (ahead >= max_ahead) return Verdict::stale;
+  const std::byte* payload =
+      source.codec.open(format_, source.oldest + ahead, header.index, datagram, opened_);
+  if (payload == nullptr) return Verdict::foreign;
 
   Message* message = find(header.source, header.number);
   if (message == nullptr) {
@@ -57,8 +105,8 @@ Reassembly::Verdict Reassembly::accept(std::span<const std::byte> datagram, bool
   bits |= bit;
   --message->missing;
   message->repaired += is_repair ? 1 : 0;
-  std::memcpy(message->data.data() + offset, payload.data(), payload.size());
-  message->passed = message->passed || offset + payload.size() == message->bytes;
+  std::memcpy(message->data.data() + offset, payload, bytes);
+  message->passed = message->passed || offset + bytes == message->bytes;
   pass_over_earlier(header.source, header.number);
   return Verdict::fresh;
 }
@@ -66,7 +114,7 @@ Reassembly::Verdict Reassembly::accept(std::span<const std::byte> datagram, bool
 void Reassembly::pass_over_earlier(uint32_t source, uint32_t number) {
   Source& state = sources_[source];
   if (precedes(number, state.unseen)) return;
-  for (uint32_t earlier = state.oldest; earlier != number; ++earlier) {
+  for (auto earlier = static_cast<uint32_t>(state.oldest); earlier != number; ++earlier) {
     Message* message = find(source, earlier);
     if (message == nullptr && staged_.size() < max_staged) message = &add(source, earlier);
     if (message != nullptr) message->passed = true;
@@ -109,7 +157,7 @@ void Reassembly::set_length(Message& message, size_t bytes) const {
 
 void Reassembly::drop_before(uint32_t source, uint32_t number) {
   Source& state = sources_[source];
-  state.oldest = number;
+  state.oldest += static_cast<int32_t>(number - static_cast<uint32_t>(state.oldest));
   if (state.unseen - number > max_ahead) state.unseen = number;
   for (auto next = staged_.begin(); next != staged_.end();) {
     const auto message = next++;

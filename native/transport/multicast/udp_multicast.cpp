@@ -27,10 +27,10 @@ void send_frame(UnicastLinks& links, uint32_t rank, const Body& body,
 
 }  // namespace
 
-UdpMulticast::UdpMulticast(uint32_t rank, DatagramFormat format, const std::vector<bool>& is_source,
-                           UdpSockets sockets)
-    : rank_(rank),
-      format_(format),
+UdpMulticast::UdpMulticast(uint32_t rank, const DatagramFormat& format,
+                           const std::vector<bool>& is_source, UdpSockets sockets)
+    : format_(format),
+      codec_(rank),
       sockets_(std::move(sockets)),
       reassembly_(format, is_source),
       expected_(is_source.size()),
@@ -142,8 +142,8 @@ uint32_t UdpMulticast::send(std::span<const std::byte> message,
                             std::span<const uint32_t> receivers) {
   if (spare_.empty()) spare_.emplace_front();
   Retained& kept = spare_.front();
-  kept.number = next_number_++;
-  kept.datagrams = format_.cut(rank_, kept.number, message, kept.memory);
+  kept.number = static_cast<uint32_t>(next_number_);
+  kept.datagrams = codec_.cut(format_, next_number_++, message, kept.memory);
   kept.awaited_ranks.assign(receivers.begin(), receivers.end());
   retained_.splice(retained_.end(), spare_, spare_.begin());
   sockets_.send(kept.datagrams);

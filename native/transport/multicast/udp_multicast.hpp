@@ -13,7 +13,7 @@ namespace plait {
 class UdpMulticast final : public MulticastLink {
  public:
   // Datagrams are taken from the ranks for which `is_source` is true.
-  UdpMulticast(uint32_t rank, DatagramFormat format, const std::vector<bool>& is_source,
+  UdpMulticast(uint32_t rank, const DatagramFormat& format, const std::vector<bool>& is_source,
                UdpSockets sockets);
 
   bool progress(UnicastLinks& links) override;
@@ -54,13 +54,13 @@ class UdpMulticast final : public MulticastLink {
   void take_credit(uint32_t rank, uint32_t number);
   void record_loss(const Message& message);
 
-  uint32_t rank_;
   DatagramFormat format_;
+  DatagramCodec codec_;
   UdpSockets sockets_;
   DatagramCounts counts_;
   bool has_moved_ = false;
 
-  uint32_t next_number_ = first_message_number;
+  uint64_t next_number_ = first_message_number;
   std::list<Retained> retained_;
   std::list<Retained> spare_;
   std::vector<std::byte> repairs_;

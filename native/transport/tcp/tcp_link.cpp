@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "kernels/kernels.hpp"
@@ -96,7 +97,7 @@ void TcpLink::pop() {
 
 bool TcpLink::has_room(const FrameHeader& header) {
   return std::ranges::none_of(
-      backlog_, [&](const Remainder& queued) { return queued.header.same_flow(header); });
+      backlog_, [&](const Queued& queued) { return queued.header.same_flow(header); });
 }
 
 Ticket TcpLink::send(const FrameHeader& header, const std::byte* payload) {
@@ -105,47 +106,27 @@ Ticket TcpLink::send(const FrameHeader& header, const std::byte* payload) {
     std::array<std::byte, WireHeader::stride> lead{};
   } head{
       {header, (reinterpret_cast<uintptr_t>(payload) - sizeof(WireHeader)) % WireHeader::stride}};
-  std::array parts{iovec{&head, sizeof(WireHeader) + head.wire.lead},
-                   iovec{const_cast<std::byte*>(payload), header.bytes},
-                   iovec{const_cast<std::byte*>(padding.data()), head.wire.tail()}};
-  size_t written = backlog_.empty() ? stream_.write(parts) : 0;
-  if (written == parts[0].iov_len + parts[1].iov_len + parts[2].iov_len) return 0;
-  const bool is_begun = written > 0;
-  try {
-    Remainder rest{header, {}, 0};
-    for (const iovec& part : parts) {
-      const auto* bytes = static_cast<const std::byte*>(part.iov_base);
-      const size_t skipped = std::min(written, part.iov_len);
-      rest.bytes.insert(rest.bytes.end(), bytes + skipped, bytes + part.iov_len);
-      written -= skipped;
-    }
-    backlog_.push_back(std::move(rest));
-  } catch (const std::bad_alloc&) {
-    // The peer would take the next frame for the rest of this one.
-    if (is_begun) stream_.shut_down();
-    throw;
-  }
+  const std::array parts{iovec{&head, sizeof(WireHeader) + head.wire.lead},
+                         iovec{const_cast<std::byte*>(payload), header.bytes},
+                         iovec{const_cast<std::byte*>(padding.data()), head.wire.tail()}};
+  backlog_.reserve(std::bit_ceil(backlog_.size() + 1));  // nothing may throw after the write
+  stream_.write(parts);
+  if (stream_.unsent() == 0 && stream_.is_writable()) return 0;
+  backlog_.push_back(
+      {header, stream_.is_writable() ? stream_.sent() + stream_.unsent() : UINT64_MAX});
   return ++queued_;
 }
 
 bool TcpLink::flush() {
-  bool moved = false;
-  while (!backlog_.empty()) {
-    Remainder& rest = backlog_.front();
-    const iovec part{rest.bytes.data() + rest.written, rest.bytes.size() - rest.written};
-    const size_t written = stream_.write({&part, 1});
-    moved = moved || written > 0;
-    rest.written += written;
-    if (rest.written < rest.bytes.size()) break;
-    backlog_.pop_front();
-  }
-  return moved;
+  const bool moved = stream_.flush();
+  const auto is_sent = [this](const Queued& queued) { return queued.end <= stream_.sent(); };
+  return std::erase_if(backlog_, is_sent) > 0 || moved;
 }
 
 // Closing a socket with unread input resets it, which discards what the peer has not acknowledged.
 bool TcpLink::is_safe_to_close() const {
   return !stream_.is_writable() || stream_.is_reset() ||
-         (backlog_.empty() && stream_.is_all_acknowledged());
+         (stream_.unsent() == 0 && stream_.is_all_acknowledged());
 }
 
 std::optional<pollfd> TcpLink::take_poll_request() {

@@ -1,7 +1,6 @@
 // Frames over a byte stream.
 #pragma once
 
-#include <deque>
 #include <vector>
 
 #include "transport/link.hpp"
@@ -37,18 +36,19 @@ class TcpLink final : public Link {
 
   bool flush() override;
   [[nodiscard]] bool has_backlog() const override {
-    return !backlog_.empty() && stream_.is_writable();
+    return (!backlog_.empty() || stream_.unsent() > 0) && stream_.is_writable();
   }
   [[nodiscard]] bool is_safe_to_close() const override;
   std::optional<pollfd> take_poll_request() override;
   void on_peer_gone() override { stream_.stop_writing(); }
+  void expose_loss() override { stream_.write_filler(); }
+  [[nodiscard]] bool is_corrupt() const override { return stream_.is_corrupt(); }
 
  private:
-  // The part of a frame that the socket did not take.
-  struct Remainder {
+  // A frame of which the socket has not taken all.
+  struct Queued {
     FrameHeader header;
-    std::vector<std::byte> bytes;
-    size_t written;
+    uint64_t end;  // in the stream
   };
 
   size_t receive(std::byte* into, size_t bytes);
@@ -67,7 +67,7 @@ class TcpLink final : public Link {
   size_t to_discard_ = 0;  // bytes of a popped frame that are still to come
   bool awaits_input_ = false;
 
-  std::deque<Remainder> backlog_;
+  std::vector<Queued> backlog_;
   Ticket queued_ = 0;
 };
 

@@ -17,6 +17,7 @@ from plait.cli.explain import explain
 from plait.cli.reshard import reshard
 from plait.cli.run import run
 from plait.cli.show import show
+from plait.cli.status import status
 from plait.cli.synth import synth
 from plait.cli.verify import verify
 from plait.errors import Error, ScheduleError, Timeout, UsageError
@@ -25,6 +26,7 @@ from plait.utils.version import __version__
 
 _EXAMPLES: dict[Callable[..., None], str] = {
     run: "-n 4 train.py --epochs 3",
+    status: "10.0.0.1:40123/3f9a1c2e5b7d4a60",
     bench: "allgather -n 4 -e 1M --against gloo",
     calibrate: "-n 4 -o topology.json",
     explain: "allreduce --bytes 8M --topology dgx1",

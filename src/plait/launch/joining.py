@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from plait.errors import Error, UsageError
-from plait.launch import addresses, environment, launchers, lone_mpi, rendezvous, wire
+from plait.launch import addresses, environment, launchers, lone_mpi, rendezvous
 from plait.launch import store as stores
 from plait.launch.roster import Hello, Table, name_ranks
-from plait.runtime import hosts
+from plait.runtime import hosts, keys
 from plait.runtime.endpoint import Endpoint
 from plait.runtime.settings import TABLE, Settings, resolve, warn_of_misspellings
 from plait.runtime.tuning_inputs import TuningFiles
@@ -33,6 +33,7 @@ def init(
     network: str | None = None,
     peer_memory: Literal["auto", "off"] | None = None,
     multicast: Literal["off", "auto", "require"] | None = None,
+    encrypt: Literal["auto", "off"] | None = None,
     threads: int | None = None,
     slice_bytes: int | None = None,
     topology: str | os.PathLike[str] | None = None,
@@ -151,7 +152,6 @@ class _Applicant:
             terms={"plait's version": __version__, **terms, **self._tuning_files.terms()},
             master=master,
             patience=max(0.0, self.deadline - time.monotonic()),
-            nonce=wire.nonce(),
             peer_info=peer_info,
             job=tuple(f"{name}={value}" for name, value in self.job.items()),
             place=_place_of_users(),
@@ -184,7 +184,7 @@ def _choose_meeting(
 ) -> Callable[[], Table]:
     rank, size = applicant.rank, applicant.size
     if size == 1:
-        return lambda: Table(wire.nonce(), [applicant.hello(addresses.LOOPBACK).peer_info], "")
+        return lambda: Table(keys.fresh(), [applicant.hello(addresses.LOOPBACK).peer_info], "")
     one_machine = environment.on_one_machine(launcher, size)
     if store is None and launcher is launchers.PLAIN and environment.agent_holds_port():
         host, port = environment.master_host(), environment.master_port()

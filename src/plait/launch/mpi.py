@@ -1,4 +1,7 @@
-"""Meeting under `mpiexec`: MPI carries one broadcast, which says where rank 0 listens."""
+"""Meeting under `mpiexec`: MPI says where rank 0 listens, and brings a secret for the rendezvous.
+
+MPI's traffic between hosts is in the clear, so there the secret travels under TLS to each rank.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,16 @@ from plait.launch import addresses, rendezvous, wire
 from plait.launch.launchers import ALONE, Launcher, text
 from plait.launch.reception import Reception
 from plait.launch.reminder import Reminder
-from plait.launch.roster import Applicant, Table
+from plait.launch.roster import Applicant, Table, corruption
 from plait.launch.visitor import Visitor
-from plait.runtime import hosts
+from plait.runtime import hosts, keys
+from plait.runtime.channel import LENGTH
 from plait.utils import interfaces
 from plait.utils.extras import how_to_install
 
-_INVITATION_BYTES = 4096
+_SLOT_BYTES = 4096  # for one rank's message
 _MAX_ADDRESSES = 32
+_TLS_TURNS = 3  # one is needed only if the hosts prefer different curves
 _WAY_OUT = "or set MASTER_ADDR and MASTER_PORT, and plait needs no MPI"
 _SIZELESS_WAY_OUT = (
     f"or set WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and plait needs no MPI; or set {ALONE}"
@@ -86,12 +91,19 @@ def meet(
         with rendezvous.listen_anywhere(one_machine=one_machine) as listener:
             outside = [a.ip for a in interfaces.addresses() if not interfaces.is_loopback(a.ip)]
             offered = [own_address] if own_address else outside[:_MAX_ADDRESSES]
-            port, secret = listener.getsockname()[1], os.urandom(32).hex()
-            _broadcast(world, wire.pack(port, secret, here, *offered), applicant)
+            secret = "" if applicant.secret else keys.fresh().hex()
+            is_sent_apart = bool(secret) and not one_machine
+            shown, port = secret * one_machine, listener.getsockname()[1]
+            invitation = wire.pack(port, shown, int(is_sent_apart), here, *offered)
+            _broadcast(world, invitation, applicant)
+            if is_sent_apart:
+                _send_secret(world, secret, applicant)
             applicant.secret = applicant.secret or secret
             return Reception(applicant, [listener], addresses.LOOPBACK).run()
-    their_port, their_secret, there, *ips = wire.unpack(_broadcast(world, b"", applicant))
-    applicant.secret = applicant.secret or their_secret.decode()
+    their_port, told, comes_apart, there, *ips = wire.unpack(_broadcast(world, b"", applicant))
+    if int(comes_apart):
+        told = _receive_secret(world, applicant)
+    applicant.secret = applicant.secret or told.decode()
     is_local = one_machine or there == here
     masters = [addresses.LOOPBACK] if is_local or not ips else [ip.decode() for ip in ips]
     return Visitor(applicant).attend(masters, [int(their_port)])
@@ -135,17 +147,60 @@ def _foreign(mpi: Any, started: str, way_out: str) -> UsageError:
     )
 
 
+def _send_secret(world: Any, secret: str, applicant: Applicant) -> None:
+    sessions = [wire.server(str) for _ in range(1, world.size)]
+    for message in [b""] * (_TLS_TURNS - 1) + [secret.encode()]:
+        for session, records in zip(sessions, _gather(world, b"", applicant)[1:], strict=True):
+            session.decrypt(records)
+        answers = [each.encrypt(message * each.is_established) for each in sessions]
+        _scatter(world, [b"", *answers], applicant)
+
+
+def _receive_secret(world: Any, applicant: Applicant) -> bytes:
+    session = wire.client("")
+    for _ in range(_TLS_TURNS):
+        _gather(world, session.encrypt(b""), applicant)
+        secret = session.decrypt(_scatter(world, [], applicant))
+    if not secret:
+        raise corruption(applicant.rank, "by MPI")
+    return secret
+
+
 def _broadcast(world: Any, message: bytes, applicant: Applicant) -> bytes:
+    slot = _slots([message])
+    _wait(world.Ibcast(slot, root=0), applicant)
+    return _messages(slot)[0]
+
+
+def _gather(world: Any, message: bytes, applicant: Applicant) -> list[bytes]:
+    own, every = _slots([message]), _slots([b""] * (1 if applicant.rank else world.size))
+    _wait(world.Igather(own, every, root=0), applicant)
+    return _messages(every)
+
+
+def _scatter(world: Any, messages: list[bytes], applicant: Applicant) -> bytes:
+    own, every = _slots([b""]), _slots(messages)
+    _wait(world.Iscatter(every, own, root=0), applicant)
+    return _messages(own)[0]
+
+
+def _slots(messages: list[bytes]) -> bytearray:
+    return bytearray().join(wire.pack(message).ljust(_SLOT_BYTES, b"\0") for message in messages)
+
+
+def _messages(slots: bytearray) -> list[bytes]:
+    every = (slots[start : start + _SLOT_BYTES] for start in range(0, len(slots), _SLOT_BYTES))
+    return [bytes(slot[LENGTH.size :][: LENGTH.unpack_from(slot)[0]]) for slot in every]
+
+
+def _wait(request: Any, applicant: Applicant) -> None:
     """Polled, because MPI's own waits know neither a timeout nor Ctrl-C."""
-    buffer = bytearray(wire.pack(message).ljust(_INVITATION_BYTES, b"\0"))
-    request, started = world.Ibcast(buffer, root=0), time.monotonic()
-    reminder = Reminder(applicant.rank, applicant.deadline)
+    started, reminder = time.monotonic(), Reminder(applicant.rank, applicant.deadline)
     while not request.Test():
         reminder.waiting_for("rank 0's address to come by MPI" if applicant.rank else "the others")
         if (now := time.monotonic()) >= applicant.deadline:
-            raise Timeout(
-                f"init: rank 0's address did not come by MPI in {now - started:.1f} s", [0]
-            )
+            waited = f"by MPI in {now - started:.1f} s"
+            if applicant.rank:
+                raise Timeout(f"init: rank 0's address and secret did not come {waited}", [0])
+            raise Timeout(f"init: not all ranks answered rank 0 {waited}", [])
         time.sleep(min((now - started) / 10, 0.05))
-    (length,) = wire.LENGTH.unpack_from(buffer)
-    return bytes(buffer[wire.LENGTH.size :][:length])

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
 import selectors
 import socket
+import time
 
 from plait.errors import UsageError
 from plait.launch import wire
 from plait.launch.reminder import TICK
 from plait.launch.roster import MAX_HELLO_BYTES, Applicant, Hello, Refused, Roster, Table
 from plait.launch.visitor import refuse_if_exhausted
+from plait.runtime import keys
+from plait.runtime.channel import Channel, WrongKey, is_same_user
 
 _MAX_STRANGERS = 256
 
@@ -21,13 +25,15 @@ class Reception:
         self, applicant: Applicant, listeners: list[socket.socket], master: str, job: str = ""
     ) -> None:
         self._roster = Roster(applicant, master)
-        self._greeting = wire.GREETING + job.encode() + self._roster.seal.challenge
+        self._name = os.urandom(wire.NAME_BYTES)
+        self._greeting = wire.GREETING + job.encode() + self._name
         self._listeners = listeners
         self._where = "at {} port {}".format(*listeners[0].getsockname())
-        self._has_secret = bool(applicant.secret)
-        self._key_seal: wire.Seal | None = None  # from the key file, once another host has called
-        self._strangers: dict[socket.socket, bytes] = {}  # oldest first, with what each has sent
-        self._members: dict[socket.socket, Hello] = {}
+        self._secret = applicant.secret
+        self._file_secret = ""  # once another host has called
+        self._file_fault = ""
+        self._strangers: dict[Channel, bool] = {}  # oldest first, with whether each speaks plait
+        self._members: dict[Channel, Hello] = {}
 
     def run(self) -> Table:
         try:
@@ -35,25 +41,23 @@ class Reception:
                 selectors.DefaultSelector() as self._selector,
                 socket.socket(socket.AF_UNIX) as own,
             ):
-                own.bind(wire.local_name(self._roster.seal.challenge))
+                own.bind(wire.local_name(self._name))
                 own.listen(socket.SOMAXCONN)
                 self._gather([*self._listeners, own])
                 for listener in self._listeners:
                     listener.close()
-                near, far = self._roster.verdicts(self._key_seal or self._roster.seal)
-                frames = wire.pack(wire.VERDICT + near), wire.pack(wire.VERDICT + far)
+                verdict = self._roster.verdict()
                 for member in self._members:
                     # The engine reports a rank that has died by now.
-                    with contextlib.suppress(OSError):
-                        member.settimeout(wire.ANSWER_SECONDS)
-                        member.sendall(frames[member.family != socket.AF_UNIX])
+                    with contextlib.suppress(OSError, EOFError):
+                        member.send(wire.VERDICT + verdict, time.monotonic() + wire.ANSWER_SECONDS)
         except OSError as error:
             refuse_if_exhausted(error, 0)
             raise
         finally:
-            for connection in (*self._strangers, *self._members):
-                connection.close()
-        return self._roster.own_table(near)
+            for channel in (*self._strangers, *self._members):
+                channel.close()
+        return self._roster.own_table(verdict)
 
     def _gather(self, listeners: list[socket.socket]) -> None:
         for listener in listeners:
@@ -83,70 +87,62 @@ class Reception:
             return
         if len(self._strangers) >= _MAX_STRANGERS:
             self._drop(next(iter(self._strangers)))  # if that was a slow rank, it comes again
-        self._strangers[connection] = b""
-        self._selector.register(connection, selectors.EVENT_READ, connection)
-        try:
-            connection.setblocking(False)
-            if connection.family != socket.AF_UNIX:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.sendall(wire.pack(self._greeting))
-        except OSError:
-            self._drop(connection)
+        channel = Channel(connection)
+        self._strangers[channel] = False
+        self._selector.register(channel, selectors.EVENT_READ, channel)
+        if not channel.is_local:
+            _tell(channel, self._greeting)
 
-    def _hear(self, connection: socket.socket) -> None:
+    def _hear(self, channel: Channel) -> None:
         try:
-            if (message := self._read_frame(connection)) is not None:
-                seal = self._seal_for(connection, message)
-                self._members[connection] = self._roster.admit(message, seal)
-                del self._strangers[connection]
-                _tell(connection, wire.ADMITTED)
-        except BlockingIOError:
+            self._members[channel] = self._roster.admit(self._read_hello(channel))
+            del self._strangers[channel]
+            _tell(channel, wire.ADMITTED)
+        except TimeoutError:
             pass
         except Refused as word:
-            _tell(connection, str(word).encode())
-            self._drop(connection)
+            _tell(channel, str(word).encode())
+            self._drop(channel)
         except (OSError, EOFError, wire.Malformed):
-            self._drop(connection)
+            self._drop(channel)
 
-    def _seal_for(self, connection: socket.socket, message: bytes) -> wire.Seal | None:
-        """Return the key file's seal, if neither a secret nor the kernel vouches for the caller."""
-        is_near = connection.family == socket.AF_UNIX
-        if is_near and not wire.is_same_user(connection):
-            raise self._roster.refuse("user")
-        if is_near or self._has_secret:
-            return None
-        if self._key_seal is None:
-            from plait.launch import keyfile
+    def _read_hello(self, channel: Channel) -> bytes:
+        if channel.is_local:
+            message = channel.receive(0, MAX_HELLO_BYTES)
+            if not is_same_user(channel.socket):
+                raise self._roster.refuse("user")
+            if not message.startswith(wire.key_of(self._secret)):
+                raise self._roster.refuse("secret")
+            return message[keys.KEY_BYTES :]
+        # Only now, since the ranks of this host hang up after the greeting, and need no OpenSSL.
+        if not channel.is_secured and channel.socket.recv(1, socket.MSG_PEEK):
+            channel.secure(wire.server(lambda: self._secret_for(channel)))
+        try:
+            return channel.receive(0, MAX_HELLO_BYTES)
+        except WrongKey:
+            if self._strangers[channel]:
+                self._roster.refuse("secret" if self._secret else "key", self._file_fault)
+            raise
 
-            tag, body = wire.parts(message)
-            Hello.decode(body)  # junk is no reason to make a file
-            if not tag:
-                raise self._roster.refuse("key")
+    def _secret_for(self, channel: Channel) -> str:
+        """The job's, or else the key file's. Junk does not get this far, and so makes no file."""
+        self._strangers[channel] = True
+        if not (self._secret or self._file_secret):
+            from plait.runtime import keyfile
+
             try:
-                self._key_seal = wire.Seal(keyfile.secret(), self._roster.seal.challenge)
+                self._file_secret, self._file_fault = keyfile.secret(), ""
             except UsageError as error:  # the caller may be a stranger, who must not end the job
-                reason = str(error).replace("init: a", "A", 1)
-                raise self._roster.refuse("key", reason) from None
-        return self._key_seal
+                self._file_fault = str(error).replace("init: a", "A", 1)
+        return self._secret or self._file_secret or keys.fresh().hex()
 
-    def _read_frame(self, connection: socket.socket) -> bytes | None:
-        if not (more := connection.recv(MAX_HELLO_BYTES)):
-            raise EOFError
-        data = self._strangers[connection] = self._strangers[connection] + more
-        if len(data) < wire.LENGTH.size:
-            return None
-        (length,), body = wire.LENGTH.unpack_from(data), data[wire.LENGTH.size :]
-        if length > MAX_HELLO_BYTES or len(body) > length:
-            raise wire.Malformed("not the length of a hello")
-        return body if len(body) == length else None
-
-    def _drop(self, connection: socket.socket) -> None:
-        self._selector.unregister(connection)
-        self._strangers.pop(connection, None)
-        self._members.pop(connection, None)
-        connection.close()
+    def _drop(self, channel: Channel) -> None:
+        self._selector.unregister(channel)
+        self._strangers.pop(channel, None)
+        self._members.pop(channel, None)
+        channel.close()
 
 
-def _tell(connection: socket.socket, message: bytes) -> None:
+def _tell(channel: Channel, message: bytes) -> None:
     with contextlib.suppress(OSError):  # the selector reports a departure
-        connection.sendall(wire.pack(message))
+        channel.post(message)

@@ -1,10 +1,10 @@
 """plait's own rendezvous: rank 0 listens on the master's port until all ranks have come.
 
-    rank 0: greeting and challenge    rank r: hello    rank 0: admitted or refused, news ... verdict
+    rank 0: greeting    rank r: hello    rank 0: admitted or refused, news ... verdict
 
-The challenge also names a Unix socket of rank 0's. A rank that can reach it is on the same host,
-and says its hello there, where the kernel tells each side who the other is. Any other rank needs
-a secret: the job's, or else the user's key file.
+The greeting names a Unix socket of rank 0's. A rank that can reach it is on the same host, and says
+its hello there, where the kernel tells each side who the other is. Any other rank goes on under
+TLS, and needs a secret for that: the job's, or else the user's key file.
 
 Rank 0 closes its listeners before it sends the verdict, so the next `init` cannot meet this one.
 """

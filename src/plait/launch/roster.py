@@ -1,7 +1,7 @@
 """Who has come to a rendezvous, and rank 0's verdict on them, however the bytes travel.
 
-Each rank sends rank 0 a hello, sealed against rank 0's challenge. Rank 0 answers all with one
-sealed verdict, which repeats each hello's nonce: so both sides prove that they hold the secret now.
+Each rank sends rank 0 a hello. Rank 0 answers all with one verdict, which has the job's key. So
+both must travel privately, between processes that have proved the secret to each other.
 """
 
 import socket
@@ -14,6 +14,7 @@ from plait.errors import Error, MismatchError, PeerError, Timeout
 from plait.launch import addresses, wire
 from plait.launch.launchers import MAX_SIZE
 from plait.launch.reminder import Reminder
+from plait.runtime import keys
 from plait.utils import logs
 from plait.utils.interfaces import family, is_loopback
 
@@ -57,7 +58,6 @@ class Hello(NamedTuple):
     terms: dict[str, str]  # what all ranks must agree on
     master: str  # the address at which this rank finds the store's host
     patience: float  # seconds until this rank's deadline
-    nonce: bytes
     peer_info: bytes
     job: tuple[str, ...] = ()  # the launcher's ids, as NAME=value
     place: str = ""  # equal for ranks whose numbers for users mean the same
@@ -65,21 +65,21 @@ class Hello(NamedTuple):
 
     def encode(self) -> bytes:
         terms = wire.pack(*(f"{name}={value}" for name, value in self.terms.items()))
-        return wire.pack(*self[:4], terms, *self[5:9], wire.pack(*self.job), *self[10:])
+        return wire.pack(*self[:4], terms, *self[5:8], wire.pack(*self.job), *self[9:])
 
     @classmethod
     def decode(cls, data: bytes) -> "Hello":
         try:
             *fields, job, place, user = wire.unpack(data)
-            rank, size, host, pid, terms, master, patience, nonce, peer_info = fields
+            rank, size, host, pid, terms, master, patience, peer_info = fields
             pairs = dict(term.decode().split("=", 1) for term in wire.unpack(terms))
             who = int(rank), int(size), host.decode(), int(pid)
             whose = tuple(each.decode() for each in wire.unpack(job)), place.decode(), int(user)
-            hello = cls(*who, pairs, master.decode(), float(patience), nonce, peer_info, *whose)
+            hello = cls(*who, pairs, master.decode(), float(patience), peer_info, *whose)
         except ValueError:
             raise wire.Malformed("not a hello") from None
         in_range = 0 <= hello.rank < hello.size <= MAX_SIZE and hello.patience >= 0
-        if not (in_range and len(nonce) == wire.NONCE_BYTES and addresses.is_numeric(hello.master)):
+        if not (in_range and addresses.is_numeric(hello.master)):
             raise wire.Malformed("a hello with impossible values")
         return hello
 
@@ -116,6 +116,13 @@ def refusal(own: Hello, where: str, word: str) -> MismatchError:
     return MismatchError(f"init: rank {own.rank} and rank 0 ({where}) {reason}{ids}")
 
 
+def corruption(rank: int, where: str) -> Error:
+    return Error(
+        f"init: the link between rank {rank} and rank 0 ({where}) failed TLS's integrity check: "
+        "bytes were altered, replayed or reordered on the way"
+    )
+
+
 def read_news(news: bytes | None) -> str:
     """Whom a rank waits for, by rank 0's last news."""
     try:
@@ -129,7 +136,6 @@ class Roster:
     """Rank 0's list of those who have come."""
 
     def __init__(self, applicant: Applicant, master: str) -> None:
-        self.seal = wire.Seal(applicant.secret, wire.nonce())
         self._deadline = applicant.deadline
         self._started = self._news_time = time.monotonic()
         self._news_of = 0  # how many hellos there were at the last news
@@ -144,14 +150,11 @@ class Roster:
         self._refused: Counter[str] = Counter()
         self._doomed = False
 
-    def admit(self, message: bytes, seal: wire.Seal | None = None) -> Hello:
-        """Enter a sealed hello, or raise `Malformed` and carry on as if it had not come."""
+    def admit(self, message: bytes) -> Hello:
+        """Enter a hello, or raise `Malformed` and carry on as if it had not come."""
         if len(message) > MAX_HELLO_BYTES:
             raise wire.Malformed("too long for a hello")
-        try:
-            hello = Hello.decode((seal or self.seal).open("hello", message))
-        except wire.WrongSecret:
-            raise self.refuse("key" if seal else "secret") from None
+        hello = Hello.decode(message)
         if _is_another_job(ids := _ids(hello), self._job):
             raise self.refuse("job")
         if self._users.setdefault(hello.place, hello.user) != hello.user:
@@ -200,26 +203,13 @@ class Roster:
         return max(0.0, self._deadline - time.monotonic())
 
     def verdict(self) -> bytes:
-        return self.verdicts(self.seal)[0]
-
-    def verdicts(self, far_seal: wire.Seal) -> tuple[bytes, bytes]:
-        """Return it under the roster's own seal, and under that of the ranks on other hosts."""
-        nonces = wire.pack(*(hello.nonce for hello in self._hellos))
         if fault := self._duplicates() or self._disagreements() or self._absences():
-            ranks = getattr(fault, "ranks", [])
-            near = far = wire.pack(nonces, type(fault).__name__, f"init: {fault}", *ranks)
-        else:
-            peers = [
-                hello.peer_info for hello in sorted(self._hellos, key=lambda hello: hello.rank)
-            ]
-            salt, rest = wire.nonce(), wire.pack(self._outside_master(), *peers)
-            # Ranks that did not read the key file take the salt for the key, so they get the key.
-            near_salt = salt if far_seal is self.seal else far_seal.job_key(salt)
-            near, far = (wire.pack(nonces, "Table", each) + rest for each in (near_salt, salt))
-        return self.seal.close("verdict", near), far_seal.close("verdict", far)
+            return wire.pack(type(fault).__name__, f"init: {fault}", *getattr(fault, "ranks", []))
+        peers = [hello.peer_info for hello in sorted(self._hellos, key=lambda hello: hello.rank)]
+        return wire.pack("Table", keys.fresh(), self._outside_master(), *peers)
 
     def own_table(self, verdict: bytes) -> Table:
-        return read_verdict(verdict, self.seal, self._own)
+        return read_verdict(verdict, self._own)
 
     def _missing(self) -> list[int]:
         return [rank for rank in range(self._size) if rank not in self._ranks]
@@ -286,19 +276,17 @@ def _process(hello: Hello) -> str:
     return f"pid {hello.pid} on {hello.host}"
 
 
-def read_verdict(message: bytes, seal: wire.Seal, own: Hello) -> Table:
+def read_verdict(message: bytes, own: Hello) -> Table:
     """Return the table that rank 0 sent, or raise the error that it found."""
     try:
-        nonces, kind, text, *rest = wire.unpack(seal.open("verdict", message))
-        if own.nonce not in wire.unpack(nonces):
-            raise wire.Malformed("it answers another rendezvous")
+        kind, text, *rest = wire.unpack(message)
         if kind == b"Table":
             outside, *peers = rest
-            if len(text) != wire.NONCE_BYTES or len(peers) != own.size:
+            if len(text) != keys.KEY_BYTES or len(peers) != own.size:
                 raise wire.Malformed("its table has the wrong size")
             if outside and not addresses.is_numeric(outside.decode()):
                 raise wire.Malformed("its address is not numeric")
-            return Table(seal.job_key(text), peers, outside.decode())
+            return Table(text, peers, outside.decode())
         reason, ranks = text.decode(), [int(rank) for rank in rest]
     except ValueError as error:
         raise Error(f"init: rank {own.rank} cannot trust rank 0's answer: {error}") from None

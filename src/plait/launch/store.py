@@ -4,17 +4,26 @@ Rank 0 opens a numbered round, and the others post hellos in the newest round, f
 it changes. So keys left by an earlier `init`, even by one that was killed, mislead nobody. A hello
 is filed under a ticket and not under a rank, so that two claims to one rank are both seen.
 
+Anybody may be listening, so each rank holds a TLS session with rank 0, whose records pass through
+the store under its ticket:
+
+    rank r: handshake    rank 0: handshake    rank r: hello    rank 0: admitted or refused
+
+The verdict is stored once for all, sealed with a key that each admission brings.
+
 Waiting is by polling: a store's own `wait` is deaf to Ctrl-C.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from plait import _engine
 from plait.errors import Error, Timeout, UsageError
 from plait.launch import wire
 from plait.launch.reminder import Reminder
@@ -24,13 +33,15 @@ from plait.launch.roster import (
     Refused,
     Roster,
     Table,
+    corruption,
     read_news,
     read_verdict,
     refusal,
 )
+from plait.runtime.keys import fresh as fresh_key
 from plait.utils.extras import how_to_install
 
-_ADMITTED = b"admitted"
+_WHERE = "through the store"
 _READERS_SECONDS = 30.0  # a rank that has not read the table by then is the engine's to report
 
 
@@ -129,37 +140,71 @@ def meet(applicant: Applicant, store: Store, master: str) -> Table:
     return _attend(applicant, keys, master)
 
 
+class _Round:
+    """Rank 0's sessions with those who have taken a ticket."""
+
+    def __init__(self, keys: _Keys, roster: Roster, secret: str) -> None:
+        self.admitted: dict[str, _engine.TlsSession] = {}  # by the name of the answer that is due
+        self._keys = keys
+        self._roster = roster
+        self._secret = secret
+        self._issued = 0
+        self._unread: dict[tuple[int, int], _engine.TlsSession] = {}  # by ticket and turn
+
+    def serve(self) -> bool:
+        """Return whether anybody has written."""
+        known, self._issued = self._issued, self._keys.add("tickets", 0)
+        for ticket in range(known + 1, self._issued + 1):
+            self._unread[ticket, 0] = wire.server(lambda: self._secret)
+        has_read = False
+        for ticket, turn in list(self._unread):
+            if (records := self._keys.peek(f"call/{ticket}/{turn}")) is not None:
+                has_read = True
+                self._hear(ticket, turn, records)
+        return has_read
+
+    def admit_all(self, seal: bytes) -> None:
+        for answer, session in self.admitted.items():
+            self._keys.set(answer, session.encrypt(wire.ADMITTED + seal))
+
+    def _hear(self, ticket: int, turn: int, records: bytes) -> None:
+        session, answer, word = self._unread.pop((ticket, turn)), f"answer/{ticket}/{turn}", ""
+        hello = session.decrypt(records)
+        if session.is_established:
+            try:
+                self._roster.admit(hello)
+            except wire.Malformed as fault:
+                word = str(fault) if isinstance(fault, Refused) else "refused"
+            else:
+                self.admitted[answer] = session
+                return
+        elif session.has_failed:
+            self._roster.refuse("secret")
+        else:
+            self._unread[ticket, turn + 1] = session
+        self._keys.set(answer, session.encrypt(word.encode()))  # if it has failed, an alert
+
+
 def _preside(applicant: Applicant, keys: _Keys, master: str) -> Table | None:
     """Hold a round. Return None if another rank 0 opens a later one, to which all then move."""
     roster, started = Roster(applicant, master), time.monotonic()
     number = keys.add("round", 1)
     round_keys = keys.within(number)
-    round_keys.set("challenge", roster.seal.challenge)
-    admitted: list[int] = []
-    unread: list[int] = []
-    issued = 0
+    visitors = _Round(round_keys, roster, applicant.secret)
+    wire.server(str)  # OpenSSL takes some milliseconds to start, best spent while the others do
     while True:
-        unread += range(issued + 1, (issued := round_keys.add("tickets", 0)) + 1)
-        for ticket in unread.copy():
-            if (message := round_keys.peek(f"hello/{ticket}")) is not None:
-                unread.remove(ticket)
-                try:
-                    roster.admit(message)
-                    admitted.append(ticket)
-                except wire.Malformed as fault:
-                    word = str(fault) if isinstance(fault, Refused) else "refused"
-                    round_keys.set(f"reply/{ticket}", word.encode())
+        if visitors.serve():
+            started = time.monotonic()
         if keys.add("round", 0) != number:
             return None
         if not roster.seconds_left():
             break
-        if news := roster.news("through the store"):
+        if news := roster.news(_WHERE):
             round_keys.set("news", news)
         _pause(started)
-    verdict = roster.verdict()
-    round_keys.set("verdict", verdict)
-    for ticket in admitted:
-        round_keys.set(f"reply/{ticket}", _ADMITTED)
+    verdict, seal, admitted = roster.verdict(), fresh_key(), visitors.admitted
+    round_keys.set("verdict", _engine.seal_once(seal, verdict))
+    visitors.admit_all(seal)
     patience = VERDICT_GRACE
     try:
         table = roster.own_table(verdict)
@@ -179,9 +224,9 @@ def _attend(applicant: Applicant, keys: _Keys, master: str) -> Table:
     reminder = Reminder(applicant.rank, applicant.deadline)
     while True:
         number = keys.add("round", 0)
-        if number != visited and (challenge := keys.within(number).peek("challenge")):
+        if number != visited:
             visited = number
-            if table := _visit(applicant, keys, number, challenge, master, reminder):
+            if table := _visit(applicant, keys, number, master, reminder):
                 return table
         elif time.monotonic() >= applicant.deadline:
             waited = time.monotonic() - started
@@ -195,26 +240,45 @@ def _visit(
     applicant: Applicant,
     keys: _Keys,
     number: int,
-    challenge: bytes,
     master: str,
     reminder: Reminder,
 ) -> Table | None:
     """Take part in one round. Return None if it is over, or its rank 0 never answers."""
-    round_keys, started = keys.within(number), time.monotonic()
+    round_keys = keys.within(number)
     if round_keys.peek("verdict") is not None:
         return None
-    seal, hello = wire.Seal(applicant.secret, challenge), applicant.hello(master)
+    session, hello = wire.client(applicant.secret), applicant.hello(master)
     ticket = round_keys.add("tickets", 1)
-    round_keys.set(f"hello/{ticket}", seal.close("hello", hello.encode()))
-    while (reply := round_keys.peek(f"reply/{ticket}")) is None:
-        if keys.add("round", 0) != number or time.monotonic() > applicant.deadline + VERDICT_GRACE:
+    turns = itertools.count()
+
+    def converse(message: bytes) -> bytes | None:
+        name = f"{ticket}/{next(turns)}"
+        round_keys.set(f"call/{name}", session.encrypt(message))
+        started = time.monotonic()
+        while (records := round_keys.peek(f"answer/{name}")) is None:
+            is_late = time.monotonic() > applicant.deadline + VERDICT_GRACE
+            if is_late or keys.add("round", 0) != number:
+                return None
+            if reminder.is_due():
+                reminder.waiting_for(read_news(round_keys.peek("news")))
+            _pause(started)
+        return session.decrypt(records)
+
+    while not session.is_established:  # it takes two turns if the hosts prefer different curves
+        if converse(b"") is None:
             return None
-        if reminder.is_due():
-            reminder.waiting_for(read_news(round_keys.peek("news")))
-        _pause(started)
-    if reply != _ADMITTED:
-        raise refusal(hello, "through the store", reply.decode(errors="replace"))
-    verdict = round_keys.peek("verdict") or b""
+        if session.has_failed:
+            raise refusal(hello, _WHERE, "secret")
+    hello = hello._replace(patience=max(0.0, applicant.deadline - time.monotonic()))
+    if (reply := converse(hello.encode())) is None:
+        return None
+    if not reply:
+        raise corruption(applicant.rank, _WHERE)
+    if not reply.startswith(wire.ADMITTED):
+        raise refusal(hello, _WHERE, reply.decode(errors="replace"))
+    sealed = round_keys.peek("verdict") or b""
     with contextlib.suppress(Error):  # on seeing this, rank 0 may take the store away at once
         round_keys.add("readers", 1)
-    return read_verdict(verdict, seal, hello)
+    if (verdict := _engine.unseal(reply.removeprefix(wire.ADMITTED), sealed)) is None:
+        raise corruption(applicant.rank, _WHERE)
+    return read_verdict(verdict, hello)

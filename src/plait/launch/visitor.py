@@ -17,10 +17,13 @@ from plait.launch.roster import (
     Applicant,
     Hello,
     Table,
+    corruption,
     read_news,
     read_verdict,
     refusal,
 )
+from plait.runtime import keys
+from plait.runtime.channel import Channel, Corrupt, TooLong, WrongKey, is_same_user
 from plait.utils.interfaces import family
 
 _MAX_WORD_BYTES = 16
@@ -53,11 +56,11 @@ class Visitor:
                     return self.visit(master, port, answer_seconds=wire.ANSWER_SECONDS)
                 except Error:  # a Timeout is also an OSError
                     raise
+                except (EOFError, TooLong, wire.Malformed):
+                    obstacle = "what listens there is not plait's rendezvous for this job"
                 except OSError as error:
                     refuse_if_exhausted(error, rank)
-                    obstacle = error.strerror or "no answer"
-                except (EOFError, wire.Malformed):
-                    obstacle = "what listens there is not plait's rendezvous for this job"
+                    obstacle = error.strerror or str(error) or "no answer"
                 tried.append(f"{master} port {port} ({obstacle})")
                 self._reminder.waiting_for(f"rank 0 to answer at {tried[-1]}")
             now = time.monotonic()
@@ -85,77 +88,75 @@ class Visitor:
             if far.getsockname() == far.getpeername():
                 raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
             hello = self._applicant.hello(master)
-            challenge = self._read_challenge(far, time.monotonic() + seconds)
+            channel = Channel(far)
+            name = self._read_greeting(channel, time.monotonic() + seconds)
             try:
                 near.settimeout(seconds)
-                near.connect(wire.local_name(challenge))
+                near.connect(wire.local_name(name))
             except ConnectionRefusedError:
-                return self._apply(far, self._far_seal(far, challenge, hello), hello, where)
+                return self._apply_from_afar(channel, hello, where)
             far.close()
-            if not wire.is_same_user(near):
+            if not is_same_user(near):
                 with contextlib.suppress(OSError):  # so that rank 0, too, says what happened
                     near.sendall(wire.pack(b""))
                 raise refusal(hello, where, "user")
-            return self._apply(near, wire.Seal(self._applicant.secret, challenge), hello, where)
+            return self._apply(Channel(near), hello, where)
 
-    def _read_challenge(self, connection: socket.socket, deadline: float) -> bytes:
-        limit = len(self._opening) + wire.NONCE_BYTES
-        greeting = self._receive(connection, limit, deadline)
+    def _read_greeting(self, channel: Channel, deadline: float) -> bytes:
+        """Return the name of rank 0's Unix socket."""
+        limit = len(self._opening) + wire.NAME_BYTES
+        greeting = self._receive(channel, limit, deadline)
         if len(greeting) != limit or not greeting.startswith(self._opening):
             raise wire.Malformed("not a greeting")
         return greeting[len(self._opening) :]
 
-    def _far_seal(self, connection: socket.socket, challenge: bytes, hello: Hello) -> wire.Seal:
-        if self._applicant.secret:
-            return wire.Seal(self._applicant.secret, challenge)
-        from plait.launch import keyfile
+    def _apply_from_afar(self, channel: Channel, hello: Hello, where: str) -> Table:
+        if not (secret := self._applicant.secret):
+            from plait.runtime import keyfile
 
+            try:
+                secret = keyfile.secret()
+            except UsageError:
+                with contextlib.suppress(OSError):  # so that rank 0, too, says what to set
+                    channel.secure(wire.client(keys.fresh().hex()))
+                    channel.post(b"")
+                raise
+        channel.secure(wire.client(secret))
         try:
-            return wire.Seal(keyfile.secret(), challenge)
-        except UsageError:
-            with contextlib.suppress(OSError):  # so that rank 0, too, says what to set
-                self._say_hello(connection, wire.Seal("", challenge), hello)
-            raise
+            return self._apply(channel, hello, where)
+        except WrongKey:
+            raise refusal(hello, where, "secret" if self._applicant.secret else "key") from None
 
-    def _say_hello(self, connection: socket.socket, seal: wire.Seal, hello: Hello) -> None:
+    def _apply(self, channel: Channel, hello: Hello, where: str) -> Table:
         hello = hello._replace(patience=max(0.0, self._applicant.deadline - time.monotonic()))
-        connection.sendall(wire.pack(seal.close("hello", hello.encode())))
-
-    def _apply(self, connection: socket.socket, seal: wire.Seal, hello: Hello, where: str) -> Table:
-        self._say_hello(connection, seal, hello)
+        shown = wire.key_of(self._applicant.secret) if channel.is_local else b""
+        channel.post(shown + hello.encode())
         deadline = self._applicant.deadline + VERDICT_GRACE
-        if (word := self._receive(connection, _MAX_WORD_BYTES, deadline)) != wire.ADMITTED:
-            raise refusal(hello, where, word.decode(errors="replace"))
         try:
-            while (frame := self._receive(connection, _MAX_VERDICT_BYTES, deadline))[
-                :1
-            ] == wire.NEWS:
+            if (word := self._receive(channel, _MAX_WORD_BYTES, deadline)) != wire.ADMITTED:
+                raise refusal(hello, where, word.decode(errors="replace"))
+            return read_verdict(self._await_verdict(channel, deadline, where), hello)
+        except Corrupt:
+            raise corruption(hello.rank, where) from None
+
+    def _await_verdict(self, channel: Channel, deadline: float, where: str) -> bytes:
+        try:
+            while (frame := self._receive(channel, _MAX_VERDICT_BYTES, deadline))[:1] == wire.NEWS:
                 self._awaited = read_news(frame[1:])
+        except Corrupt:
+            raise
         except TimeoutError:
             raise Timeout(f"init: rank 0 ({where}) stopped answering", [0]) from None
-        except (OSError, EOFError, wire.Malformed):
+        except (OSError, EOFError):
             message = f"init: rank 0 ({where}) exited or gave up before the group had formed"
             raise PeerError(message, [0]) from None
-        return read_verdict(frame.removeprefix(wire.VERDICT), seal, hello)
+        return frame.removeprefix(wire.VERDICT)
 
-    def _receive(self, connection: socket.socket, limit: int, deadline: float) -> bytes:
-        (length,) = wire.LENGTH.unpack(self._read(connection, wire.LENGTH.size, deadline))
-        if length > limit:
-            raise wire.Malformed("a frame is too long")
-        return self._read(connection, length, deadline)
-
-    def _read(self, connection: socket.socket, count: int, deadline: float) -> bytes:
-        data = bytearray()
-        while len(data) < count:
-            if (seconds := deadline - time.monotonic()) <= 0:
-                raise TimeoutError
-            connection.settimeout(min(seconds, TICK))
+    def _receive(self, channel: Channel, limit: int, deadline: float) -> bytes:
+        while True:
             try:
-                more = connection.recv(min(count - len(data), 1 << 16))
+                return channel.receive(min(deadline, time.monotonic() + TICK), limit)
             except TimeoutError:
+                if time.monotonic() >= deadline:
+                    raise
                 self._reminder.waiting_for(self._awaited)
-                continue
-            if not more:
-                raise EOFError
-            data += more
-        return bytes(data)

@@ -9,6 +9,7 @@ from plait import _engine
 from plait.runtime import hosts
 from plait.runtime.cpu_cache import CpuCache
 from plait.runtime.cpu_measurement import CpuProfile
+from plait.runtime.door import Door, Tenant
 from plait.runtime.group import Group
 from plait.runtime.job import Job
 from plait.runtime.settings import Settings
@@ -19,7 +20,10 @@ _FIRST_GROUP = 1
 
 
 class Endpoint:
-    def __init__(self, settings: Settings, address: str, size: int) -> None:
+    def __init__(
+        self, settings: Settings, address: str, size: int, door: Door | None = None
+    ) -> None:
+        """`door` is that of an earlier job of this process, if its address is to go on serving."""
         if settings.log:
             logs.print_from(settings.log)
         self._settings = settings
@@ -29,9 +33,11 @@ class Endpoint:
         self._cache: CpuCache | None = None
         if settings.shares_memory and size > 1:
             self._cache = CpuCache(peer_memory=settings.peer_memory == "auto")
-        self.peer_info = hosts.PeerInfo.of_this_process(
+        self._tenant = Tenant(door or Door(address, settings.secret))
+        own = hosts.PeerInfo.of_this_process(
             socket_name, address, self._listeners.port, self._profile.cpu
-        ).encode()
+        )
+        self.peer_info = own._replace(door=self._tenant.door.open() if size > 1 else "").encode()
 
     @property
     def _profile(self) -> CpuProfile:
@@ -52,6 +58,8 @@ class Endpoint:
             self._settings = self._settings._replace(transport="tcp")
         shares_memory = self._settings.shares_memory
         needs_tcp = not shares_memory or not hosts.on_one_host(everyone)
+        if needs_tcp and size > 1:  # here, so that its absence is an error of init
+            logs.debug("rank %d uses %s", rank, _engine.load_openssl())
         crowded = hosts.is_crowded(own, everyone)
         # Threads that wait for each other's core would only slow a call.
         threads = min(self._settings.threads, hosts.most_threads(own, everyone))
@@ -73,6 +81,7 @@ class Endpoint:
                     peer.socket_name if shares_memory and peer.host == own.host else "",
                     peer.ip if needs_tcp else "",
                     peer.port,
+                    hosts.is_encrypted(own, peer, self._settings),
                 )
                 for peer in everyone
             ],
@@ -82,13 +91,17 @@ class Endpoint:
             trace=bool(self._settings.trace),
             network=self._settings.network,
             threads=threads,
+            advice=f"\n  To see every rank, run on host {own.hostname}: plait status {own.door}",
         )
+        self._tenant.serve(self._engine, key, peers)
         logs.info(
             "rank %d of %d joined; hosts: %d; TCP: %s; more ranks than cores: %s; threads: %d",
             *(rank, size, len({peer.host for peer in everyone})),
             *(f"{own.ip} port {own.port}" if needs_tcp else "unused", crowded, threads),
         )
-        job = Job(self._engine, self._settings, files, rank, everyone, profile.cpu)
+        job = Job(
+            self._engine, self._settings, files, rank, everyone, profile.cpu, key, self._tenant
+        )
         if self._settings.multicast != "off":
             from plait.runtime import probing
 
@@ -97,5 +110,6 @@ class Endpoint:
 
     def close(self) -> None:
         self._listeners.close()
+        self._tenant.leave()
         if self._engine:
             self._engine.close()

@@ -459,6 +459,11 @@ class Group:
         identity = int.from_bytes(hashlib.blake2b(lineage, digest_size=8).digest())
         return Group(self._job, identity, [self._members[rank] for rank in ranks], ranks)
 
+    @property
+    def address(self) -> str:
+        """Names this process to `plait status` and to a newcomer. It holds no secret."""
+        return self._job.door.address
+
     def stats(self) -> dict[str, Any]:
         """Count this group's calls, bytes and datagrams, and name its last algorithm."""
         return self._job.stats(self._communicator, self._members)

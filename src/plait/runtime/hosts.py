@@ -86,6 +86,8 @@ class PeerInfo(NamedTuple):
     cached_message_bytes: int = GENERIC_CPU.cached_message_bytes
     stages_slowly: bool = GENERIC_CPU.stages_slowly
     """These two are from its cache, as it was before the ranks met."""
+    door: str = ""
+    """Its `Group.address`."""
 
     @classmethod
     def of_this_process(
@@ -108,12 +110,13 @@ class PeerInfo(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> "PeerInfo":
         try:
-            *fields, booted, quotas, file_limit, message_bytes, slowly = data.decode().split("\0")
+            *rest, door = data.decode().split("\0")
+            *fields, booted, quotas, file_limit, message_bytes, slowly = rest
             hostname, pid, machine, network, cores, name, ip, port = fields
             place = hostname, int(pid, 16), machine, int(network, 16), int(cores, 16)
             limits = tuple(map(_decode_quota, quotas.split())), int(file_limit, 16)
             slicing = int(message_bytes, 16), bool(int(slowly, 16))
-            return cls(*place, name, ip, int(port, 16) & 0xFFFF, booted, *limits, *slicing)
+            return cls(*place, name, ip, int(port, 16) & 0xFFFF, booted, *limits, *slicing, door)
         except ValueError:
             raise Error("init: a rank sent an address that cannot be read") from None
 
@@ -141,6 +144,11 @@ def on_one_host(peers: Sequence[PeerInfo]) -> bool:
     # Machines that were cloned while running differ in nothing but their address.
     outside = {peer.ip for peer in peers if not is_loopback(peer.ip)}
     return len({peer.host for peer in peers}) == 1 and len(outside) <= 1
+
+
+def is_encrypted(own: PeerInfo, peer: PeerInfo, settings: Settings) -> bool:
+    """Whether a connection that this rank dials is. The kernel keeps its own addresses at home."""
+    return settings.encrypt != "off" and not is_loopback(peer.ip) and peer.ip != own.ip
 
 
 def assumed_topology(peers: Sequence[PeerInfo], settings: Settings) -> Topology:

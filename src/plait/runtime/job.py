@@ -12,7 +12,8 @@ from plait.calls.dispatch import Dispatcher
 from plait.calls.programs import RankConfig
 from plait.cost.tuning import Cpu
 from plait.errors import Error
-from plait.runtime import hosts
+from plait.runtime import hosts, keys
+from plait.runtime.door import Tenant
 from plait.runtime.settings import Settings
 from plait.runtime.tuning_inputs import TuningFiles, agreed_cpu, assumed_topology, platform_of
 from plait.topology import Topology
@@ -33,9 +34,14 @@ class Job:
         rank: int,
         peers: list[hosts.PeerInfo],
         cpu: Cpu,
+        key: bytes,
+        tenant: Tenant,
     ) -> None:
         self.settings = settings
         self.multicast: Service | None = None
+        self.door = tenant.door
+        self._tenant = tenant
+        self._key = key
         self._endpoint = endpoint
         self._schedules = files.schedules
         self._rank = rank
@@ -86,6 +92,10 @@ class Job:
         """Whether this process is a forked child of the one that joined."""
         return self._endpoint.inherited_by_fork
 
+    def derive_key(self, label: bytes) -> bytes:
+        """All ranks get the same key, and nobody else can."""
+        return keys.derive(self._key, b"derived " + label)
+
     def is_open(self, communicator: _engine.Communicator) -> bool:
         return communicator in self._open
 
@@ -115,6 +125,7 @@ class Job:
         try:
             self._endpoint.leave(linger, is_normal=not failed)
         finally:
+            self._tenant.leave()
             if self._is_exiting and not failed:
                 self._endpoint.close_at_exit()
             else:

@@ -43,6 +43,7 @@ class Settings(NamedTuple):
     network: str = "tcp"
     peer_memory: str = "auto"
     multicast: str = "off"
+    encrypt: str = "auto"
     slice_bytes: int = 0
     topology: str = ""
     schedules: tuple[str, ...] = ()
@@ -96,6 +97,12 @@ TABLE = (
         "multicast",
         _one_of("off", "auto", "require"),
         "`auto` multicasts where the network allows it; `require` raises where it does not.",
+        must_agree=True,
+    ),
+    Setting(
+        "encrypt",
+        _one_of("auto", "off"),
+        "`auto` encrypts all that leaves the machine; `off` is for a trusted network.",
         must_agree=True,
     ),
     Setting("threads", _threads, "How many threads of a rank share long copies and reductions."),

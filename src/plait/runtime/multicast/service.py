@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from plait import _engine
 from plait.cost.tuning import Multicast
+from plait.runtime import keys
 from plait.runtime.hosts import PeerInfo
 from plait.runtime.multicast.sockets import Sockets, Station
 from plait.runtime.settings import Settings
 from plait.topology.topology import renumbered
 from plait.utils import logs
+from plait.utils.interfaces import is_loopback
 
 
 class Terms(NamedTuple):
@@ -27,6 +30,7 @@ class Service:
         self.terms = Terms("it has not been probed")
         self._settings = settings
         self._key = key
+        self._starts: Counter[int] = Counter()
 
     def hosts(self, peers: Sequence[PeerInfo]) -> tuple[int, ...]:
         """A number for each rank. Without shared memory, each rank listens for itself."""
@@ -36,6 +40,10 @@ class Service:
 
     def obstacle(self, peers: Sequence[PeerInfo]) -> str:
         return self.terms.obstacle if max(self.hosts(peers)) else "the group is on one host"
+
+    def encrypts(self, peers: Sequence[PeerInfo]) -> bool:
+        """Datagrams go out on the interface even if all who listen are on this host."""
+        return self._settings.encrypt != "off" and not all(is_loopback(peer.ip) for peer in peers)
 
     def station(self, identity: int, own: PeerInfo) -> Station:
         return Station.of(self._key, identity, own.ip)
@@ -56,11 +64,17 @@ class Service:
         hosts = self.hosts(peers)
         if self.obstacle(peers):
             return Multicast(hosts, window=0)
+        # Each group counts its datagrams from the start, so it must have a key of its own.
+        self._starts[identity] += 1
+        label = b"multicast key %d %d" % (identity, self._starts[identity])
+        is_private = self.encrypts(peers)
+        key = keys.derive(self._key, label) if is_private else None
 
         def hand_over(batch: int, sender: int | None, receiver: int | None) -> None:
             _engine.start_multicast(
                 communicator,
                 group=self.station(identity, peers[rank]).number,
+                key=key,
                 datagram_bytes=self.terms.datagram_bytes,
                 batch=batch,
                 sender=sender,
@@ -79,5 +93,5 @@ class Service:
             # The other ranks are not told. They see total packet loss, and fall back to TCP.
             logs.warn(f"rank {rank} cannot open a group's multicast sockets: {error}")
             hand_over(1, None, None)
-        payload_bytes = self.terms.datagram_bytes - _engine.DATAGRAM_HEADER_BYTES
-        return Multicast(hosts, self.terms.window, payload_bytes)
+        overhead = _engine.DATAGRAM_HEADER_BYTES + is_private * _engine.DATAGRAM_TAG_BYTES
+        return Multicast(hosts, self.terms.window, self.terms.datagram_bytes - overhead)

@@ -7,7 +7,7 @@ import socket
 import struct
 from typing import NamedTuple, Self
 
-from plait import _engine
+from plait.runtime import keys
 from plait.utils import interfaces
 from plait.utils.interfaces import PORTS
 
@@ -29,8 +29,8 @@ class Station(NamedTuple):
     @classmethod
     def of(cls, key: bytes, identity: int, own_ip: str) -> Station:
         # All groups of a job have one port, so that the probe speaks for them.
-        port = PORTS[int.from_bytes(_engine.hmac(key, b"multicast port")) % len(PORTS)]
-        digest = _engine.hmac(key, b"multicast group %d" % identity)
+        port = PORTS[int.from_bytes(keys.derive(key, b"multicast port")) % len(PORTS)]
+        digest = keys.derive(key, b"multicast group %d" % identity)
         if interfaces.family(own_ip) == socket.AF_INET6:
             ip = socket.inet_ntop(socket.AF_INET6, b"\xff\x15" + bytes(10) + digest[:4])
         else:  # within 239.192/14, which RFC 2365 leaves to an organization

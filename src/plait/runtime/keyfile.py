@@ -16,8 +16,8 @@ _MAX_FILE_BYTES = 4096
 _CACHE_SECONDS = 3.0  # NFS may remember for a while that a file was not there
 
 
-def secret() -> str:
-    """Return the user's key, which is made on first use."""
+def secret(*, make: bool = True) -> str:
+    """Return the user's key, which is made on first use. Without `make`, it is empty until then."""
     where = f"~/{_NAME}"
     try:
         if not (path := Path(where).expanduser()).is_absolute():
@@ -25,7 +25,7 @@ def secret() -> str:
         where = str(path)
         with contextlib.suppress(FileNotFoundError):
             return _read(path)
-        return _make(path)
+        return _make(path) if make else ""
     except (OSError, RuntimeError) as error:
         raise UsageError(
             f"init: a job that spans hosts needs a secret, and the key file {where} cannot serve: "

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+namespace plait {
+
+using Key = std::array<std::byte, 32>;
+
+}  // namespace plait
