@@ -75,3 +75,9 @@ def test_mistakes(arguments):
     done = run(*arguments)
     assert done.returncode == 2
     assert "Traceback" not in done.stderr
+
+
+def test_the_users_secret_and_port_are_kept(script, monkeypatch):
+    monkeypatch.setenv("PLAIT_SECRET", "sesame")
+    code = "print(os.environ['PLAIT_SECRET'], os.environ['MASTER_PORT'])"
+    assert run("-n", "1", "--master-port", "1234", script(code)).stdout == "[0] sesame 1234\n"

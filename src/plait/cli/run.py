@@ -10,6 +10,7 @@ import typer
 
 import _plait_torch
 from plait.errors import UsageError
+from plait.launch.nodes import find_node
 from plait.launch.running import run_ranks
 from plait.runtime.settings import resolve
 
@@ -18,8 +19,36 @@ def run(
     program: Annotated[str, typer.Argument(help="A Python script, or any executable.")],
     args: Annotated[list[str] | None, typer.Argument(help="Passed on as they are.")] = None,
     ranks: Annotated[
-        int, typer.Option("--ranks", "-n", min=1, metavar="N", help="How many to start.")
+        int,
+        typer.Option(
+            *("--ranks", "-n", "--nproc-per-node", "--nproc_per_node"),
+            min=1,
+            metavar="N",
+            help="How many to start on this host.",
+        ),
     ] = 2,
+    nodes: Annotated[
+        int | None,
+        typer.Option("--nnodes", min=1, metavar="N", help="How many hosts run this command."),
+    ] = None,
+    node_rank: Annotated[
+        int | None,
+        typer.Option("--node-rank", "--node_rank", min=0, metavar="N", help="This host's number."),
+    ] = None,
+    master: Annotated[
+        str | None,
+        typer.Option("--master-addr", "--master_addr", metavar="HOST", help="Where node 0 is."),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            *("--master-port", "--master_port"),
+            min=1,
+            max=65535,
+            metavar="PORT",
+            help="Where the ranks meet on node 0.",
+        ),
+    ] = None,
     bind: Annotated[
         bool, typer.Option("--bind", help="Bind each rank to a core, or to PLAIT_THREADS of them.")
     ] = False,
@@ -33,11 +62,12 @@ def run(
         bool, typer.Option("--module", "-m", help="PROGRAM is a module, as for python -m.")
     ] = False,
 ) -> None:
-    """Run a program as the ranks of a job on this machine."""
+    """Run a program as this host's ranks of a job."""
     resolve({})  # report a bad setting once, not on every rank
     _ask_to_replace(replace or os.environ.get("PLAIT_REPLACE", ""))
     command = [sys.executable, "-m", program] if module else _command(program)
-    width = len(str(ranks - 1))
+    node = find_node(ranks, nodes, node_rank, master, port, _notice)
+    width = len(str(node.of * ranks - 1))
 
     def output(rank: int, is_error: bool, line: bytes) -> None:
         _write(sys.stderr if is_error else sys.stdout, b"[%*d] %s" % (width, rank, line))
@@ -46,9 +76,10 @@ def run(
         [*command, *(args or [])],
         ranks,
         output=output,
-        notice=lambda text: _write(sys.stderr, f"plait run: {text}\n".encode()),
+        notice=_notice,
         bind=bind,
         keep_going=keep_going,
+        node=node,
     )
     raise typer.Exit(status)
 
@@ -61,6 +92,10 @@ def _ask_to_replace(listed: str) -> None:
     if names and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         raise UsageError("cannot replace Gloo: TORCH_DEVICE_BACKEND_AUTOLOAD keeps plait unloaded")
     os.environ["PLAIT_REPLACE"] = listed
+
+
+def _notice(text: str) -> None:
+    _write(sys.stderr, f"plait run: {text}\n".encode())
 
 
 def _write(stream: TextIO, data: bytes) -> None:

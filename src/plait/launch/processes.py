@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from plait.launch.addresses import LOOPBACK
+from plait.launch.nodes import ONLY_NODE, Node
 from plait.runtime.cgroups import cpu_limit
 from plait.runtime.settings import resolve
 
@@ -40,8 +41,10 @@ def _signal_group(leader: subprocess.Popen[bytes], number: int) -> bool:
 class Processes:
     """A context that no rank outlives. Ranks also die with the thread that started them."""
 
-    def __init__(self, size: int, *, bind: bool = False) -> None:
+    def __init__(self, size: int, *, bind: bool = False, node: Node = ONLY_NODE) -> None:
+        """`size` is the number of ranks on each node."""
         self.started: list[subprocess.Popen[bytes]] = []
+        self.first_rank = node.rank * size
         self._cores = sorted(os.sched_getaffinity(0)) if bind else []
         self._cores_each = max(1, int(min(resolve({}).threads, cpu_limit() / size))) if bind else 0
         self._followed: set[subprocess.Popen[bytes]] = set()
@@ -49,26 +52,31 @@ class Processes:
         # on it, with plait's rendezvous or with torch's store.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind((LOOPBACK, 0))
+        if not node.port:
+            self._reservation.bind((LOOPBACK, 0))
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
         self._environment = inherited | {
-            "WORLD_SIZE": str(size),
+            "WORLD_SIZE": str(node.of * size),
             "LOCAL_WORLD_SIZE": str(size),
-            "MASTER_ADDR": LOOPBACK,
-            "MASTER_PORT": str(self._reservation.getsockname()[1]),
-            "PLAIT_SECRET": secrets.token_hex(32),
+            "GROUP_RANK": str(node.rank),
+            "GROUP_WORLD_SIZE": str(node.of),
+            "MASTER_ADDR": node.master,
+            "MASTER_PORT": str(node.port or self._reservation.getsockname()[1]),
         }
+        if node.of == 1 and not os.environ.get("PLAIT_SECRET", "").strip():
+            self._environment["PLAIT_SECRET"] = secrets.token_hex(32)
 
     def start(
         self, command: Sequence[str], variables: Mapping[str, str], **options: Any
     ) -> subprocess.Popen[bytes]:
         """Start the next rank. `options` go to `Popen`."""
-        rank = len(self.started)
-        places = range(rank * self._cores_each, (rank + 1) * self._cores_each)
+        local_rank = len(self.started)
+        places = range(local_rank * self._cores_each, (local_rank + 1) * self._cores_each)
         cores = ",".join(str(self._cores[place % len(self._cores)]) for place in places) or "-"
+        own = {"RANK": str(self.first_rank + local_rank), "LOCAL_RANK": str(local_rank)}
         process = subprocess.Popen(
             [sys.executable, "-I", "-S", _TETHER, str(os.getpid()), cores, *command],
-            env={**self._environment, "RANK": str(rank), "LOCAL_RANK": str(rank), **variables},
+            env={**self._environment, **own, **variables},
             start_new_session=True,  # so that a signal reaches a rank once, and its children too
             **options,
         )

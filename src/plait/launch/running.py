@@ -1,4 +1,4 @@
-"""Run a command as the ranks of a local job, and relay what they print."""
+"""Run a command as this host's ranks of a job, and relay what they print."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from plait.launch.nodes import ONLY_NODE, Node
 from plait.launch.processes import POLL_SECONDS, STOP_SECONDS, Processes, describe_exit
 from plait.launch.signals import PASSED_ON, SAVE_SECONDS, Signals
 
@@ -34,7 +35,7 @@ class _Relay:
         self._selector = selectors.DefaultSelector()
         self._unfinished: dict[tuple[int, bool], bytes] = {}
         self._pipes = contextlib.ExitStack()
-        for rank, process in enumerate(processes.started):
+        for rank, process in enumerate(processes.started, processes.first_rank):
             for is_error, pipe in ((False, process.stdout), (True, process.stderr)):
                 if pipe is not None:
                     self._pipes.enter_context(pipe)
@@ -87,14 +88,15 @@ def run_ranks(
     notice: Callable[[str], None],
     bind: bool = False,
     keep_going: bool = False,
+    node: Node = ONLY_NODE,
     variables: Mapping[str, str] | None = None,
 ) -> int:
     """Return the job's status as a shell would give it. Call from the main thread."""
     variables = {"PYTHONUNBUFFERED": "1", **(variables or {})}
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     numbers = [number for number in PASSED_ON if not (number == signal.SIGHUP and under_nohup)]
-    with Signals(numbers) as signals, Processes(size, bind=bind) as processes:
-        for rank in range(size):
+    with Signals(numbers) as signals, Processes(size, bind=bind, node=node) as processes:
+        for rank in range(processes.first_rank, processes.first_rank + size):
             stdin = subprocess.DEVNULL if rank else None
             processes.start(
                 command, variables, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE
@@ -110,7 +112,7 @@ def run_ranks(
 class _Job:
     def __init__(self, processes: Processes, relay: _Relay, signals: Signals) -> None:
         self._processes, self._relay, self._signals = processes, relay, signals
-        self._running = dict(enumerate(processes.started))
+        self._running = dict(enumerate(processes.started, processes.first_rank))
         self._first_failures: list[int] = []
         self._settled = math.inf
 
