@@ -30,7 +30,7 @@ dist.destroy_process_group()
 
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch):
-    for name in "RANK WORLD_SIZE MASTER_ADDR MASTER_PORT NODE_RANK PLAIT_SECRET".split():
+    for name in ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "PLAIT_SECRET"]:
         monkeypatch.delenv(name, raising=False)
 
 
@@ -103,7 +103,7 @@ def found(monkeypatch, variables, nodes=None, node_rank=None, master=None, port=
     ids=str,
 )
 def test_a_larger_job_is_not_split(monkeypatch, variables):
-    with raises(plait.UsageError, "WORLD_SIZE=", "--nnodes"):
+    with raises(plait.UsageError, "WORLD_SIZE", "--nnodes"):
         found(monkeypatch, variables)
     assert found(monkeypatch, variables, nodes=1) == (Node(), [])
 

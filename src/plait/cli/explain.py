@@ -25,7 +25,7 @@ from plait.cost.tuning import Platform
 from plait.errors import UsageError
 from plait.formats import load_schedules, load_topology
 from plait.launch import init, spawn
-from plait.launch.environment import under_launcher
+from plait.launch.environment import has_fellows, under_launcher
 from plait.runtime import settings
 from plait.runtime.group import Group
 from plait.runtime.tuning_inputs import platform_of
@@ -63,8 +63,11 @@ class _Question(NamedTuple):
             platform, self.op, self.nbytes, topology, fitting, self.root, shared=self.shared
         )
 
+    def answer_for(self, group: Group) -> cost.Explanation:
+        return self.answer(group.topology, group._calls.schedules, group._calls.platform)
+
     def measure(self, group: Group) -> tuple[cost.Explanation, Times]:
-        explanation = self.answer(group.topology, group._calls.schedules, group._calls.platform)
+        explanation = self.answer_for(group)
         names = [entry.name for entry in explanation.candidates]
         # A name takes the engine's fast path, but the group does not know an unmapped schedule's.
         known = {schedule.name for schedule in group._calls.schedules}
@@ -115,17 +118,21 @@ def explain(
     known = load_topology(given.topology) if given.topology else None
     if known and ranks not in (None, known.size):
         raise UsageError(f"{known.name} has {known.size} ranks, not {ranks}")
+    # Only the job itself knows its hosts and their cards.
+    asks_the_job = under_launcher() if measure else not known and not ranks and has_fellows()
     ranks = known.size if known else ranks or 2
 
     times: Times = {}
-    if not measure:
-        priced, given = (known, given) if known else local_job(ranks, given)
-        explanation = question.answer(priced, load_schedules(paths), platform_of(given, priced))
-    elif under_launcher():
+    if asks_the_job:
         with init(topology=given.topology, schedules=paths) as group:
-            explanation, times = question.measure(group)
+            explanation, times = (
+                question.measure(group) if measure else (question.answer_for(group), {})
+            )
             if group.rank:
                 return
+    elif not measure:
+        priced, given = (known, given) if known else local_job(ranks, given)
+        explanation = question.answer(priced, load_schedules(paths), platform_of(given, priced))
     elif ranks > 64:
         raise UsageError(f"--measure would start {ranks} ranks here; run it under a launcher")
     else:

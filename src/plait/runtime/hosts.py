@@ -13,11 +13,12 @@ from plait.cost.tuning import GENERIC_CPU, Cpu
 from plait.errors import Error
 from plait.runtime.cgroups import Quota, cpu_limit, cpu_quotas
 from plait.runtime.settings import Settings
-from plait.topology.parts import GIGABIT, LOOPBACK, SHARED_MEMORY, USUAL_CONTENTION
+from plait.topology.parts import ETHERNET, GIGABIT, LOOPBACK, SHARED_MEMORY, USUAL_CONTENTION
 from plait.topology.topology import Topology, renumbered
-from plait.utils.interfaces import is_loopback
+from plait.utils.interfaces import addresses, is_loopback
 
 _CLOCK_REALTIME_COARSE, _CLOCK_MONOTONIC_COARSE = 5, 6
+_USUAL_MBIT = 10_000
 
 
 def this_host() -> tuple[str, int]:
@@ -66,6 +67,15 @@ def _network_namespace() -> int:
         return 0
 
 
+def _speed_at(ip: str) -> tuple[int, int]:
+    if is_loopback(ip):
+        return 0, 0
+    from plait.utils import cards
+
+    holder = next((address.interface for address in addresses() if address.ip == ip), None)
+    return cards.speed_of(holder) if holder else (0, 0)
+
+
 class PeerInfo(NamedTuple):
     """A rank's host, resources and addresses. All ranks exchange theirs at start-up."""
 
@@ -86,6 +96,9 @@ class PeerInfo(NamedTuple):
     cached_message_bytes: int = GENERIC_CPU.cached_message_bytes
     stages_slowly: bool = GENERIC_CPU.stages_slowly
     """These two are from its cache, as it was before the ranks met."""
+    card_mbit: int = 0
+    stream_mbit: int = 0
+    """The speed of the card that has `ip`, in all and for one connection; 0 if it is unknown."""
     door: str = ""
     """Its `Group.address`."""
 
@@ -99,7 +112,7 @@ class PeerInfo(NamedTuple):
         file_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
         file_limit = sys.maxsize if file_limit == resource.RLIM_INFINITY else file_limit
         limits, slicing = (cpu_quotas(), file_limit), (cpu.cached_message_bytes, cpu.stages_slowly)
-        return cls(*place, cores, socket_name, ip, port, booted, *limits, *slicing)
+        return cls(*place, cores, socket_name, ip, port, booted, *limits, *slicing, *_speed_at(ip))
 
     def encode(self) -> bytes:
         quotas = " ".join(f"{group:x}:{cores}" for group, cores in self.quotas)
@@ -110,13 +123,15 @@ class PeerInfo(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> "PeerInfo":
         try:
-            *rest, door = data.decode().split("\0")
-            *fields, booted, quotas, file_limit, message_bytes, slowly = rest
+            *fields, card, stream, door = data.decode().split("\0")
+            *fields, booted, quotas, file_limit, message_bytes, slowly = fields
             hostname, pid, machine, network, cores, name, ip, port = fields
             place = hostname, int(pid, 16), machine, int(network, 16), int(cores, 16)
             limits = tuple(map(_decode_quota, quotas.split())), int(file_limit, 16)
             slicing = int(message_bytes, 16), bool(int(slowly, 16))
-            return cls(*place, name, ip, int(port, 16) & 0xFFFF, booted, *limits, *slicing, door)
+            speed = int(card, 16) & 0xFFFF_FFFF, int(stream, 16) & 0xFFFF_FFFF
+            where = name, ip, int(port, 16) & 0xFFFF
+            return cls(*place, *where, booted, *limits, *slicing, *speed, door)
         except ValueError:
             raise Error("init: a rank sent an address that cannot be read") from None
 
@@ -152,21 +167,32 @@ def is_encrypted(own: PeerInfo, peer: PeerInfo, settings: Settings) -> bool:
 
 
 def assumed_topology(peers: Sequence[PeerInfo], settings: Settings) -> Topology:
-    """Without calibration: a typical processor, and 10 Gbit/s Ethernet between hosts."""
+    """Without calibration: a typical processor, and the cards that the hosts report."""
     machines: dict[str, list[PeerInfo]] = {}
     for peer in peers:
         machines.setdefault(peer.machine, []).append(peer)
     alone = on_one_host(peers)
     places = [peer.host if alone else (*peer.host, peer.ip) for peer in peers]
-    return Topology(
+    topology = Topology(
         renumbered(places),
-        name="assumed",
         machines=renumbered(peer.machine for peer in peers),
         cores=[_cores_of_machine(ranks) for ranks in machines.values()],
         local=SHARED_MEMORY if settings.shares_memory else LOOPBACK,
-        card=10 * GIGABIT,
         card_contention=USUAL_CONTENTION,
         shared_memory=settings.shares_memory,
+    )
+    return with_cards_of(peers, topology)
+
+
+def with_cards_of(peers: Sequence[PeerInfo], topology: Topology) -> Topology:
+    """A collective goes at the pace of its slowest host, so all are taken to have that card."""
+    known = [peer for peer in peers if peer.card_mbit] if topology.host_count > 1 else []
+    card = min((peer.card_mbit for peer in known), default=_USUAL_MBIT)
+    stream = min((peer.stream_mbit or card for peer in known), default=card)
+    return topology.replace(
+        name=f"cards of {card / 1000:g} Gbit/s" if known else "assumed",
+        card=card / 1000 * GIGABIT,
+        remote=ETHERNET._replace(bandwidth=stream / 1000 * GIGABIT) if stream < card else ETHERNET,
     )
 
 

@@ -17,6 +17,7 @@ from plait.runtime.door import Tenant
 from plait.runtime.settings import Settings
 from plait.runtime.tuning_inputs import TuningFiles, agreed_cpu, assumed_topology, platform_of
 from plait.topology import Topology
+from plait.utils import logs
 
 if TYPE_CHECKING:
     from plait.runtime.multicast.service import Service
@@ -48,6 +49,8 @@ class Job:
         self._peers = peers
         self._cpu = cpu
         self._topology = files.topology or self.assumed_topology(range(len(peers)))
+        self._is_topology_given = files.topology is not None
+        logs.info("rank %d chooses algorithms for %r", rank, self._topology)
         self._open: list[_engine.Communicator] = []
         self._closed_with_requests: list[_engine.Communicator] = []
         self._is_exiting = False
@@ -60,6 +63,8 @@ class Job:
         rank = members.index(self._rank)
         peers = [self._peers[member] for member in members]
         topology = self._topology.restricted(members)
+        if not self._is_topology_given and len(members) < len(self._peers):
+            topology = hosts.with_cards_of(peers, topology)
         communicator = _engine.Communicator(
             self._endpoint, identity, rank, members, self.settings.timeout
         )

@@ -38,6 +38,9 @@ def fields_of(name: str) -> dict[str, Any]:
         widths = {(a, b): int(w) for a, row in rows for b, w in enumerate(row) if w != "0"}
         links = {pair: ETHERNET._replace(bandwidth=w * GIGABIT) for pair, w in widths.items()}
         return {"hosts": range(8), "name": name, "remote": None, "links": links}
+    if name.startswith("cluster:") and "@" in name:
+        shape, _, speed = name.partition("@")
+        return fields_of(shape) | {"name": name, "card": _gigabits(speed, name) * GIGABIT}
     kind, numbers = ("switch", [16]) if name == "dgx2" else _parse(name)
     size = 1 << min(numbers[0], 63) if kind == "hypercube" else math.prod(numbers)
     if size > _MAX_RANKS:
@@ -54,6 +57,12 @@ def fields_of(name: str) -> dict[str, Any]:
     cables = [(a, b) for a, b in _cables(kind, numbers, size) if a != b]
     links = {pair: link for a, b in cables for pair in ((a, b), (b, a))}
     return {"hosts": range(size), "name": name, "remote": None, "links": links}
+
+
+def _gigabits(speed: str, name: str) -> float:
+    if not (speed.replace(".", "", 1).isdecimal() and 1e-3 <= float(speed) <= 1e6):
+        raise UsageError(f"topology {name!r} needs its cards' Gbit/s, as in cluster:16x8@25")
+    return float(speed)
 
 
 def _parse(name: str) -> tuple[str, list[int]]:
