@@ -3,7 +3,7 @@
 import os
 
 from plait.errors import Error, MismatchError, PeerError, ScheduleError, Timeout, UsageError
-from plait.launch import init, spawn
+from plait.launch import init, join, spawn
 from plait.runtime.group import Group
 from plait.runtime.request import Request
 from plait.runtime.shared_arrays import array, empty, zeros
@@ -31,6 +31,7 @@ __all__ = [
     "array",
     "empty",
     "init",
+    "join",
     "load_schedule",
     "spawn",
     "zeros",

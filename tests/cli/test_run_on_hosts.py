@@ -12,19 +12,10 @@ import plait
 from plait.launch.nodes import Node, find_node
 
 SUM = """
-import numpy, plait
+import os, numpy, plait
 g = plait.init()
-print(g.allreduce(numpy.array([g.rank]))[0], g.topology.hosts)
-"""
-SUM_BY_TORCH = """
-import os, torch, torch.distributed as dist
-for backend in "gloo", "plait":
-    dist.new_group(backend=backend) if dist.is_initialized() else dist.init_process_group(backend)
-x = torch.tensor([dist.get_rank() + 1])
-for group in list(dist.distributed_c10d._world.pg_map):
-    dist.all_reduce(x, group=group)
-print(x.item(), os.environ["LOCAL_RANK"], os.environ["GROUP_RANK"])
-dist.destroy_process_group()
+place = os.environ["GROUP_RANK"], os.environ["LOCAL_RANK"]
+print(g.allreduce(numpy.array([g.rank]))[0], g.topology.hosts, *place)
 """
 
 
@@ -66,16 +57,9 @@ def as_node(number, ranks):
 def test_two_hosts_form_one_job(on_each_host):
     statuses, printed = on_each_host(SUM, as_node(0, 2), as_node(1, 2), WORLD_SIZE="2")
     assert [sorted(each.splitlines()) for each in printed] == [
-        [f"[{rank}] 6 (0, 0, 1, 1)" for rank in ranks] for ranks in ((0, 1), (2, 3))
+        [f"[{rank}] 6 (0, 0, 1, 1) {rank // 2} {rank % 2}" for rank in ranks]
+        for ranks in ((0, 1), (2, 3))
     ]
-    assert statuses == [0, 0]
-
-
-@pytest.mark.processes
-def test_torch_finds_the_job_in_the_environment(on_each_host):
-    options = as_node(0, 1), as_node(1, 1)
-    statuses, printed = on_each_host(SUM_BY_TORCH, *options, GLOO_SOCKET_IFNAME="cable")
-    assert "[0] 6 0 0\n" in printed[0] and "[1] 6 0 1\n" in printed[1], printed
     assert statuses == [0, 0]
 
 
@@ -137,3 +121,20 @@ def test_options_stand_over_the_environment(monkeypatch):
 def test_mistakes(monkeypatch, options, complaint):
     with raises(plait.UsageError, complaint):
         found(monkeypatch, {}, *options)
+
+
+@pytest.mark.processes
+def test_a_hosts_only_rank_is_started_again_and_finds_the_other_host(on_each_host):
+    code = """
+import os, plait
+g = plait.init()
+if not g.newcomers:
+    g.barrier()
+    g.rank or os._exit(9)
+    g = g.shrink().grow(1)
+g.barrier()
+print("is now", g.rank, g.topology.hosts)
+"""
+    statuses, printed = on_each_host(code, *(as_node(node, 1) + " --respawn" for node in (0, 1)))
+    assert "[0] is now 1 (0, 1)" in printed[0] and "[1] is now 0 (0, 1)" in printed[1], printed
+    assert statuses == [0, 0]

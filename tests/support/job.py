@@ -37,19 +37,18 @@ _PATH = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).paren
 os.environ.update(PYTHONPATH=os.pathsep.join(_PATH), OPENBLAS_NUM_THREADS="1")
 
 # Ranks are forked from a server that has imported these, and so start in milliseconds.
-multiprocessing.set_forkserver_preload(
-    [
-        "cloudpickle",
-        "ml_dtypes",
-        "numpy.random",
-        "numpy.testing",
-        "plait",
-        "plait.algorithms",
-        "plait.launch",
-        "pytest",
-        "support.warm",
-    ]
-)
+PRELOADED = [
+    "cloudpickle",
+    "ml_dtypes",
+    "numpy.random",
+    "numpy.testing",
+    "plait",
+    "plait.algorithms",
+    "plait.launch",
+    "pytest",
+    "support.warm",
+]
+multiprocessing.set_forkserver_preload(PRELOADED)
 
 
 class Hang(AssertionError):
@@ -85,7 +84,7 @@ def _serve(connection, environment, host):
             return
         try:
             value = work(group, *arguments)
-            if work is _join:
+            if isinstance(value, plait.Group):  # it is the one that later work gets
                 group, value = value, None
             connection.send(Outcome(value))
         except SystemExit:
@@ -98,15 +97,31 @@ def _join(_, settings):
     return plait.init(**settings)
 
 
+def end(process, connection):
+    process.kill()
+    process.join()
+    connection.close()
+
+
 class Job:
     """`size` processes that have formed a group, unless `join` is false.
 
     With `start="spawn"`, each is a new interpreter, which is slower but exits as a script does.
-    With "fork" it has all that the test has imported.
+    With "fork" it has all that the test has imported. The `spares` follow the ranks, and have no
+    group until they join one. On a network, they take turns on the two hosts.
     """
 
     def __init__(
-        self, size, transport="shm", *, network=None, start="forkserver", join=True, **settings
+        self,
+        size,
+        transport="shm",
+        *,
+        network=None,
+        start="forkserver",
+        join=True,
+        spares=0,
+        port=None,
+        **settings,
     ):
         self.size = size
         self.transport = transport
@@ -114,8 +129,8 @@ class Job:
         self._processes, self._connections = [], []
         context = multiprocessing.get_context(start)
         with contextlib.ExitStack() as self._cleanup:
-            self.port = self._cleanup.enter_context(reserved_port())
-            for rank in range(size):
+            self.port = port or self._cleanup.enter_context(reserved_port())
+            for rank in range(size + spares):
                 self._start_rank(context, rank, network)
             if join:
                 self.start_joining()
@@ -129,16 +144,20 @@ class Job:
             "MASTER_ADDR": network.hosts[0].address if network else "127.0.0.1",
             "MASTER_PORT": str(self.port),
         }
-        host = network.hosts[2 * rank // self.size] if network else None
+        place = 2 * rank // self.size if rank < self.size else (rank - self.size + 1) % 2
+        self._start_process(context, environment, network.hosts[place] if network else None)
+        self._cleanup.callback(self._end_process, rank)
+
+    def _start_process(self, context, environment, host):
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, environment, host), daemon=True)
         with theirs:
             process.start()
-        self._cleanup.callback(ours.close)
-        self._cleanup.callback(process.join)
-        self._cleanup.callback(process.kill)
         self._processes.append(process)
         self._connections.append(ours)
+
+    def _end_process(self, rank):
+        end(self._processes[rank], self._connections[rank])
 
     def __enter__(self):
         return self

@@ -14,6 +14,8 @@ from plait.launch.nodes import find_node
 from plait.launch.running import run_ranks
 from plait.runtime.settings import resolve
 
+_USUAL_RESPAWNS = 3
+
 
 def run(
     program: Annotated[str, typer.Argument(help="A Python script, or any executable.")],
@@ -58,6 +60,13 @@ def run(
     replace: Annotated[
         str, typer.Option(metavar="gloo", help="Run torch's Gloo groups on plait: PLAIT_REPLACE.")
     ] = "",
+    respawn: Annotated[
+        bool, typer.Option("--respawn", help="Start a failed rank again, to rejoin the others.")
+    ] = False,
+    max_respawns: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="How often for each rank; 3 with --respawn alone."),
+    ] = None,
     module: Annotated[
         bool, typer.Option("--module", "-m", help="PROGRAM is a module, as for python -m.")
     ] = False,
@@ -79,6 +88,7 @@ def run(
         notice=_notice,
         bind=bind,
         keep_going=keep_going,
+        respawns=max_respawns or _USUAL_RESPAWNS * respawn,
         node=node,
     )
     raise typer.Exit(status)

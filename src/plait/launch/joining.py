@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from plait.errors import Error, UsageError
-from plait.launch import addresses, environment, launchers, lone_mpi, rendezvous
+from plait.launch import addresses, elastic, environment, launchers, lone_mpi, rendezvous
 from plait.launch import store as stores
 from plait.launch.roster import Hello, Table, name_ranks
 from plait.runtime import hosts, keys
@@ -58,6 +59,8 @@ def init(
     settings = resolve({name: arguments[name] for name in Settings._fields})
     if store is not None:
         stores.require_store(store)
+    if store is None and (group := elastic.rejoin(settings)):
+        return group
     deadline = time.monotonic() + settings.timeout
     rank, size, launcher = environment.place(
         rank, size, has_store=store is not None, deadline=deadline
@@ -69,7 +72,7 @@ def init(
         table = _agree_on_addresses(applicant, _choose_meeting(applicant, store, launcher))
         if size > 1 and environment.has_fellows():
             lone_mpi.guard()
-        return applicant.join(table)
+        return elastic.able_to_grow(applicant.join(table))
     except BaseException:
         applicant.close()
         raise
@@ -184,7 +187,7 @@ def _choose_meeting(
 ) -> Callable[[], Table]:
     rank, size = applicant.rank, applicant.size
     if size == 1:
-        return lambda: Table(keys.fresh(), [applicant.hello(addresses.LOOPBACK).peer_info], "")
+        return lambda: Table(keys.fresh(), [applicant.hello(_lone_master()).peer_info], "")
     one_machine = environment.on_one_machine(launcher, size)
     if store is None and launcher is launchers.PLAIN and environment.agent_holds_port():
         host, port = environment.master_host(), environment.master_port()
@@ -214,6 +217,15 @@ def _choose_meeting(
     if not (applicant.secret and launcher is launchers.PLAIN):
         applicant.job = launchers.job_ids() | launchers.step_ids(rank, size)
     return lambda: rendezvous.meet(applicant, venue)
+
+
+def _lone_master() -> str:
+    """A job of one calls nobody, but other hosts may join it. It waits for no name to resolve."""
+    master = launchers.text("MASTER_ADDR")
+    if addresses.is_numeric(master) and master not in addresses.WILDCARDS:
+        with contextlib.suppress(UsageError):
+            return addresses.route_to(master)
+    return addresses.LOOPBACK
 
 
 def _meet_in_store(applicant: _Applicant, store: stores.Store, *, one_machine: bool) -> Table:

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from plait.launch import bulletin
 from plait.launch.addresses import LOOPBACK
 from plait.launch.nodes import ONLY_NODE, Node
 from plait.runtime.cgroups import cpu_limit
@@ -20,6 +21,7 @@ from plait.runtime.settings import resolve
 
 POLL_SECONDS = 0.02
 STOP_SECONDS = 3.0  # after a failure, between asking the other ranks to stop and killing them
+_OF_AN_OUTER_JOB = "TORCHELASTIC_", bulletin.PATH, bulletin.RESPAWNS
 _TETHER = str(Path(__file__).with_name("tether.py"))
 
 
@@ -54,7 +56,7 @@ class Processes:
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if not node.port:
             self._reservation.bind((LOOPBACK, 0))
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OF_AN_OUTER_JOB)}
         self._environment = inherited | {
             "WORLD_SIZE": str(node.of * size),
             "LOCAL_WORLD_SIZE": str(size),
@@ -63,14 +65,22 @@ class Processes:
             "MASTER_ADDR": node.master,
             "MASTER_PORT": str(node.port or self._reservation.getsockname()[1]),
         }
-        if node.of == 1 and not os.environ.get("PLAIT_SECRET", "").strip():
-            self._environment["PLAIT_SECRET"] = secrets.token_hex(32)
+        if self._environment.pop("PLAIT_SECRET_SOURCE", "") == "launcher":  # an outer job's
+            self._environment.pop("PLAIT_SECRET", None)
+        if node.of == 1 and not self._environment.get("PLAIT_SECRET", "").strip():
+            made = {"PLAIT_SECRET": secrets.token_hex(32), "PLAIT_SECRET_SOURCE": "launcher"}
+            self._environment |= made
 
     def start(
-        self, command: Sequence[str], variables: Mapping[str, str], **options: Any
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        *,
+        rank: int | None = None,
+        **options: Any,
     ) -> subprocess.Popen[bytes]:
-        """Start the next rank. `options` go to `Popen`."""
-        local_rank = len(self.started)
+        """Start the next rank, or again one that has ended. `options` go to `Popen`."""
+        local_rank = len(self.started) if rank is None else rank - self.first_rank
         places = range(local_rank * self._cores_each, (local_rank + 1) * self._cores_each)
         cores = ",".join(str(self._cores[place % len(self._cores)]) for place in places) or "-"
         own = {"RANK": str(self.first_rank + local_rank), "LOCAL_RANK": str(local_rank)}
@@ -80,8 +90,12 @@ class Processes:
             start_new_session=True,  # so that a signal reaches a rank once, and its children too
             **options,
         )
-        self.started.append(process)
+        self.started[local_rank : local_rank + 1] = [process]
         return process
+
+    def kill_family(self, rank: int) -> None:
+        """Call it while the rank runs, or just after its end: its id is soon free for reuse."""
+        _signal_group(self.started[rank - self.first_rank], signal.SIGKILL)
 
     def running(self) -> bool:
         return None in [process.poll() for process in self.started]

@@ -7,62 +7,35 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from plait import _engine
 from plait.calls import blocks, options
 from plait.calls.blocks import Blocks
-from plait.calls.dispatch import KIND
 from plait.calls.operands import Array, Operand
 from plait.cost.candidate import Candidate
 from plait.errors import UsageError
 from plait.runtime import request
 from plait.runtime.job import Job
+from plait.runtime.methods import collective as _collective
+from plait.runtime.methods import fast as _fast
 from plait.runtime.request import Receipt, Request
 from plait.schedule import Custom, Schedule
 from plait.schedule.steps import CALLERS_BUFFERS
+from plait.topology.topology import MAX_RANKS, Topology
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    from plait.topology import Topology
-
 Seconds: TypeAlias = "float | timedelta | None"
 Algorithm: TypeAlias = str | Candidate | None
 Counts: TypeAlias = Iterable[int] | None
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 _NO_DATA = Operand(np.empty(0, np.uint8), "x", writable=False)
 _NO_OP = object()
 _VOTE = np.dtype([("joins", "?"), ("color", "i8"), ("key", "i8")])
 _INT64 = -(1 << 63), (1 << 63) - 1
-
-
-def _collective(method: Method) -> Method:
-    """A call that fails before it starts still takes its turn, and the other ranks learn why.
-
-    Otherwise this rank's next call would pair with the one that the others are making.
-    """
-
-    @functools.wraps(method)
-    def guarded(group: Group, /, *args: Any, **kwargs: Any) -> Any:
-        before = group._communicator.collectives
-        try:
-            return method(group, *args, **kwargs)
-        except BaseException as error:
-            group._refuse_unless_started(before, method.__name__, error)
-            raise
-
-    return guarded  # type: ignore[return-value]
-
-
-def _fast(method: Method) -> Method:
-    """The engine runs the plain case of this method itself, with the same result."""
-    accelerated = _engine.fast_path(KIND[method.__name__], method)
-    functools.update_wrapper(accelerated, method)
-    return accelerated
 
 
 class Group:
@@ -102,8 +75,8 @@ class Group:
         self._offspring: dict[object, int] = {}
         self.rank: int = self._calls.rank
         self.size: int = len(members)
-        self.parent_ranks: list[int] = list(parent_ranks)
-        """The rank that each member has in the group that this one was made from."""
+        self.parent_ranks: list[int | None] = list(parent_ranks)
+        """The rank that each member has in the group that this one was made from, if it has one."""
 
     def __repr__(self) -> str:
         return f"<plait.Group: rank {self.rank} of {self.size}>"
@@ -112,6 +85,11 @@ class Group:
     def topology(self) -> Topology:
         """What the group's algorithms are chosen for: the setting's, or else an assumed one."""
         return self._calls.topology
+
+    @property
+    def newcomers(self) -> list[int]:
+        """The ranks that came in by the `grow` that made this group."""
+        return [rank for rank, before in enumerate(self.parent_ranks) if before is None]
 
     def __reduce__(self) -> str:
         raise UsageError("a group belongs to its process, and cannot be pickled or copied")
@@ -434,17 +412,28 @@ class Group:
 
         They agree on its members. A rank that is silent for `timeout` is left out.
         """
-        from plait.runtime.recovery import Survivors
-
         patience = options.timeout(timeout) or self._job.settings.timeout
         if departed := self._communicator.departed():
             self._communicator.abort(departed, "exited")  # frees ranks that still wait
-        attempt = self._count("shrink")
-        with self._child(range(self.size), ("survivors", attempt)) as talk:
-            ranks = Survivors(
-                talk._communicator, talk._calls, self.rank, self.size, patience
-            ).agree()
-        return self._child(ranks, ("shrink", attempt))
+        return self._child(self._survivors(patience), ("shrink", self._count("shrink")))
+
+    @_collective
+    def grow(self, n: int = 1, *, timeout: Seconds = None) -> Group:
+        """Wait for `n` processes to `plait.join` any member, and return the group with them last.
+
+        All ranks call it. If too few come within `timeout`, `Timeout` leaves this group usable.
+        """
+        wanted = options.integer(n, "n", 0, MAX_RANKS - self.size)
+        patience = options.timeout(timeout) or self._job.settings.timeout
+        larger: Group = self._job.grow(self, wanted, patience)
+        return larger
+
+    def _survivors(self, patience: float) -> list[int]:
+        from plait.runtime.recovery import Survivors
+
+        with self._child(range(self.size), ("survivors", self._count("survivors"))) as talk:
+            communicator, calls = talk._communicator, talk._calls
+            return Survivors(communicator, calls, self.rank, self.size, patience).agree()
 
     def _count(self, what: object) -> int:
         self._offspring[what] = self._offspring.get(what, 0) + 1

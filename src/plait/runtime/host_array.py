@@ -130,7 +130,7 @@ class _Handover:
         own = np.array([self._problem.encode(errors="replace")], f"S{_TEXT_BYTES}")
         for rank, problem in enumerate(self._group.allgather(own)):
             if problem:
-                host = self._group.job._peers[self._group.members[rank]].hostname
+                host = self._group.job.peers[self._group.members[rank]].hostname
                 raise Error(
                     f"{self._call}: rank {rank} on host {host} cannot get {self._model.nbytes} "
                     f"bytes of shared memory: {problem.decode(errors='replace')}"

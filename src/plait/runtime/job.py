@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from plait import _engine
@@ -27,6 +27,9 @@ _LINGER_SECONDS = 30.0
 
 
 class Job:
+    grow: Callable[..., Any]
+    """What `Group.grow` runs. It is a rendezvous, so `plait.launch` supplies it."""
+
     def __init__(
         self,
         endpoint: _engine.Endpoint,
@@ -39,17 +42,16 @@ class Job:
         tenant: Tenant,
     ) -> None:
         self.settings = settings
+        self.files = files
+        self.peers = peers
         self.multicast: Service | None = None
         self.door = tenant.door
         self._tenant = tenant
         self._key = key
         self._endpoint = endpoint
-        self._schedules = files.schedules
         self._rank = rank
-        self._peers = peers
         self._cpu = cpu
         self._topology = files.topology or self.assumed_topology(range(len(peers)))
-        self._is_topology_given = files.topology is not None
         logs.info("rank %d chooses algorithms for %r", rank, self._topology)
         self._open: list[_engine.Communicator] = []
         self._closed_with_requests: list[_engine.Communicator] = []
@@ -61,9 +63,9 @@ class Job:
     ) -> tuple[_engine.Communicator, Dispatcher]:
         """A communicator for a group of these ranks of the job. All give it the same identity."""
         rank = members.index(self._rank)
-        peers = [self._peers[member] for member in members]
+        peers = [self.peers[member] for member in members]
         topology = self._topology.restricted(members)
-        if not self._is_topology_given and len(members) < len(self._peers):
+        if self.files.topology is None and len(members) < len(self.peers):
             topology = hosts.with_cards_of(peers, topology)
         communicator = _engine.Communicator(
             self._endpoint, identity, rank, members, self.settings.timeout
@@ -75,7 +77,7 @@ class Job:
         )
         platform = platform_of(self.settings, topology, peers)._replace(multicast=multicast)
         config = RankConfig(rank, platform, self.settings.slice_bytes, agreed_cpu(self._cpu, peers))
-        return communicator, Dispatcher(communicator, config, topology, self._schedules)
+        return communicator, Dispatcher(communicator, config, topology, self.files.schedules)
 
     def stats(self, communicator: _engine.Communicator, members: Sequence[int]) -> dict[str, Any]:
         calls, counters, lossy_rank = communicator.stats(self.settings.network)
@@ -84,12 +86,12 @@ class Job:
         elif lossy_rank is not None:
             reason = f"rank {lossy_rank} lost most of the datagrams"
         else:
-            reason = self.multicast.obstacle([self._peers[member] for member in members])
+            reason = self.multicast.obstacle([self.peers[member] for member in members])
         multicast = {"active": not reason, "reason": reason, **counters}
         return calls | {"multicast": multicast}
 
     def assumed_topology(self, members: Sequence[int]) -> Topology:
-        peers = [self._peers[member] for member in members]
+        peers = [self.peers[member] for member in members]
         return assumed_topology(peers, self.settings)
 
     @property

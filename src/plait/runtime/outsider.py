@@ -74,7 +74,7 @@ def _call(address: Address, wish: Wish, own: Pass | None, deadline: float) -> tu
             pass  # a crowded door hangs up, and one that has closed refuses the next try
         except OSError as error:
             if isinstance(error, ConnectionRefusedError):
-                raise _nobody(address, "nothing listens there") from None
+                raise _nobody(address, "it does not listen there") from None
             raise Timeout(f"cannot reach the rank at {address}: {error.strerror}", []) from None
         if (now := time.monotonic()) + _PAUSE_SECONDS >= deadline:
             raise Timeout(
@@ -88,8 +88,10 @@ def _call(address: Address, wish: Wish, own: Pass | None, deadline: float) -> tu
 def _connect(stack: contextlib.ExitStack, address: Address, wish: Wish, deadline: float) -> Channel:
     near = stack.enter_context(socket.socket(socket.AF_UNIX))
     near.setblocking(False)
+    is_near = False
     with contextlib.suppress(ConnectionRefusedError):
         near.connect(f"\0{address.socket_name}")
+        is_near = True
         if is_same_user(near):
             return Channel(near, ip=address.ip)
         if wish is Wish.JOIN:
@@ -101,7 +103,8 @@ def _connect(stack: contextlib.ExitStack, address: Address, wish: Wish, deadline
     far = stack.enter_context(socket.socket(family(address.ip)))
     far.settimeout(min(max(deadline - time.monotonic(), _PAUSE_SECONDS), _CONNECT_SECONDS))
     far.connect((address.ip, address.port))
-    if far.getsockname() == far.getpeername():
+    # A door of this host has a Unix socket too. So it is closing, or another process has its port.
+    if not is_near and far.getsockname()[0] == far.getpeername()[0]:
         raise ConnectionRefusedError
     return Channel(far)
 

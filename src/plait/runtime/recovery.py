@@ -82,6 +82,8 @@ class Survivors:
         except Timeout:
             return False
         except PeerError as error:
+            if error._cause == "corrupt":  # both ends of the link live
+                raise
             if error._cause in _CLOSED and rank not in self._communicator.departed():
                 raise self._left_out() from None
             return False

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from plait import _engine
 from plait.utils import logs
+
+_written: Counter[str] = Counter()  # a process has an endpoint for each `init` and each `grow`
 
 
 def write(endpoint: _engine.Endpoint, folder: str, rank: int) -> None:
@@ -35,7 +38,8 @@ def write(endpoint: _engine.Endpoint, folder: str, rank: int) -> None:
     if dropped:
         logs.warn(f"the trace of rank {rank} is full, and lacks its last {dropped} spans")
 
-    path = Path(folder, f"plait-{rank}-{os.getpid()}.json")
+    _written[stem := f"plait-{rank}-{os.getpid()}"] += 1
+    path = Path(folder, f"{stem}.json" if _written[stem] == 1 else f"{stem}-{_written[stem]}.json")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"traceEvents": events}))

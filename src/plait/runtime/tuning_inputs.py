@@ -18,6 +18,29 @@ def assumed_topology(peers: Sequence[hosts.PeerInfo], settings: Settings) -> Top
     return hosts.assumed_topology(peers, settings)
 
 
+def grown_topology(
+    given: Topology,
+    old_peers: Sequence[hosts.PeerInfo],
+    members: Sequence[int],
+    peers: Sequence[hosts.PeerInfo],
+    settings: Settings,
+) -> Topology:
+    """What is left of a job's `given` topology when newcomers follow its ranks `members`.
+
+    A newcomer takes the place of a rank that its host has lost. If there is none, the rates stay.
+    """
+    places = list(members)
+    for newcomer in peers[len(members) :]:
+        fitting = (rank for rank, old in enumerate(old_peers) if old.host == newcomer.host)
+        places += [rank for rank in fitting if rank not in places][:1]
+    if len(places) == len(peers):
+        return given.restricted(places)
+    found = assumed_topology(peers, settings)
+    if given.host_count == 1:  # it knows no network
+        return found.replace(name=given.name, processor=given.processor, local=given.local)
+    return given.evened().replace(hosts=found.hosts, machines=found.machines, cores=found.cores)
+
+
 def agreed_cpu(own: Cpu, peers: Sequence[hosts.PeerInfo]) -> Cpu:
     """What sets the length of a slice counts only if all of a group's ranks announced the same."""
     announced = {(peer.cached_message_bytes, peer.stages_slowly) for peer in peers}
