@@ -26,7 +26,10 @@ def die(_group=None):
 
 
 def signal_after(seconds, number):
-    """Have the kernel send the signal, which needs no GIL and reaches a stopped process."""
+    """Have the kernel send the signal, which needs no GIL and reaches a stopped process.
+
+    Return what cancels it.
+    """
     library, timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
     event = struct.pack("Pii48x", 0, number, 0)  # a sigevent with SIGEV_SIGNAL
     once = struct.pack("4l", 0, 0, *divmod(max(1, int(seconds * 1e9)), 10**9))
@@ -34,6 +37,7 @@ def signal_after(seconds, number):
         library.timer_settime(timer, 0, once, None)
     ):
         raise OSError(ctypes.get_errno(), "cannot set a timer")
+    return lambda: library.timer_delete(timer)
 
 
 def memory(field="VmRSS"):

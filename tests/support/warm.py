@@ -3,6 +3,10 @@
 import gc
 import itertools
 
+import plait.launch.growing
+import plait.launch.newcomer
+import plait.runtime.keyfile
+import plait.runtime.recovery
 import support.cases  # noqa: F401
 from plait.cost.choice import choose
 from plait.runtime import hosts
@@ -10,12 +14,18 @@ from plait.runtime.settings import Settings
 from plait.runtime.tuning_inputs import assumed_topology, platform_of
 from plait.schedule.collectives import COLLECTIVES
 
-_USUAL = Settings(), Settings(peer_memory="off"), Settings(transport="tcp")
+USUAL = Settings(), Settings(peer_memory="off"), Settings(transport="tcp")
 
-for settings, size in itertools.product(_USUAL, range(2, 6)):
-    peers = [hosts.PeerInfo.of_this_process("", "127.0.0.1", 0)] * size
+
+def price(collective, peers, settings, root=0):
     topology = assumed_topology(peers, settings)
-    for collective in COLLECTIVES:
-        choose(collective, topology, 0, platform=platform_of(settings, topology, peers))
+    choose(collective, topology, 0, platform=platform_of(settings, topology, peers), root=root)
+
+
+_OWN = hosts.PeerInfo.of_this_process("", "127.0.0.1", 0)
+for settings, size, collective in itertools.product(USUAL, range(2, 6), COLLECTIVES):
+    price(collective, [_OWN] * size, settings)
+
+plait.launch.wire.client("")  # OpenSSL is slow to start
 
 gc.freeze()  # or each rank's collections would copy the pages of all this
