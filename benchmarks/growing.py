@@ -2,8 +2,8 @@
 
 python benchmarks/growing.py [RANKS ...]
 
-The first time is that of `g.grow(1)` and a first allreduce, on the slowest member, with the newcomer
-waiting. The second also has the start of the newcomer's interpreter, and its imports.
+The first time is that of `g.grow(1)` and a first allreduce, on the slowest member, with the
+newcomer waiting. The second also has the start of the newcomer's interpreter, and its imports.
 """
 
 import statistics
@@ -15,7 +15,7 @@ import numpy as np
 
 import plait
 
-ROUNDS = 5
+ROUNDS = 3
 NEWCOMER = """
 import sys, numpy, plait
 print(flush=True)

@@ -4,9 +4,10 @@
     PLAIT_MULTICAST=auto python benchmarks/netlab.py --hosts 8 --mbit 1000 -- \\
         python benchmarks/line_rate.py --ops allgather --runners multicast,ring,gloo
 
-A runner is `plait` with its own choice, `gloo`, or the name of one of plait's algorithms. The line
-rate is for the bytes that the busiest host must receive. A call is timed from a barrier to its end
-on the slowest rank, and every result is checked. Sent bytes are the interface's own count.
+A runner is `plait` with its own choice, `clear` for the same without encryption, `gloo`, or the
+name of one of plait's algorithms. The line rate is for the bytes that the busiest host must
+receive. A call is timed from a barrier to its end on the slowest rank, and every result is checked.
+Sent bytes are the interface's own count.
 """
 
 import argparse
@@ -55,7 +56,7 @@ def call_of(g: plait.Group, runner: str, op: str, x: np.ndarray, y: np.ndarray) 
     """The call leaves its result in `y`, which holds the input too if the call is in place."""
     in_place = op in ("allreduce", "broadcast")
     if runner != "gloo":
-        method, algorithm = getattr(g, op), None if runner == "plait" else runner
+        method, algorithm = getattr(g, op), None if runner in ("plait", "clear") else runner
         if in_place:
             return lambda: method(y, algorithm=algorithm)
         return lambda: method(x, out=y, algorithm=algorithm)
@@ -80,20 +81,21 @@ def bytes_sent(interface: str) -> int:
     raise SystemExit(f"there is no interface {interface}")
 
 
-def compare(g: plait.Group, op: str, options: argparse.Namespace) -> None:
+def compare(g: plait.Group, clear: plait.Group, op: str, options: argparse.Namespace) -> None:
     x, expected = case(g, op, options.bytes // 4)
     y = np.empty_like(expected)
     times, sent, ran = defaultdict(list), defaultdict(list), {}
     for _ in range(options.rounds + 1):  # the first makes the connections
         for runner in options.runners:
-            call = call_of(g, runner, op, x, y)
+            group = clear if runner == "clear" else g
+            call = call_of(group, runner, op, x, y)
             y[:] = x if op in ("allreduce", "broadcast") else -1
             before = bytes_sent(options.interface)
             g.barrier()
             start = time.perf_counter()
             call()
             seconds = time.perf_counter() - start
-            ran[runner] = "" if runner == "gloo" else g.stats()["algorithm"]
+            ran[runner] = "" if runner == "gloo" else group.stats()["algorithm"]
             times[runner].append(g.allreduce(np.array([seconds]), op="max")[0])
             difference = bytes_sent(options.interface) - before
             sent[runner].append(g.allreduce(np.array([difference]), op="max")[0])
@@ -125,9 +127,9 @@ def main() -> None:
         import torch.distributed as dist
 
         dist.init_process_group("gloo")
-    with plait.init() as g:
+    with plait.init() as g, plait.init(encrypt="off") as clear:
         for op in options.ops.split(","):
-            compare(g, op, options)
+            compare(g, clear, op, options)
         if (counters := g.stats()["multicast"])["sent"] and g.rank == 0:
             print("rank 0's datagrams:", counters)
     if "gloo" in options.runners:
