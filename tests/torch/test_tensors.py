@@ -13,6 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import plait
 import plait.torch
+from _plait_torch.patches import has_python_backends
 
 
 def on_root(tensors):
@@ -162,6 +163,19 @@ def freed():
     return view
 
 
+def test_a_wrapper_subclass_is_carried_where_the_dispatcher_unwraps_it(ranks):
+    def work(_):
+        x = TwoTensor(torch.full((4,), 1.0 + dist.get_rank()), torch.full((4,), 10.0))
+        if has_python_backends():
+            dist.all_reduce(x)
+            assert (x.a.tolist(), x.b.tolist()) == ([3] * 4, [20] * 4)
+        else:
+            with pytest.raises(plait.UsageError):
+                dist.all_reduce(x)
+
+    ranks(2).run(work)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_what_cannot_be_carried_is_refused(ranks, tmp_path):
     def work(_):
@@ -171,7 +185,6 @@ def test_what_cannot_be_carried_is_refused(ranks, tmp_path):
             torch.nested.nested_tensor([ones[:1], ones[1:]]),
             torch.nested.nested_tensor([ones[:1], ones[1:]], layout=torch.jagged),
             torch.masked.masked_tensor(ones, ones > 0),
-            TwoTensor(ones, ones * 2),
             ones.view(2, 2).to_sparse_csr(),
             ones.to_mkldnn(),
             torch._efficientzerotensor(4),
