@@ -19,7 +19,7 @@ set(PLAIT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 if(PLAIT_SANITIZE)
   add_compile_options(-fsanitize=${PLAIT_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer -g1 -O1 -D_GLIBCXX_ASSERTIONS
+                      -fno-omit-frame-pointer -g1 -Og -D_GLIBCXX_ASSERTIONS
                       $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${PLAIT_SANITIZE})
 elseif(PLAIT_LINK_TIME_OPTIMIZATION)
