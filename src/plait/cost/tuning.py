@@ -115,8 +115,6 @@ def tune(
     non_temporal_from_bytes = cpu.uncached_from_bytes
     if collective == "allreduce":  # it writes what it has just read, which is in the cache
         non_temporal_from_bytes = ANY_SIZE
-    elif collective == "allgather":  # its input takes little of the cache
-        non_temporal_from_bytes += non_temporal_from_bytes // 2
     elif collective.endswith("adasum"):  # its dot products are rounded slice by slice
         cpu = GENERIC_CPU
         non_temporal_from_bytes *= 2  # in place, but in several passes
