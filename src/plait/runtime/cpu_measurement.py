@@ -119,7 +119,19 @@ def measure(contests: Contests, *, peer_memory: bool) -> CpuProfile:
         slice_bytes = MiB if pattern == TrialPattern.peer_read else 256 * KiB
         return Trial(pattern, array_bytes, slice_bytes, _AWKWARD_SKEW, cached, output_copy)
 
-    ways = CopyMethod.interleaved_non_temporal, CopyMethod.non_temporal, cached
+    def fastest(size: int, *ways: CopyMethod) -> CopyMethod:
+        trials = {way: [long(TrialPattern.staged, size, way)] for way in ways}
+        return contests.winner(trials, _CLEAR_MARGIN)
+
+    non_temporal = CopyMethod.interleaved_non_temporal, CopyMethod.non_temporal
+    threshold = GENERIC_CPU.uncached_from_bytes
+    while threshold > 4 * MiB and fastest(threshold // 2, cached, *non_temporal) != cached:
+        threshold //= 2
+    is_default = threshold == GENERIC_CPU.uncached_from_bytes
+    if is_default and fastest(threshold, *non_temporal, cached) == cached:
+        threshold *= 2
+
+    ways = *non_temporal, cached
     uncached = contests.winner(
         {way: [long(TrialPattern.mapped, _LONGEST_BYTES, way)] for way in ways}
     )
@@ -130,18 +142,7 @@ def measure(contests: Contests, *, peer_memory: bool) -> CpuProfile:
         },
         _CLEAR_MARGIN,
     )
-
-    def ousts(rival: CopyMethod, default: CopyMethod, size: int) -> bool:
-        ways = {way: [long(TrialPattern.staged, size, way)] for way in (default, rival)}
-        return rival != default and contests.winner(ways, _CLEAR_MARGIN) == rival
-
-    uncached_from_bytes = GENERIC_CPU.uncached_from_bytes
-    while uncached_from_bytes > 4 * MiB and ousts(uncached, cached, uncached_from_bytes // 2):
-        uncached_from_bytes //= 2
-    is_default = uncached_from_bytes == GENERIC_CPU.uncached_from_bytes
-    if is_default and ousts(cached, uncached, uncached_from_bytes):
-        uncached_from_bytes *= 2
-    cpu = Cpu(uncached_from_bytes, message_bytes, stages_slowly)
+    cpu = Cpu(threshold, message_bytes, stages_slowly)
     return CpuProfile(uncached, cached, copies_after, cpu)
 
 
