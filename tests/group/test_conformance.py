@@ -59,12 +59,12 @@ def test_blocks_that_are_bound_by_memory(job):
     "processor",
     [
         Cpu(stages_slowly=True, uncached_from_bytes=4 << 20, cached_message_bytes=128 << 10),
-        Cpu(stages_slowly=True),
+        Cpu(stages_slowly=True, stages_cached_slowly=True),
         Cpu(),
     ],
     ids=["short-slices", "peer-read", "default"],
 )
-def test_long_alltoall_as_each_measurement_tunes_it(launch, processor):
+def test_long_exchanges_as_each_measurement_tunes_it(launch, processor):
     def pretend(_):
         CpuCache.profile = CpuProfile(cpu=processor)
 
@@ -73,7 +73,9 @@ def test_long_alltoall_as_each_measurement_tunes_it(launch, processor):
     job.start_joining()
     job.results()
     layouts = [("contiguous",), EVERY_LAYOUT[1]]
-    job.run(check, [Case("alltoall", (4 << 20 | 5,), "uint8", layouts=each) for each in layouts])
+    calls = [("alltoall", 4 << 20 | 5), ("alltoall", 1 << 20 | 5), ("allgather", 1 << 20 | 5)]
+    cases = [Case(name, (n,), "uint8", layouts=each) for name, n in calls for each in layouts]
+    job.run(check, cases)
 
 
 def test_every_algorithm_with_shrunken_slices(sliced_job):

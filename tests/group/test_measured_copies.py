@@ -17,7 +17,7 @@ from plait.runtime.settings import Settings
 from plait.runtime.tuning_inputs import assumed_topology, platform_of
 
 UNUSUAL = CpuProfile(
-    CopyMethod.non_temporal, CopyMethod.memcpy, True, Cpu(4 * MiB, 128 * KiB, True)
+    CopyMethod.non_temporal, CopyMethod.memcpy, True, Cpu(4 * MiB, 128 * KiB, True, True)
 )
 PLAIN = CpuProfile(CopyMethod.vector_loop, CopyMethod.vector_loop)
 

@@ -21,7 +21,7 @@ from plait.runtime.tuning_inputs import agreed_cpu
 
 CORES = (sorted(os.sched_getaffinity(0)) * 2)[:2]
 UNUSUAL = CpuProfile(
-    CopyMethod.non_temporal, CopyMethod.memcpy, True, Cpu(4 * MiB, 128 * KiB, True)
+    CopyMethod.non_temporal, CopyMethod.memcpy, True, Cpu(4 * MiB, 128 * KiB, True, True)
 )
 
 
@@ -38,7 +38,7 @@ def on_an_unusual_machine(trial):
         trial.output_copy == CopyMethod.non_temporal and is_long,
         trial.slice_bytes == 128 * KiB,
         trial.copies_after_reducing,
-        trial.pattern == TrialPattern.peer_read,
+        2 * (trial.pattern == TrialPattern.peer_read),
     ]
     return 0.5 ** sum(gains)
 

@@ -43,6 +43,8 @@ class Cpu(NamedTuple):
     """In shared memory, for buffers that fit a cache."""
     stages_slowly: bool = False
     """Whether a long alltoall is better read from the peer's memory."""
+    stages_cached_slowly: bool = False
+    """The same for one that fits a cache, and for such an allgather of two ranks."""
 
 
 GENERIC_CPU = Cpu()
@@ -122,13 +124,16 @@ def tune(
         return Tuning(tune_multicast(collective, platform)[0], ANY_SIZE, non_temporal_from_bytes)
     zero_copy_from_bytes = ANY_SIZE
     message_bytes = 256 * KiB
-    reads_in_place = traits.reads_in_place or (
-        collective == "alltoall" and bulk and cpu.stages_slowly
-    )
+    if bulk:
+        stages_slowly = collective == "alltoall" and cpu.stages_slowly
+    else:
+        has_one_reader = collective == "alltoall" or (collective, platform.size) == ("allgather", 2)
+        stages_slowly = has_one_reader and cpu.stages_cached_slowly
+    reads_in_place = traits.reads_in_place or stages_slowly
     if platform.shares_memory and platform.peer_memory and reads_in_place:
         # If the kernel forbids zero-copy reads, messages are staged, so they must fit the pool.
         message_bytes = max(min(MiB, _POOL_BYTES // platform.size), 4 * KiB)
-        zero_copy_from_bytes = 16 * KiB
+        zero_copy_from_bytes = 16 * KiB if traits.reads_in_place else 128 * KiB
     elif platform.shares_memory:
         if not bulk:
             # A broadcast's only reader is idle until the first slice is there.

@@ -106,6 +106,7 @@ class CpuCache:
                 int(stored["uncached_from_bytes"]),
                 int(stored["cached_message_bytes"]),
                 bool(stored["stages_slowly"]),
+                bool(stored["stages_cached_slowly"]),
             )
             profile = CpuProfile(
                 _engine.CopyMethod[stored["uncached_copy"]],

@@ -23,6 +23,8 @@ _ROUNDS_TO_KEEP_DEFAULT, _ROUNDS_TO_OUST_DEFAULT, _MOST_ROUNDS = 2, 4, 8
 _REPEATS_WITHIN = 1.12
 _MARGIN = 0.95
 _CLEAR_MARGIN = 0.85
+# A sender must wait until it has been read, which a trial does not count.
+_PEER_READ_MARGIN = 0.9
 # A trial lacks the engine's work for each slice, so it flatters short slices.
 _SHORT_SLICE_MARGIN = 0.7
 # Arrays from one heap often lie so, and some processors' `rep movsb` then takes four times as long.
@@ -115,6 +117,12 @@ def measure(contests: Contests, *, peer_memory: bool) -> CpuProfile:
         _CLEAR_MARGIN,
     )
 
+    staged = _short_alltoalls(cached, message_bytes)
+    read = [each._replace(pattern=TrialPattern.peer_read, slice_bytes=512 * KiB) for each in staged]
+    stages_cached_slowly = peer_memory and contests.winner(
+        {False: staged, True: read}, _PEER_READ_MARGIN
+    )
+
     def long(pattern: TrialPattern, array_bytes: int, output_copy: CopyMethod) -> Trial:
         slice_bytes = MiB if pattern == TrialPattern.peer_read else 256 * KiB
         return Trial(pattern, array_bytes, slice_bytes, _AWKWARD_SKEW, cached, output_copy)
@@ -142,7 +150,7 @@ def measure(contests: Contests, *, peer_memory: bool) -> CpuProfile:
         },
         _CLEAR_MARGIN,
     )
-    cpu = Cpu(threshold, message_bytes, stages_slowly)
+    cpu = Cpu(threshold, message_bytes, stages_slowly, stages_cached_slowly)
     return CpuProfile(uncached, cached, copies_after, cpu)
 
 

@@ -95,7 +95,8 @@ class PeerInfo(NamedTuple):
     file_limit: int = sys.maxsize
     cached_message_bytes: int = GENERIC_CPU.cached_message_bytes
     stages_slowly: bool = GENERIC_CPU.stages_slowly
-    """These two are from its cache, as it was before the ranks met."""
+    stages_cached_slowly: bool = GENERIC_CPU.stages_cached_slowly
+    """These three are from its cache, as it was before the ranks met."""
     card_mbit: int = 0
     stream_mbit: int = 0
     """The speed of the card that has `ip`, in all and for one connection; 0 if it is unknown."""
@@ -111,7 +112,8 @@ class PeerInfo(NamedTuple):
         cores = sum(1 << core for core in os.sched_getaffinity(0))
         file_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
         file_limit = sys.maxsize if file_limit == resource.RLIM_INFINITY else file_limit
-        limits, slicing = (cpu_quotas(), file_limit), (cpu.cached_message_bytes, cpu.stages_slowly)
+        limits = cpu_quotas(), file_limit
+        slicing = cpu.cached_message_bytes, cpu.stages_slowly, cpu.stages_cached_slowly
         return cls(*place, cores, socket_name, ip, port, booted, *limits, *slicing, *_speed_at(ip))
 
     def encode(self) -> bytes:
@@ -124,11 +126,11 @@ class PeerInfo(NamedTuple):
     def decode(cls, data: bytes) -> "PeerInfo":
         try:
             *fields, card, stream, door = data.decode().split("\0")
-            *fields, booted, quotas, file_limit, message_bytes, slowly = fields
+            *fields, booted, quotas, file_limit, message_bytes, slowly, cached_slowly = fields
             hostname, pid, machine, network, cores, name, ip, port = fields
             place = hostname, int(pid, 16), machine, int(network, 16), int(cores, 16)
             limits = tuple(map(_decode_quota, quotas.split())), int(file_limit, 16)
-            slicing = int(message_bytes, 16), bool(int(slowly, 16))
+            slicing = int(message_bytes, 16), bool(int(slowly, 16)), bool(int(cached_slowly, 16))
             speed = int(card, 16) & 0xFFFF_FFFF, int(stream, 16) & 0xFFFF_FFFF
             where = name, ip, int(port, 16) & 0xFFFF
             return cls(*place, *where, booted, *limits, *slicing, *speed, door)

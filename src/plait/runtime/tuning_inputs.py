@@ -43,7 +43,9 @@ def grown_topology(
 
 def agreed_cpu(own: Cpu, peers: Sequence[hosts.PeerInfo]) -> Cpu:
     """What sets the length of a slice counts only if all of a group's ranks announced the same."""
-    announced = {(peer.cached_message_bytes, peer.stages_slowly) for peer in peers}
+    announced = {
+        (peer.cached_message_bytes, peer.stages_slowly, peer.stages_cached_slowly) for peer in peers
+    }
     if len(announced) == 1 and hosts.on_one_host(peers):
         return Cpu(own.uncached_from_bytes, *announced.pop())
     return Cpu(own.uncached_from_bytes)
