@@ -112,9 +112,9 @@ class PeerInfo(NamedTuple):
         cores = sum(1 << core for core in os.sched_getaffinity(0))
         file_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
         file_limit = sys.maxsize if file_limit == resource.RLIM_INFINITY else file_limit
-        limits = cpu_quotas(), file_limit
-        slicing = cpu.cached_message_bytes, cpu.stages_slowly, cpu.stages_cached_slowly
-        return cls(*place, cores, socket_name, ip, port, booted, *limits, *slicing, *_speed_at(ip))
+        limits = cpu_quotas(), file_limit, cpu.cached_message_bytes
+        staging = cpu.stages_slowly, cpu.stages_cached_slowly
+        return cls(*place, cores, socket_name, ip, port, booted, *limits, *staging, *_speed_at(ip))
 
     def encode(self) -> bytes:
         quotas = " ".join(f"{group:x}:{cores}" for group, cores in self.quotas)
@@ -129,11 +129,12 @@ class PeerInfo(NamedTuple):
             *fields, booted, quotas, file_limit, message_bytes, slowly, cached_slowly = fields
             hostname, pid, machine, network, cores, name, ip, port = fields
             place = hostname, int(pid, 16), machine, int(network, 16), int(cores, 16)
-            limits = tuple(map(_decode_quota, quotas.split())), int(file_limit, 16)
-            slicing = int(message_bytes, 16), bool(int(slowly, 16)), bool(int(cached_slowly, 16))
+            cgroups = tuple(map(_decode_quota, quotas.split()))
+            limits = cgroups, int(file_limit, 16), int(message_bytes, 16)
+            staging = bool(int(slowly, 16)), bool(int(cached_slowly, 16))
             speed = int(card, 16) & 0xFFFF_FFFF, int(stream, 16) & 0xFFFF_FFFF
             where = name, ip, int(port, 16) & 0xFFFF
-            return cls(*place, *where, booted, *limits, *slicing, *speed, door)
+            return cls(*place, *where, booted, *limits, *staging, *speed, door)
         except ValueError:
             raise Error("init: a rank sent an address that cannot be read") from None
 
