@@ -34,6 +34,8 @@ def test_ctrl_c_ends_a_wait(launch, transport, wait):
     def told(g):
         with raises(plait.PeerError, ranks=[0]):
             g.barrier()
+            assert wait == "barrier"  # rank 0 did enter that one, so it may outrun the news
+            g.barrier()
 
     job = launch(2, transport)
     job.run(interrupted, ranks=[0])
@@ -122,6 +124,8 @@ def test_two_collectives_that_block_at_once_break_the_group(launch, transport, s
 
     def late(g):
         with raises(plait.PeerError, "another thread", ranks=[0]):
+            # Rank 0's first call has sent its part, which may outrun the news.
+            assert g.allreduce(np.full(1, 2.0)) == 3
             g.allreduce(np.full(1, 100.0))
 
     job = launch(2, transport)

@@ -36,6 +36,8 @@ def test_one_ranks_timeout_ends_the_wait_of_all(launch, transport):
     def work(g):
         with raises(plait.Timeout, ranks=[1]):
             g.barrier(timeout=None if g.rank else 0.5)
+            assert g.rank == 1  # the others did enter that one, so it may outrun the news
+            g.barrier()
 
     job = launch(3, transport)
     job.run(work, ranks=[0, 2])
