@@ -19,6 +19,8 @@ def test_a_forked_child_is_refused_and_its_exit_harms_nobody(launch, transport):
     def work(g):
         assert_usable(g)
         pending = Call(g, Case("allreduce", (10**6,), async_op=True)).issue()
+        if os.environ.get("PLAIT_TEST_SANITIZER"):
+            pending.verify()  # GCC 12's allocator stays locked in a child if a thread was in it
         if (child := os.fork()) == 0:
             refused = 0
             for call in (g.barrier, lambda: g.send(np.ones(1), 0), lambda: g.split(0)):
