@@ -14,6 +14,7 @@ _MODULES = (
     "collective_file",
     "msccl.algorithm",
     "msccl.runtimes",
+    "link_table",
     "nvidia_smi",
 )
 _FORMATS: tuple[Format, ...] = tuple(

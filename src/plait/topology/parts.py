@@ -6,11 +6,14 @@ from typing import NamedTuple
 Rate = float | tuple[tuple[float, float], ...]
 """Bytes a second: one number, or points (bytes of a rank's input and output, bytes a second)."""
 
+Node = int | str
+"""A rank, or the name of a switch."""
+
 _MiB = 1 << 20
 
 
 class Link(NamedTuple):
-    """The way from one rank to another."""
+    """The way from one rank or switch to another."""
 
     latency: float = 20e-6
     """A message's time in flight, during which both cores are free."""
@@ -61,6 +64,10 @@ class Processor(NamedTuple):
 
 TIMES = ("call", "setup", "context_switch", "shm_overhead", "tcp_overhead", "latency")
 """The fields that are seconds."""
+
+NO_PROCESSOR_LIMITS = Processor(
+    **{field: 0.0 if field in TIMES else math.inf for field in Processor._fields}
+)
 
 SHARED_MEMORY = Link(latency=0.2e-6)
 LOOPBACK = Link(latency=1e-6)

@@ -10,11 +10,14 @@ from typing import Any
 
 from plait.errors import UsageError
 from plait.topology.named import cluster_fields, fields_of
+from plait.topology.network import Network, network_of
 from plait.topology.parts import (
     ETHERNET,
+    NO_PROCESSOR_LIMITS,
     SHARED_MEMORY,
     TIMES,
     Link,
+    Node,
     Processor,
     Rate,
     Shared,
@@ -56,7 +59,7 @@ class Topology:
         cores: int | Sequence[int] | None = None,
         local: Link = SHARED_MEMORY,
         remote: Link | None = ETHERNET,
-        links: Mapping[tuple[int, int], Link] | None = None,
+        links: Mapping[tuple[Any, Any], Link] | None = None,
         card: float = math.inf,
         card_burst: float = 0.0,
         card_contention: float = 0.0,
@@ -73,7 +76,12 @@ class Topology:
         self.cores = _cores_of_each(given, cores)
         self.local = local
         self.remote = remote
-        self.links = dict(sorted((links or {}).items()))
+        self.links: dict[tuple[Node, Node], Link] = dict(
+            sorted((links or {}).items(), key=lambda item: [_in_order(end) for end in item[0]])
+        )
+        ends = (end for pair in self.links for end in pair)
+        self.switches = tuple(dict.fromkeys(end for end in ends if isinstance(end, str)))
+        """The names of the switches."""
         self.card = card
         self.card_burst = card_burst
         self.card_contention = card_contention
@@ -85,12 +93,26 @@ class Topology:
         self.shared_memory = shared_memory
         self.unit = unit
         self._previous: dict[int, dict[int, int]] = {}
+        self._networks: dict[bool, Network] = {}
         self._check()
 
     @classmethod
     def named(cls, name: str) -> Topology:
         """One of `dgx1`, `dgx2`, `ring:8`, `torus:4x4`, and so on: see docs/files.md."""
         return cls(**fields_of(name))
+
+    @classmethod
+    def of_links(cls, links: Mapping[tuple[Any, Any], Link], *, name: str = "custom") -> Topology:
+        """Ranks and switches that nothing but these links limits. Each goes one way."""
+        ranks = sorted({end for pair in links for end in pair if isinstance(end, int)})
+        if not ranks:
+            raise UsageError("no link has a rank at an end; a rank is a whole number")
+        for expected, rank in enumerate(ranks):
+            if rank != expected:
+                raise UsageError(
+                    f"ranks count from 0 without gaps, and rank {expected} has no link"
+                )
+        return cls(ranks, name=name, remote=None, links=links, processor=NO_PROCESSOR_LIMITS)
 
     @classmethod
     def cluster(cls, hosts: int, ranks_per_host: int = 1, *, gigabits: float = 10) -> Topology:
@@ -163,6 +185,18 @@ class Topology:
         remote = slowest._replace(latency=slowest.latency * hops)
         return self.replace(remote=remote, links={}, shared=(), card=min(limits))
 
+    def network(self, *, cores: bool = False) -> Network:
+        """As a directed graph. With `cores`, a core's rate stands in where nothing else limits."""
+        if cores not in self._networks:
+            self._networks[cores] = network_of(self, cores=cores)
+        return self._networks[cores]
+
+    def core_rate(self, is_local: bool) -> float:
+        """The bytes a second of long messages that a core sends."""
+        processor = self.processor
+        rate = processor.shm_rate if is_local and self.shared_memory else processor.tcp_rate
+        return min(rate[-1][1] if isinstance(rate, tuple) else rate, 1e15)
+
     def link(self, source: int, target: int) -> Link | None:
         """The link from one rank to another, if they have one."""
         usual = self.local if self.hosts[source] == self.hosts[target] else self.remote
@@ -182,23 +216,25 @@ class Topology:
         return tuple(reversed(way))
 
     def check_connected(self) -> None:
-        hosts = self.hosts
+        hosts: dict[Node, Node] = dict(enumerate(self.hosts))
+        hosts |= {name: name for name in self.switches}
         for is_outward in (True, False) if self.remote is None else ():
-            following: dict[int, list[int]] = {}
+            following: dict[Node, list[Node]] = {}
             for pair in self.links:
                 near, far = pair if is_outward else pair[::-1]
                 following.setdefault(hosts[near], []).append(hosts[far])
-            reached, waiting = {0}, [0]
+            reached: set[Node] = {0}
+            waiting: list[Node] = [0]
             while waiting:
                 fresh = set(following.get(waiting.pop(), ())) - reached
                 reached |= fresh
                 waiting += fresh
-            for rank in (rank for rank, host in enumerate(hosts) if host not in reached):
+            for rank in (rank for rank, host in enumerate(self.hosts) if host not in reached):
                 source, target = (0, rank) if is_outward else (rank, 0)
                 raise UsageError(f"no links lead from rank {source} to rank {target}")
 
     @cached_property
-    def _members(self) -> list[list[int]]:
+    def members(self) -> list[list[int]]:
         """The ranks of each host."""
         members: list[list[int]] = [[] for _ in range(self.host_count)]
         for rank, host in enumerate(self.hosts):
@@ -226,7 +262,7 @@ class Topology:
                     gates[rank] = self.hosts[rank]
             reached: dict[int, float] = {}
             for rank, width in widths.items():
-                mates = self._members[gates[rank]] if rank in gates else ()
+                mates = self.members[gates[rank]] if rank in gates else ()
                 inside = ((mate, self.local.bandwidth) for mate in mates)
                 for peer, bandwidth in (*inside, *self._onward.get(rank, ())):
                     if peer not in previous or min(width, bandwidth) > reached.get(peer, math.inf):
@@ -271,7 +307,8 @@ class Topology:
         if self.remote:
             _check_numbers("remote", self.remote)
         for (source, target), link in self.links.items():
-            self._check_ranks(f"link {source}→{target}", (source, target))
+            ranks = (end for end in (source, target) if not isinstance(end, str))
+            self._check_ranks(f"link {source}→{target}", ranks)
             if source == target:
                 raise UsageError(f"link {source}→{target} joins a rank to itself")
             _check_numbers(f"link {source}→{target}", link)
@@ -286,6 +323,10 @@ class Topology:
         for rank in ranks:
             if not 0 <= rank < self.size:
                 raise UsageError(f"{what}: {rank} is not one of the ranks 0 to {self.size - 1}")
+
+
+def _in_order(node: Node) -> tuple[bool, Node]:
+    return isinstance(node, str), node
 
 
 def renumbered(labels: Iterable[object]) -> tuple[int, ...]:
