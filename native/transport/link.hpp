@@ -58,7 +58,13 @@ class Link {
   virtual StoreGauge* gauge_for(const std::byte* /*staged*/) { return nullptr; }
   // Needs `has_room`. A zero-copy payload must not change until it is delivered or revoked.
   virtual Ticket send(const FrameHeader& header, const std::byte* payload) = 0;
-  // The same, zero-copy, on a link of `Medium::shm`.
+  // The same, for a payload that will not change until then in any case.
+  virtual Ticket send_stable(const FrameHeader& header, const std::byte* payload) {
+    return send(header, payload);
+  }
+  // Whether a frame that is not yet delivered may be zero-copy. A socket's queue holds copies.
+  [[nodiscard]] virtual bool lends_payloads() const { return medium_ == Medium::shm; }
+  // As `send`, zero-copy, on a link of `Medium::shm`.
   virtual Ticket send_shared(const FrameHeader& /*header*/, const SharedPayload& /*payload*/) {
     return 0;
   }

@@ -70,9 +70,11 @@ class PeerTable {
       request_link_(peer.number());
     return link != nullptr && !peer.is_gone() && link->has_room(header) ? link : nullptr;
   }
-  // As `Link::send`. What the link has to queue is sent on by `flush`.
-  Ticket send(Link& link, const FrameHeader& header, const std::byte* payload) {
-    const Ticket ticket = link.send(header, payload);
+  // As `Link::send` or `send_stable`. What the link has to queue is sent on by `flush`.
+  Ticket send(Link& link, const FrameHeader& header, const std::byte* payload,
+              bool is_stable = false) {
+    const Ticket ticket =
+        is_stable ? link.send_stable(header, payload) : link.send(header, payload);
     if (ticket != 0) watch_backlog(link);
     return ticket;
   }
