@@ -51,7 +51,7 @@ void construct(Program* program, const std::string& name, uint64_t digest, nb::h
                uint32_t parts, uint32_t scratch_chunks, size_t slice_bytes,
                size_t zero_copy_from_bytes, size_t shared_from_bytes, size_t uncached_from_bytes,
                bool rounds_once, bool keeps_scratch, uint32_t divisor, bool zero_copy,
-               bool zero_copy_in_place) {
+               bool zero_copy_in_place, uint32_t window) {
   const auto read_lane = [parts](nb::handle lane) {
     return read_all(lane, [parts](nb::handle step) { return read_step(step, parts); });
   };
@@ -68,7 +68,8 @@ void construct(Program* program, const std::string& name, uint64_t digest, nb::h
       .keeps_scratch = keeps_scratch,
       .divisor = divisor,
       .allows_zero_copy = zero_copy,
-      .allows_zero_copy_in_place = zero_copy_in_place};
+      .allows_zero_copy_in_place = zero_copy_in_place,
+      .window = std::max(window, 1U)};
   program->analyse();
 }
 
@@ -89,7 +90,8 @@ void bind_program(nb::module_& module) {
       .def("__init__", construct, arg("name"), arg("digest"), arg("phases"), arg("parts"),
            arg("scratch_chunks"), arg("slice_bytes"), arg("zero_copy_from_bytes"),
            arg("shared_from_bytes"), arg("uncached_from_bytes"), arg("rounds_once"),
-           arg("keeps_scratch"), arg("divisor"), arg("zero_copy"), arg("zero_copy_in_place"))
+           arg("keeps_scratch"), arg("divisor"), arg("zero_copy"), arg("zero_copy_in_place"),
+           arg("window") = 1)
       .def("with_multicast", with_multicast, arg("channel"), arg("window"), arg("fallback"));
 }
 

@@ -70,6 +70,7 @@ class Program:
         divisor: int,
         zero_copy: bool,
         zero_copy_in_place: bool,
+        window: int = 1,
     ) -> None: ...
     def with_multicast(self, channel: int, window: int, fallback: Program) -> Program: ...
 

@@ -25,7 +25,8 @@ class BufferLayout {
     // Rounding can make a chunk of a shorter block up to a cache line longer.
     const size_t held = program.keeps_scratch ? SIZE_MAX : program.slice_bytes;
     scratch_stride_ = round_up(std::min(chunk_bytes_ + 64, held), 64);
-    scratch_.reserve(scratch_stride_ * program.scratch_chunks);
+    scratch_.reserve(scratch_stride_ * program.scratch_chunks *
+                     std::min<size_t>(program.window, chunk_bytes_ / program.slice_bytes + 1));
   }
 
   [[nodiscard]] const CollectiveBuffers& buffers() const { return *buffers_; }
@@ -60,7 +61,10 @@ class BufferLayout {
   }
 
   [[nodiscard]] std::byte* scratch_of(const Chunk& chunk, uint32_t slice) const {
-    const size_t earlier = program_->keeps_scratch ? slice * program_->slice_bytes : 0;
+    // Each slice of the window has scratch of its own.
+    const size_t earlier = program_->keeps_scratch ? slice * program_->slice_bytes
+                                                   : scratch_stride_ * program_->scratch_chunks *
+                                                         (slice % program_->window);
     return scratch_.data() + chunk.block * scratch_stride_ + earlier;
   }
 

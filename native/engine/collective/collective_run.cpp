@@ -37,7 +37,7 @@ void CollectiveRun::begin(CollectiveOp& operation, MulticastChannel* multicast) 
   if (program.keeps_scratch) context_.adasum.begin(dtype->adasum, buffers->tensor_ends.size());
   is_inline_ = InlineStep::suits(context_) && (!averages || program.rounds_once) &&
                tools_.trace == nullptr && !wants_multicast && !is_widened_;
-  begin_slice();
+  begin_phase();
   operation_ = &operation;
 }
 
@@ -50,7 +50,7 @@ const Program& CollectiveRun::choose_program(const Program* chosen, MulticastCha
   return *chosen;
 }
 
-void CollectiveRun::begin_slice() {
+void CollectiveRun::begin_phase() {
   lanes_.clear();
   if (!has_phases_left()) return;
   for ([[maybe_unused]] const Lane& lane : context_.program->phases[phase_]) lanes_.emplace_back();
@@ -62,11 +62,9 @@ CollectiveRun::Progress CollectiveRun::advance() {
   if (context_.multicast != nullptr && context_.multicast->progress()) operation.record_progress();
   bool has_run_all = !has_phases_left();
   if (!has_run_all) {
-    bool is_slice_done = true;
-    for (size_t lane = 0; lane < lanes_.size(); ++lane) {
-      is_slice_done = advance_lane(lane) && is_slice_done;
-      if (is_disputed_) return Progress::none;
-    }
+    const bool is_slice_done =
+        context_.program->window > 1 ? advance_lanes_ahead() : advance_lanes();
+    if (is_disputed_) return Progress::none;
     has_run_all = is_slice_done && end_slice();
   }
   if (!has_run_all || !context_.pending_sends.are_delivered() || !end_multicast()) {
@@ -76,32 +74,63 @@ CollectiveRun::Progress CollectiveRun::advance() {
   return Progress::finished;
 }
 
-// Returns whether the lane is at the end of the slice.
-bool CollectiveRun::advance_lane(size_t index) {
+// Returns whether every lane has finished the oldest slice.
+bool CollectiveRun::advance_lanes() {
+  bool is_slice_done = true;
+  for (size_t lane = 0; lane < lanes_.size() && !is_disputed_; ++lane) {
+    advance_lane(lane);
+    is_slice_done = is_slice_done && lanes_[lane].slice > slice_;
+  }
+  return is_slice_done;
+}
+
+// Lanes that share a link find each other's frames in their way. Setting one aside costs a copy, so
+// that waits until no lane can go on without it.
+bool CollectiveRun::advance_lanes_ahead() {
+  const uint64_t progress_before = operation_->progress();
+  context_.communicator.set_running(operation_->number(), slice_ - 1);  // every frame is early
+  const bool is_slice_done = advance_lanes();
+  announce_window();
+  if (is_slice_done || operation_->progress() != progress_before) return is_slice_done;
+  return advance_lanes();
+}
+
+// A frame beyond the window stays on its link, which holds the sender back. None that is needed for
+// the oldest slice can lie behind it, since the sender's window is no longer.
+void CollectiveRun::announce_window() {
+  context_.communicator.set_running(operation_->number(), slice_ + context_.program->window - 1);
+}
+
+void CollectiveRun::advance_lane(size_t index) {
   const Lane& steps = context_.program->phases[phase_][index];
   LaneState& lane = lanes_[index];
   lane.wait = {};
+  if (lane.slice > slice_ && (lane.slice - slice_ == context_.program->window ||
+                              context_.layout.is_last_slice(lane.slice - 1))) {
+    return;
+  }
   for (; lane.next_step < steps.size(); ++lane.next_step) {
     const Step& step = steps[lane.next_step];
     for (const Position& earlier : step.after) {
-      if (lanes_[earlier.lane].next_step <= earlier.step) return false;
+      if (!lanes_[earlier.lane].has_done(lane.slice, earlier.step)) return;
     }
     const Time began = tools_.trace != nullptr ? Clock::now() : Time{};
     const bool ran_inline = is_inline_ && !lane.is_stored &&
                             tools_.inline_step.run(context_, step) == InlineStep::Result::done;
     const StepResult result =
-        ran_inline ? StepResult::done : tools_.runner.run(context_, step, slice_, lane);
+        ran_inline ? StepResult::done : tools_.runner.run(context_, step, lane);
     if (result != StepResult::done) {
       is_disputed_ = result == StepResult::disputed;
-      return false;
+      return;
     }
     if (tools_.trace != nullptr) {
       tools_.trace->add({operation_->call(), context_.communicator.id(), began, Clock::now(),
-                         static_cast<int>(index), lane.next_step, slice_});
+                         static_cast<int>(index), lane.next_step, lane.slice});
     }
     operation_->record_progress();
   }
-  return true;
+  ++lane.slice;
+  lane.next_step = 0;
 }
 
 // Returns whether that was the last slice of the last phase.
@@ -115,7 +144,7 @@ bool CollectiveRun::end_slice() {
   const bool divides = is_last_phase && call.op == Operator::avg && !program.rounds_once;
   // The proof for zero-copy sends covers one phase, and not the division.
   const bool overwrites = divides || (!is_last_phase && context_.layout.is_last_slice(slice_));
-  if (overwrites && context_.pending_sends.may_be_read()) return false;
+  if (overwrites && context_.pending_sends.may_be_read(slice_)) return false;
   operation_->record_progress();
   if (divides) {
     const uint32_t terms = call.kind == Kind::scan ? communicator.rank() + 1 : communicator.size();
@@ -124,9 +153,9 @@ bool CollectiveRun::end_slice() {
   }
   if (context_.layout.is_last_slice(slice_++)) {
     if (++phase_ < program.phases.size()) slice_ = 0;
+    begin_phase();
   }
-  communicator.set_running(operation_->number(), slice_);
-  begin_slice();
+  announce_window();
   return !has_phases_left();
 }
 
@@ -196,6 +225,7 @@ bool CollectiveRun::has_more_to_send() const {
   const Program& program = *context_.program;
   if (program.phases.size() > 1 || !context_.layout.is_last_slice(0)) return true;
   for (size_t i = 0; i < lanes_.size(); ++i) {
+    if (lanes_[i].slice > 0) continue;
     const auto left = std::span(program.phases.front()[i]).subspan(lanes_[i].next_step);
     if (std::ranges::any_of(left, [](const Step& step) { return !step.to.empty(); })) return true;
   }

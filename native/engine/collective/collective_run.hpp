@@ -1,4 +1,7 @@
 // Runs one collective's program: phase by phase, a slice at a time, its lanes side by side.
+//
+// Each lane goes through the slices at its own pace, within a window that begins at the oldest
+// slice that some lane has not finished. plait/schedule/pipeline.py says why that is safe.
 #pragma once
 
 #include "engine/collective/inline_step.hpp"
@@ -28,7 +31,7 @@ class CollectiveRun {
   // `multicast` is the communicator's, or null.
   void begin(CollectiveOp& operation, MulticastChannel* multicast);
   [[nodiscard]] bool has_begun() const { return operation_ != nullptr; }
-  // Goes as far as it can within one slice.
+  // Takes each lane as far as it can go within one slice.
   Progress advance();
   // Tries up to `passes` times to finish a small call that has just begun.
   bool try_inline(int passes);
@@ -40,6 +43,7 @@ class CollectiveRun {
   // A disputed call makes no progress, and is left to the watchdog.
   [[nodiscard]] bool is_disputed() const { return is_disputed_; }
   void dispute() { is_disputed_ = true; }
+  // The oldest that is under way.
   [[nodiscard]] uint32_t slice() const { return slice_; }
   [[nodiscard]] std::span<const LaneState> lanes() const { return lanes_; }
   [[nodiscard]] std::vector<Wait> waits() const;
@@ -51,8 +55,11 @@ class CollectiveRun {
 
  private:
   const Program& choose_program(const Program* chosen, MulticastChannel* multicast);
-  void begin_slice();
-  bool advance_lane(size_t index);
+  void begin_phase();
+  bool advance_lanes();
+  bool advance_lanes_ahead();
+  void advance_lane(size_t index);
+  void announce_window();
   bool end_slice();
   bool end_multicast();
   [[nodiscard]] bool has_phases_left() const { return phase_ < context_.program->phases.size(); }

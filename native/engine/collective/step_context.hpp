@@ -11,9 +11,13 @@ namespace plait {
 // Frames that still depend on the call: their payloads are zero-copy, or queued.
 class PendingSends {
  public:
-  void add(Peer& peer, Ticket ticket) {
-    std::erase_if(sends_, [&](const Send& send) { return send.peer == &peer; });
-    sends_.push_back({&peer, ticket});
+  // A link delivers in order, so a ticket stands for the earlier ones. Those of the other slices
+  // in the window are kept, since each slice ends by itself.
+  void add(Peer& peer, Ticket ticket, uint32_t slice, uint32_t window) {
+    std::erase_if(sends_, [&](const Send& send) {
+      return send.peer == &peer && (send.slice == slice || send.slice + window <= slice);
+    });
+    sends_.push_back({&peer, ticket, slice});
   }
 
   bool are_delivered() {
@@ -26,10 +30,11 @@ class PendingSends {
     for (const Send& send : sends_) waits.push_back({send.peer, Wait::For::delivery});
   }
 
-  // Whether a peer may still read the call's buffers. A socket's queue holds copies.
-  bool may_be_read() {
-    return !are_delivered() && std::ranges::any_of(sends_, [](const Send& send) {
-      return send.peer->link()->medium() == Medium::shm;
+  // Whether a peer may still read the call's buffers, up to that slice. A socket's queue holds
+  // copies.
+  bool may_be_read(uint32_t slice) {
+    return !are_delivered() && std::ranges::any_of(sends_, [slice](const Send& send) {
+      return send.slice <= slice && send.peer->link()->lends_payloads();
     });
   }
 
@@ -38,7 +43,8 @@ class PendingSends {
  private:
   struct Send {
     Peer* peer;
-    Ticket ticket;  // its latest
+    Ticket ticket;  // its latest of the slice
+    uint32_t slice;
   };
   std::vector<Send> sends_;
 };
@@ -57,8 +63,13 @@ struct StepContext {
   AdasumState adasum;
 };
 
-// How far one lane has come in its slice.
+// How far one lane has come in its phase.
 struct LaneState {
+  [[nodiscard]] bool has_done(uint32_t of_slice, uint32_t step) const {
+    return slice > of_slice || (slice == of_slice && next_step > step);
+  }
+
+  uint32_t slice = 0;
   uint32_t next_step = 0;
   bool is_stored =
       false;  // the step's message has gone straight to its place; only sending remains

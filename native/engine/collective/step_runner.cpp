@@ -6,12 +6,11 @@
 
 namespace plait {
 
-StepResult StepRunner::run(StepContext& context, const Step& step, uint32_t slice,
-                           LaneState& lane) {
-  Attempt attempt{context, step, {context.layout, slice}, lane, 0};
+StepResult StepRunner::run(StepContext& context, const Step& step, LaneState& lane) {
+  Attempt attempt{context, step, {context.layout, lane.slice}, lane, 0};
   for (const Chunk& chunk : step.like) attempt.bytes += attempt.slice.range_of(chunk).bytes;
   // The first slice carries the signature, so it is sent even if it is empty.
-  if (attempt.bytes == 0 && slice > 0) return StepResult::done;
+  if (attempt.bytes == 0 && lane.slice > 0) return StepResult::done;
   if (step.passes_products()) attempt.bytes = context.adasum.products_bytes();
 
   if (!lane.is_stored) {
@@ -141,9 +140,9 @@ bool StepRunner::forward(const Attempt& attempt) {
   const std::byte* message = home.size() == 1 ? slice.locate(home[0]) : nullptr;
   const bool is_shared = context.allows_zero_copy && bytes >= program.shared_from_bytes &&
                          !step.passes_products() && describe_shared(slice, home);
-  const bool allows_peer_read = context.allows_zero_copy && message != nullptr &&
-                                bytes >= program.zero_copy_from_bytes &&
-                                home[0].buffer != Buffer::scratch;
+  const bool may_be_lent = context.allows_zero_copy && message != nullptr &&
+                           home[0].buffer != Buffer::scratch && !step.passes_products();
+  const bool allows_peer_read = may_be_lent && bytes >= program.zero_copy_from_bytes;
 
   Peer* stager = nullptr;  // any peer whose link needs the message staged; they share the memory
   bool needs_one_piece = false;
@@ -184,7 +183,7 @@ bool StepRunner::forward(const Attempt& attempt) {
     if (stager != nullptr) stager->link()->unstage(assembled);
     return false;
   }
-  send(attempt, header, message, is_shared, multicasts);
+  send(attempt, header, {message, may_be_lent && assembled == nullptr, is_shared}, multicasts);
   if (sends_first && !step.into.empty()) evaluate(attempt, nullptr);
   return true;
 }
@@ -209,9 +208,10 @@ std::byte* StepRunner::stage(const Attempt& attempt, Link& link) {
   return link.stage(attempt.bytes, reduces_head ? Staging::over_head_frame : Staging::one_reader);
 }
 
-void StepRunner::send(const Attempt& attempt, FrameHeader header, const std::byte* message,
-                      bool is_shared, bool multicasts) {
+void StepRunner::send(const Attempt& attempt, FrameHeader header, Payload payload,
+                      bool multicasts) {
   StepContext& context = attempt.context;
+  const auto [message, is_stable, is_shared] = payload;
   if (multicasts) {
     header.channel = context.program->multicast_channel;
     context.multicast->send(header, message, attempt.step.to);
@@ -225,8 +225,9 @@ void StepRunner::send(const Attempt& attempt, FrameHeader header, const std::byt
     const bool sends_place = is_shared && link.medium() == Medium::shm;
     if (sends_place) context.communicator.count_shared(attempt.bytes);
     const Ticket ticket = sends_place ? link.send_shared(header, shared_payload_)
-                                      : peers_.send(link, header, message);
-    if (ticket != 0) context.pending_sends.add(peer, ticket);
+                                      : peers_.send(link, header, message, is_stable);
+    if (ticket != 0)
+      context.pending_sends.add(peer, ticket, attempt.slice.index, context.program->window);
   }
 }
 

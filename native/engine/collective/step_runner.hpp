@@ -12,7 +12,7 @@ class StepRunner {
       : peers_(peers), demux_(demux), local_ops_(local_ops) {}
 
   // Never blocks. If the step has to wait, the lane says for what.
-  StepResult run(StepContext& context, const Step& step, uint32_t slice, LaneState& lane);
+  StepResult run(StepContext& context, const Step& step, LaneState& lane);
 
  private:
   // One try at one step.
@@ -31,6 +31,12 @@ class StepRunner {
     }
   };
 
+  struct Payload {
+    const std::byte* data;
+    bool is_stable;  // it lies in the call's buffers, and is proved to stay until it is received
+    bool is_shared;  // `shared_payload_` describes it
+  };
+
   StepResult find_frames(const Attempt& attempt);
   static bool has_a_piece_a_chunk(const Attempt& attempt, const Frame& frame);
   bool describe_shared(Slice slice, const std::vector<Chunk>& chunks);
@@ -39,8 +45,7 @@ class StepRunner {
   void consume_frames(const Attempt& attempt);
   bool forward(const Attempt& attempt);
   std::byte* stage(const Attempt& attempt, Link& link);
-  void send(const Attempt& attempt, FrameHeader header, const std::byte* message, bool is_shared,
-            bool multicasts);
+  void send(const Attempt& attempt, FrameHeader header, Payload payload, bool multicasts);
   void evaluate(const Attempt& attempt, std::byte* message, bool message_is_non_temporal = false);
   void evaluate_with_gauge(const Attempt& attempt, std::byte* message, StoreGauge& gauge);
 

@@ -72,6 +72,9 @@ struct Program {
   // the input and the output are apart, and if they may be one.
   bool allows_zero_copy = false;
   bool allows_zero_copy_in_place = false;
+  // The slices that a rank may have under way: a lane runs ahead of the slowest by less than this.
+  // It is equal on all ranks.
+  uint32_t window = 1;
 
   // Messages on this channel are multicast, unless the group has given that up and runs `fallback`.
   uint16_t multicast_channel = UINT16_MAX;

@@ -9,6 +9,7 @@ from plait.algorithms import samples
 from plait.schedule import Builder, Schedule
 from plait.schedule.agreement import with_agreement
 from plait.schedule.collectives import collective_named
+from plait.schedule.pipeline import Pipeline
 from plait.schedule.steps import Program
 
 
@@ -37,6 +38,7 @@ class Algorithm:
     ranks pass on blocks whose counts they are not given. ``sample`` picks the ranks that stand for
     a large group when it is priced. ``by_host`` says that programs depend on which ranks share one.
     ``overwrites_sent`` says when a rank may write over a chunk that a peer has yet to receive.
+    With ``pipeline``, which gives at least that of the proof for a size, its lanes run ahead.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Algorithm:
         sample: samples.Sampler = samples.shifted,
         by_host: bool = False,
         traits: Traits = PLAIN,
+        pipeline: Callable[[int], Pipeline | None] = lambda size: None,
     ) -> None:
         definition = collective_named(collective)
         self.collective = collective
@@ -64,6 +67,7 @@ class Algorithm:
         self.zero_copy_in_place = overwrites_sent == "never" and definition.has_in_place_form
         self.by_host = by_host
         self.traits = traits
+        self.pipeline = pipeline
         self._sample = sample
         self._definition = definition
         self._write = write

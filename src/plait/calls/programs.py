@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from plait import _engine
 from plait.algorithms import multicast
 from plait.algorithms.algorithm import PLAIN, TO_ALL
-from plait.cost.candidate import BuiltIn, Candidate, multicasts, traits_of
+from plait.cost.candidate import BuiltIn, Candidate, multicasts, pipeline_of, traits_of
 from plait.cost.tuning import ANY_SIZE, GENERIC_CPU, Cpu, Platform, Tuning, tune, tune_multicast
 from plait.errors import UsageError
 from plait.schedule import Schedule
@@ -124,8 +124,15 @@ def resharding(
 def _lower(candidate: Candidate, digest: int, config: RankConfig, bulk: bool) -> _engine.Program:
     name, width = candidate.name, candidate.width
     facts = candidate.algorithm if isinstance(candidate, BuiltIn) else candidate.proof
-    traits = traits_of(candidate)
-    tuning = tune(candidate.collective, traits, config.platform, width, bulk=bulk, cpu=config.cpu)
+    tuning = tune(
+        candidate.collective,
+        traits_of(candidate),
+        config.platform,
+        width,
+        bulk=bulk,
+        cpu=config.cpu,
+        pipeline=pipeline_of(candidate),
+    )
     if not facts.writes_once:
         # An ordinary array is read by a copy of the kernel's, so reducing from it saves nothing.
         tuning = tuning._replace(zero_copy_from_bytes=ANY_SIZE)
@@ -174,4 +181,5 @@ def _to_engine(
         divisor=divisor,
         zero_copy=zero_copy.apart,
         zero_copy_in_place=zero_copy.in_place,
+        window=tuning.window,
     )

@@ -6,6 +6,7 @@ from plait.algorithms.algorithm import PLAIN, Algorithm, Traits
 from plait.schedule import Schedule
 from plait.schedule.agreement import with_agreement
 from plait.schedule.collectives import Collective, collective_named
+from plait.schedule.pipeline import Pipeline
 from plait.schedule.relabelling import relabelled
 from plait.schedule.steps import Program
 
@@ -53,6 +54,12 @@ Candidate = BuiltIn | Schedule
 
 def traits_of(candidate: Candidate) -> Traits:
     return candidate.algorithm.traits if isinstance(candidate, BuiltIn) else PLAIN
+
+
+def pipeline_of(candidate: Candidate) -> Pipeline | None:
+    if isinstance(candidate, BuiltIn):
+        return candidate.algorithm.pipeline(candidate.size)
+    return candidate.proof.pipeline
 
 
 def multicasts(candidate: Candidate) -> bool:

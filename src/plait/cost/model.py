@@ -3,6 +3,7 @@
 The first slice takes the sum of its rounds. A round takes its latency, the longer of its busiest
 wire and its cores' moving of messages, and their copies and reductions. Each further slice takes
 what cannot be pipelined: the rounds that recur, or the busiest wire or core if that is longer.
+Where lanes run ahead, a window of slices also takes at least as long as the first does.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from plait.cost import loads
-from plait.cost.candidate import BuiltIn, Candidate, multicasts, traits_of
+from plait.cost.candidate import BuiltIn, Candidate, multicasts, pipeline_of, traits_of
 from plait.cost.loads import Load, Phase, Stage, Wire
 from plait.cost.rates import Vector, seconds_a_byte
-from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Platform, tune
+from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Platform, Tuning, tune
 from plait.cost.work import NONE, Work
 from plait.errors import UsageError
 from plait.schedule.steps import Buffer
@@ -60,6 +61,7 @@ class Profile:
         self.blocks = size if collective.per_rank else 1
         """In the whole vector."""
         self._platform = platform or Platform.of(topology)
+        self._pipeline = pipeline_of(candidate)
         zero_copy = shared and topology.shared_memory and _allows_zero_copy(candidate)
         self._staged = (
             Profile(candidate, topology, platform, all_ranks=all_ranks) if zero_copy else None
@@ -71,12 +73,14 @@ class Profile:
             self.phases = loads.phases_of(
                 programs, topology, collective, multicasts(candidate), zero_copy=zero_copy
             )
-            if not isinstance(candidate, BuiltIn) and candidate.has_lanes:
-                from plait.cost.overlap import overlapped  # it needs the verifier's ordering
+            if self._pipeline and not isinstance(candidate, BuiltIn):
+                # Built-in algorithms run without these.
+                from plait.cost.overlap import overlapped
+                from plait.schedule.graph import Graph
 
-                numbered = enumerate(self.phases)
                 self.phases = [
-                    overlapped(phase, n, programs, topology, collective) for n, phase in numbered
+                    overlapped(phase, Graph(programs, number), loads.Wiring(topology))
+                    for number, phase in enumerate(self.phases)
                 ]
         else:
             even = (topology.restricted(candidate.order) if candidate.order else topology).evened()
@@ -89,6 +93,8 @@ class Profile:
             self.phases = loads.phases_of(
                 programs, even, collective, multicasts(candidate), sample, zero_copy=zero_copy
             )
+        if self._pipeline and isinstance(candidate, BuiltIn):
+            self.phases = list(map(_without_cycles, self.phases))
         self.chunks = programs[0].chunks
         """In a block."""
         self._is_simple = candidate.width == 1 and all(
@@ -100,9 +106,8 @@ class Profile:
         # Strided arrays have no rows that a peer could read.
         if self._staged is None or strided:
             return (self._staged or self)._parts(block_bytes, strided, fresh)
-        each = self.candidate
-        tuning = tune(each.collective, traits_of(each), self._platform, each.width, bulk=False)
-        least = tuning.shared_from_bytes / each.width * self.chunks  # going by its longest message
+        longest = self.candidate.width / self.chunks  # its longest message, in blocks
+        least = self._tuning(bulk=False).shared_from_bytes / longest
         staged = self._staged._parts(np.minimum(block_bytes, least), strided, fresh)
         zero_copy = _longer(self._parts(block_bytes, strided, fresh), staged)
         return np.where(block_bytes >= least, zero_copy, staged)
@@ -128,18 +133,30 @@ class Profile:
         stages = (stage for phase in self.phases for stage in phase.stages)
         return [(stage, rates.stages([stage])[:, 0]) for stage in stages]
 
-    def tuned(self, block_bytes: Vector) -> tuple[Vector, Vector]:
-        """The length of a slice, and whether peers read it in place."""
+    def _tuning(self, *, bulk: bool) -> Tuning:
+        each, platform = self.candidate, self._platform
+        return tune(
+            each.collective,
+            traits_of(each),
+            platform,
+            each.width,
+            bulk=bulk,
+            pipeline=self._pipeline,
+        )
+
+    def tuned(self, block_bytes: Vector) -> tuple[Vector, Vector, Vector]:
+        """The length of a slice, whether peers read it in place, and the window if it may bind."""
         each = self.candidate
         may_zero_copy = (each.algorithm if isinstance(each, BuiltIn) else each.proof).writes_once
         may_zero_copy = may_zero_copy and self._platform.peer_memory
-        slices, zero_copy = [], []
+        slices, zero_copy, windows = [], [], []
         for bulk in (True, False):
-            tuning = tune(each.collective, traits_of(each), self._platform, each.width, bulk=bulk)
+            tuning = self._tuning(bulk=bulk)
+            windows.append(tuning.window if self._pipeline else np.inf)
             slices.append(tuning.slice_bytes)
             zero_copy.append(may_zero_copy and tuning.zero_copy_from_bytes < ANY_SIZE)
         bulky = block_bytes >= BULK_FROM_BYTES
-        return np.where(bulky, *slices), np.where(bulky, *zero_copy)
+        return np.where(bulky, *slices), np.where(bulky, *zero_copy), np.where(bulky, *windows)
 
     @property
     def rounds(self) -> int:
@@ -167,6 +184,11 @@ def _allows_zero_copy(candidate: Candidate) -> bool:
     return facts.zero_copy_in_place if in_place else facts.zero_copy
 
 
+def _without_cycles(phase: Phase) -> Phase:
+    """Of a built-in that runs ahead: the tests check that none of its lanes waits for itself."""
+    return phase._replace(stages=[stage._replace(recurs=False) for stage in phase.stages])
+
+
 def _longer(first: Parts, second: Parts) -> Parts:
     longer: Parts = np.where(first.sum(0) >= second.sum(0), first, second)
     return longer
@@ -182,7 +204,7 @@ class _Rates:
     def __init__(self, profile: Profile, block_bytes: Vector, strided: bool, fresh: bool) -> None:
         self._processor = processor = profile.topology.processor
         self._chunk = block_bytes / profile.chunks
-        most, zero_copy = profile.tuned(block_bytes)
+        most, zero_copy, self._window = profile.tuned(block_bytes)
         self._slice = np.minimum(self._chunk, most)
         self._slices = np.maximum(self._chunk / most, 1)
         self._zero = np.zeros(len(block_bytes))
@@ -208,6 +230,7 @@ class _Rates:
         total: Parts = self.stages(phase.stages)
         recurring = [stage for stage in phase.stages if stage.recurs]
         period = total if len(recurring) == len(phase.stages) else self.stages(recurring)
+        period = _longer(period, total / self._window)
         for own in phase.cores:
             parts = self._apart_from_moving(own)
             parts[2] += self._moving(own)

@@ -1,79 +1,109 @@
-"""Concurrent lanes have no common rounds, so their messages are simulated on the wires."""
+"""The price of lanes that run ahead.
+
+They keep to no common rounds, so the first slice's messages are simulated on the wires. After it, a
+round recurs only if it has a lane that waits, through others, for itself.
+"""
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from plait.cost.loads import Load, Phase, Wire, Wiring
-from plait.schedule.collectives import Collective
-from plait.schedule.ordering import Event, order_phase
-from plait.schedule.steps import Lane, Program, Repeat, Step
-from plait.topology import Topology
+from plait.schedule.graph import Flags, Graph, Numbers, grouped
+
+_WIRES_A_MESSAGE = 4  # one that is spread over many ways is followed where it takes longest
 
 
-def overlapped(
-    phase: Phase,
-    number: int,
-    programs: Sequence[Program],
-    topology: Topology,
-    collective: Collective,
-) -> Phase:
+def overlapped(phase: Phase, graph: Graph, wiring: Wiring) -> Phase:
     """With the rounds' wires scaled down so that they add up to the time that they really take."""
-    by_rounds = sum(
-        stage.times * max((load.chunks / w.bandwidth for w, load in stage.wires.items()), default=0)
-        for stage in phase.stages
-    )
-    if not by_rounds:
-        return phase
-    chunks = {
-        (program.rank, lane, at): collective.volume(program.rank, step).chunks
-        for program in programs
-        for lane, items in enumerate(program.phases[number])
-        for at, step in enumerate(_steps(items))
-    }
-    share = min(_makespan(order_phase(programs, number), chunks, topology) / by_rounds, 1)
+    by_rounds = sum(_busiest(stage.wires) for stage in phase.stages)
+    share = 1.0
+    if by_rounds:
+        share = min(max(_makespan(graph, wiring), _busiest(phase.wires)) / by_rounds, 1)
+    senders = graph.messages.sender[graph.width[graph.messages.sender] > 0]
+    recurring = set(graph.round[senders[_on_cycles(graph)[graph.lane[senders]]]].tolist())
     stages = [
-        stage._replace(wires={w: Load(m, c * share) for w, (m, c) in stage.wires.items()})
-        for stage in phase.stages
+        stage._replace(
+            wires={wire: Load(m, c * share) for wire, (m, c) in stage.wires.items()},
+            recurs=number in recurring,
+        )
+        for number, stage in enumerate(phase.stages)
     ]
     return phase._replace(stages=stages)
 
 
-def _steps(lane: Lane) -> Iterator[Step]:
-    for item in lane:
-        yield from item.steps * item.times if isinstance(item, Repeat) else (item,)
+def _busiest(wires: dict[Wire, Load]) -> float:
+    return max((load.chunks / wire.bandwidth for wire, load in wires.items()), default=0)
 
 
-def _makespan(
-    events: list[Event], chunks: dict[tuple[int, int, int], float], topology: Topology
-) -> float:
+def _on_cycles(graph: Graph) -> Flags:
+    """For each lane, whether it lies on a cycle of waits, or between two."""
+    before, after = graph.waits()
+    recurs = graph.width[before] > 0  # signals go with the first slice only
+    recurs[len(graph.messages.sender) :] = True
+    first, second = graph.lane[before[recurs]], graph.lane[after[recurs]]
+    count = int(graph.lane.max(initial=0)) + 1
+    first, second = np.divmod(np.unique((first * count + second)[first != second]), count)
+    return _behind_cycles(first, second, count) & _behind_cycles(second, first, count)
+
+
+def _behind_cycles(first: Numbers, second: Numbers, count: int) -> Flags:
+    """The nodes that are left if those without an incoming edge are taken away in turn."""
+    by_node, starts = grouped(first, count)
+    targets, incoming = second[by_node].tolist(), np.bincount(second, minlength=count).tolist()
+    loose = [node for node in range(count) if not incoming[node]]
+    for node in loose:  # The list grows.
+        for target in targets[starts[node] : starts[node + 1]]:
+            incoming[target] -= 1
+            if not incoming[target]:
+                loose.append(target)
+    return np.array(incoming) > 0
+
+
+def _makespan(graph: Graph, wiring: Wiring) -> float:
     """Seconds for each byte of a chunk, if only wires took time, and served first come first."""
-    waiters: dict[Event, list[tuple[Event, bool]]] = defaultdict(list)
-    waits, ready = {}, dict.fromkeys(events, 0.0)
-    for event in events:
-        waits[event] = len(event.follows) + len(event.senders)
-        for before in event.follows:
-            waiters[before].append((event, False))
-        for before in event.senders.values():
-            waiters[before].append((event, True))
-    wiring = Wiring(topology)
-    free: dict[Wire, float] = defaultdict(float)
-    due = [(0.0, event.time) for event in events if not waits[event]]
+    count, (before, after) = len(graph.steps), graph.waits()
+    ways, way_of_message = _ways(graph, wiring)
+    way_of_wait = np.append(way_of_message, np.full(len(graph.follows[0]), -1))
+    ways.append([])
+    by_step, starts = grouped(before, count)
+    waiters, way = after[by_step].tolist(), way_of_wait[by_step].tolist()
+    waits, widths = np.bincount(after, minlength=count).tolist(), graph.width.tolist()
+    ready, free = [0.0] * count, defaultdict[int, float](float)
+    due = [(0.0, step) for step in range(count) if not waits[step]]
     while due:
-        now, at = heapq.heappop(due)
-        event = events[at]
-        for waiter, is_message in waiters[event]:
-            arrival = now
-            for wire in wiring.passed_by(event.rank, waiter.rank) if is_message else ():
-                free[wire] = (
-                    max(free[wire], now)
-                    + chunks[event.rank, event.lane, event.number] / wire.bandwidth
-                )
-                arrival = max(arrival, free[wire])
-            ready[waiter] = max(ready[waiter], arrival)
+        now, step = heapq.heappop(due)
+        for edge in range(starts[step], starts[step + 1]):
+            waiter = waiters[edge]
+            arrival = ready[waiter] if ready[waiter] > now else now
+            for wire, seconds in ways[way[edge]]:
+                begins = free[wire]
+                free[wire] = ends = (begins if begins > now else now) + widths[step] * seconds
+                if ends > arrival:
+                    arrival = ends
+            ready[waiter] = arrival
             waits[waiter] -= 1
             if not waits[waiter]:
-                heapq.heappush(due, (ready[waiter], waiter.time))
-    return max(ready.values(), default=0.0)
+                heapq.heappush(due, (arrival, waiter))
+    return max(ready, default=0.0)
+
+
+def _ways(graph: Graph, wiring: Wiring) -> tuple[list[list[tuple[int, float]]], Numbers]:
+    """Each pair's wires, by number and with a byte's time there; and each message's pair."""
+    messages = graph.messages
+    pairs, which = np.unique(
+        graph.rank[messages.sender] * graph.size + graph.rank[messages.receiver],
+        return_inverse=True,
+    )
+    numbers: dict[Wire, int] = {}
+    ways = []
+    for pair in pairs.tolist():
+        way = [
+            (numbers.setdefault(wire, len(numbers)), 1 / wire.bandwidth)
+            for wire in wiring.passed_by(*divmod(pair, graph.size))
+        ]
+        ways.append(sorted(way, key=lambda each: -each[1])[:_WIRES_A_MESSAGE])
+    return ways, which

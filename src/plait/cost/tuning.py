@@ -9,6 +9,7 @@ from typing import NamedTuple
 from plait.algorithms.algorithm import Traits
 from plait.algorithms.multicast import ROOTS_AT_ONCE
 from plait.algorithms.placement import members_of
+from plait.schedule.pipeline import Pipeline
 from plait.topology import Topology
 
 KiB = 1 << 10
@@ -21,6 +22,8 @@ BULK_FROM_BYTES = 4 * MiB
 _POOL_BYTES = 2 * MiB  # as in native/transport/shm/layout.hpp
 _MAX_WRITE_BYTES = 64_000
 _QUEUE_BYTES = 448 * KiB  # what a switch's queue for one port is assumed to hold
+_WINDOW_BYTES = 32 * MiB  # what a rank may have to hold for the slices that are under way
+_LEAST_WINDOW = 4
 
 
 class Multicast(NamedTuple):
@@ -95,6 +98,8 @@ class Tuning(NamedTuple):
     """From this size, stores bypass the cache."""
     shared_from_bytes: int = ANY_SIZE
     """From this size, a peer reads a message that lies in a shared array there."""
+    window: int = 1
+    """The slices that a rank may have under way."""
 
 
 def _shared_from_bytes(collective: str) -> int:
@@ -112,6 +117,7 @@ def tune(
     *,
     bulk: bool,
     cpu: Cpu = GENERIC_CPU,
+    pipeline: Pipeline | None = None,
 ) -> Tuning:
     """For a program with at most `width` chunks in one message."""
     non_temporal_from_bytes = cpu.uncached_from_bytes
@@ -143,6 +149,8 @@ def tune(
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // platform.size), 4 * KiB)
     elif platform.size == 2:  # no pipeline has to fill, and each frame costs system calls
         message_bytes = MiB
+    elif pipeline and not platform.one_machine:  # each hop adds a message's time to the fill
+        message_bytes = 128 * KiB if bulk else 64 * KiB
     elif traits.streams != "few" and not platform.one_machine:
         # Streams that meet at one NIC should fit its switch port's queue. A host's parallel
         # streams use half of it: with shorter slices, the link idles less while a host reduces.
@@ -151,7 +159,16 @@ def tune(
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // platform.per_host), 4 * KiB)
     slice_bytes = max(message_bytes // width // 64 * 64, 16)
     shared_from_bytes = min(_shared_from_bytes(collective), slice_bytes)
-    return Tuning(slice_bytes, zero_copy_from_bytes, non_temporal_from_bytes, shared_from_bytes)
+    window = _window(pipeline, slice_bytes) if pipeline else 1
+    return Tuning(
+        slice_bytes, zero_copy_from_bytes, non_temporal_from_bytes, shared_from_bytes, window
+    )
+
+
+def _window(pipeline: Pipeline, slice_bytes: int) -> int:
+    """A slice for each hop keeps all busy, and a second covers its latency and its jitter."""
+    fitting = _WINDOW_BYTES // (max(pipeline.held, 1) * slice_bytes)
+    return max(min(2 * pipeline.depth + 2, fitting), _LEAST_WINDOW)
 
 
 def tune_multicast(collective: str, platform: Platform) -> tuple[int, int]:

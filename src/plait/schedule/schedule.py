@@ -105,16 +105,6 @@ class Schedule:
         }
         return max(counts | {1})
 
-    @property
-    def has_lanes(self) -> bool:
-        """Whether any rank moves data in several lanes at once."""
-        return any(
-            sum(any(step.like for step in program.unroll(lane)) for lane in phase) > 1
-            for program in self.programs
-            for phase in program.phases
-            if len(phase) > 1
-        )
-
     @cached_property
     def digest(self) -> int:
         """A 64-bit hash of everything but the name, equal in every process."""

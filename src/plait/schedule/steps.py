@@ -4,8 +4,8 @@ There is one kind of step. It combines its sources in their stated order, then s
 sends it, or both. A copy, a send, a receive and a fused receive-reduce-forward are all that step.
 
 A buffer is one block, or one block a rank, and each block is cut into ``Program.chunks`` chunks.
-The engine runs a phase once for each slice of the chunks, and all lanes of a rank finish one slice
-before any begins the next.
+The engine runs a phase once for each slice of the chunks. A lane finishes one slice before it
+begins the next, but may run ahead of the other lanes: see `plait.schedule.pipeline`.
 """
 
 import enum

@@ -24,10 +24,14 @@ def _name_buffer(buffer: Buffer) -> str:
     return Buffer(buffer).name.lower()
 
 
-def check_structure(schedule: Verifiable, collective: Collective) -> None:
+def check_programs(schedule: Verifiable, collective: Collective) -> None:
     for rank, program in enumerate(schedule.programs):
         for fault in _program_faults(program, rank, schedule, collective):
             raise ScheduleError(f"rank {rank}: {fault}")
+
+
+def check_steps(schedule: Verifiable, collective: Collective) -> None:
+    for rank, program in enumerate(schedule.programs):
         held = [
             collective.held(buffer, rank, schedule.size, schedule.root) * program.chunks
             for buffer in (Buffer.INPUT, Buffer.OUTPUT)

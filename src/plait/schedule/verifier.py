@@ -7,11 +7,16 @@ from typing import NamedTuple
 from plait.errors import ScheduleError
 from plait.schedule.adasum import Adasum
 from plait.schedule.execution import Execution
+from plait.schedule.forests import may_be_forest, prove_forest
+from plait.schedule.graph import Graph, pipeline_of
 from plait.schedule.ordering import order_phase, unheard
-from plait.schedule.structure import check_structure
+from plait.schedule.pipeline import Pipeline, runs_ahead
+from plait.schedule.structure import check_programs, check_steps
 from plait.schedule.values import Values
 from plait.schedule.verifiable import Verifiable
 from plait.schedule.weighing import WeighingExecution
+
+_ARRAYS_FROM_RANKS = 32  # below this, setting arrays up takes longer than they save
 
 
 class Proof(NamedTuple):
@@ -34,6 +39,8 @@ class Proof(NamedTuple):
     phase, no chunk that was sent is written again before every receiver has made its result."""
     zero_copy_in_place: bool
     """So they may when input and output share memory."""
+    pipeline: Pipeline | None = None
+    """Its depth, if it has lanes that can run ahead of each other across slices."""
 
 
 def verify(schedule: Verifiable) -> Proof:
@@ -43,12 +50,44 @@ def verify(schedule: Verifiable) -> Proof:
     there is no race, no deadlock and no read of unwritten memory. A timetable must also
     fit its links.
     """
-    collective = schedule.definition
     if schedule.timetable:
         schedule.timetable.check_capacity()
-    check_structure(schedule, collective)
-    first = schedule.programs[0]
-    phases = [order_phase(schedule.programs, phase) for phase in range(len(first.phases))]
+    check_programs(schedule, schedule.definition)
+    is_large = schedule.size >= _ARRAYS_FROM_RANKS or runs_ahead(
+        schedule.programs, schedule.definition
+    )
+    return (is_large and prove_on_arrays(schedule)) or prove_step_by_step(schedule)
+
+
+def prove_on_arrays(schedule: Verifiable) -> Proof | None:
+    """None unless the schedule is a correct forest."""
+    if not may_be_forest(schedule):
+        return None
+    programs, collective = schedule.programs, schedule.definition
+    try:
+        graph = Graph(programs, 0)
+    except (ScheduleError, OverflowError):
+        return None
+    if (forest := prove_forest(schedule, graph)) is None:
+        return None
+    return Proof(
+        identical_bits=True,
+        in_place=collective.has_in_place_form,
+        uneven=forest.uneven,
+        agrees=forest.agrees,
+        rounds_once=forest.rounds_once,
+        writes_once=not collective.reduces,
+        zero_copy=True,
+        zero_copy_in_place=collective.has_in_place_form,
+        pipeline=pipeline_of(programs, [graph]) if runs_ahead(programs, collective) else None,
+    )
+
+
+def prove_step_by_step(schedule: Verifiable) -> Proof:
+    programs, collective = schedule.programs, schedule.definition
+    check_steps(schedule, collective)
+    first = programs[0]
+    phases = [order_phase(programs, phase) for phase in range(len(first.phases))]
 
     gap = unheard(phases, schedule.size)
     if gap is not None and collective.name == "barrier":
@@ -71,6 +110,7 @@ def verify(schedule: Verifiable) -> Proof:
 
     final = {value for output in outputs for value in output}
     uneven = apart.serves_uneven and (aliased.serves_uneven or not in_place)
+    graphs = (Graph(programs, phase) for phase in range(len(phases)))
     return Proof(
         identical_bits=len(final) == len({(value.ranks, value.number) for value in final}),
         in_place=in_place,
@@ -83,4 +123,5 @@ def verify(schedule: Verifiable) -> Proof:
         writes_once=not apart.reductions and not apart.overwrites_output,
         zero_copy=apart.allows_zero_copy(uneven),
         zero_copy_in_place=in_place and aliased.allows_zero_copy(uneven),
+        pipeline=pipeline_of(programs, graphs) if runs_ahead(programs, collective) else None,
     )
