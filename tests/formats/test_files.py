@@ -94,7 +94,7 @@ def test_the_manuals_files_as_editors_save_them(path, encoding):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 3}, "version 3, and this plait reads versions 1 to 2"),
+        ({"version": 4}, "version 4, and this plait reads versions 1 to 3"),
         ({"format": "plait-schedule"}, "expected a topology"),
         ({"ranks": 10**9}, "ranks"),
         ({"rank": 4}, "unknown field `rank`"),

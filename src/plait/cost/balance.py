@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from plait.topology.network import Numbers, Values
-from plait.topology.ways import Matrix, Traffic, Ways
+from plait.topology.network import Numbers, Traffic, Values
+from plait.topology.ways import Matrix, Ways
 
 _CLOSE = 0.002
 # Counts, not a clock, so that all ranks stop at the same point.
@@ -106,7 +106,9 @@ def _mix(busy: Values, changes: Matrix, owners: Numbers) -> tuple[Values, Values
     count, edges = changes.shape
     _, groups = np.unique(owners, return_inverse=True)
     whole = sparse.csr_array((np.ones(count), (groups, np.arange(count))))
-    matrix = sparse.block_array([[changes.T, sparse.csr_array(-np.ones((edges, 1)))], [whole, None]])
+    matrix = sparse.block_array(
+        [[changes.T, sparse.csr_array(-np.ones((edges, 1)))], [whole, None]]
+    )
     limits = np.concatenate([-busy, np.ones(whole.shape[0])])
     costs = np.append(np.full(count, _RELUCTANCE / whole.shape[0]), 1)
     result = linprog(costs, matrix, limits, method="highs-ipm")

@@ -4,31 +4,21 @@ import itertools
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from plait.algorithms.samples import Sample
 from plait.cost import work
 from plait.cost.rounds import AHEAD, Act, Round, rounds_of
+from plait.cost.wiring import Load as Load
+from plait.cost.wiring import SwitchedWiring, add_load, card_of, total_loads
+from plait.cost.wiring import Wire as Wire
+from plait.cost.wiring import Wiring as Wiring
 from plait.cost.work import NONE, Work
 from plait.schedule.collectives import Collective
 from plait.schedule.steps import Program
 from plait.topology import Topology
-
-Hop = tuple[int, int]
-
-
-class Wire(NamedTuple):
-    """A link, or what links share."""
-
-    name: str
-    bandwidth: float
-    burst: float
-
-
-class Load(NamedTuple):
-    messages: float
-    chunks: float
+from plait.topology.parts import Pair
 
 
 class Stage(NamedTuple):
@@ -50,6 +40,7 @@ class Phase(NamedTuple):
     wires: dict[Wire, Load]
     cores: dict[Work, str]
     """The work of each kind of core for a slice, and one that has it."""
+    wiring: Wiring
     has_zero_copy: bool = False
     """Whether a rank must hear at its end that peers have read its shared arrays."""
 
@@ -78,43 +69,29 @@ def phases_of(
     ]
 
 
+def with_true_wires(
+    phases: list[Phase], programs: Iterable[Program], topology: Topology, collective: Collective
+) -> list[Phase]:
+    """`phases` of a sample on the evened topology, with the totals of all ranks on the real links.
+
+    So a cut that the sample cannot see still sets the price. `programs` may be lazy.
+    """
+    if topology.remote or topology.shared or topology.card < math.inf or not topology.links:
+        return phases
+    totals = total_loads(programs, topology, collective)
+    return [phase._replace(wires=totals[number]) for number, phase in enumerate(phases)]
+
+
 def is_priced_in_place(collective: Collective) -> bool:
     return collective.has_in_place_form and not collective.per_rank
 
 
-class Wiring(dict[Hop, list[Wire]]):
-    """The wires that each hop loads, found on first use: a topology may have many limits."""
-
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
-
-    def __missing__(self, hop: Hop) -> list[Wire]:
-        topology, (near, far) = self._topology, hop
-        link = topology.link(near, far)
-        assert link is not None
-        self[hop] = wires = [Wire(f"link {near}→{far}", link.bandwidth, link.burst)]
-        if topology.hosts[near] != topology.hosts[far]:
-            wires += _nic_of(topology, near, outward=True), _nic_of(topology, far, outward=False)
-        for each in topology.shared:
-            if near in each.sources and far in each.targets:
-                wires.append(Wire(each.name, each.bandwidth, each.burst))
-        return wires
-
-    def passed_by(self, source: int, target: int) -> Iterator[Wire]:
-        """What a message from one rank to another loads."""
-        for hop in itertools.pairwise(self._topology.route(source, target)):
-            yield from self[hop]
-
-
-def _nic_of(topology: Topology, rank: int, *, outward: bool) -> Wire:
-    name = f"the {'uplink' if outward else 'downlink'} of host {topology.hosts[rank]}"
-    return Wire(name, topology.card, topology.card_burst)
-
-
-def _add(wires: dict[Wire, Load], wire: Wire, messages: float, chunks: float) -> None:
-    if wire.bandwidth < math.inf and messages:
-        before = wires.get(wire, (0, 0))
-        wires[wire] = Load(before[0] + messages, before[1] + chunks)
+def _traffic_of(acts: Iterable[Act]) -> dict[Pair, Load]:
+    sent: dict[Pair, list[float]] = defaultdict(list)
+    for act in acts:
+        for target in act.targets:
+            sent[act.rank, target].append(act.chunks)
+    return {pair: Load(len(messages), sum(messages)) for pair, messages in sent.items()}
 
 
 def _on_cycles(rounds: Iterable[Round], given_all: bool) -> set[int]:
@@ -160,10 +137,14 @@ class _Ledger:
             for act in each.receiving
         )
         helpers = self._helpers(list(rounds.values())) if has_zero_copy else set()
+        if self._topology.switches:
+            traffic = _traffic_of(act for each in rounds.values() for act in each.sending)
+            self._wiring = SwitchedWiring(self._topology, traffic)
+            wires = self._wiring.loads(traffic)
         for number, each in rounds.items():
             stage, works = self._stage(each, cyclic, helpers)
-            for wire, (messages, chunks) in stage.wires.items():
-                _add(wires, wire, messages * each.times, chunks * each.times)
+            for wire, (messages, chunks) in () if self._topology.switches else stage.wires.items():
+                add_load(wires, wire, messages * each.times, chunks * each.times)
             for rank, own in works.items():
                 by_rank[rank] = by_rank[rank].plus(own.times(each.times))
             if number != AHEAD and (each.receiving or stretch == 1):
@@ -172,7 +153,7 @@ class _Ledger:
         for machine, total in self._crowded(by_rank, stretch).items():
             cores[total] = f"each core of machine {machine}"
         stages = [stage._replace(wires=self._contended(stage.wires)) for stage in stages]
-        return Phase(stages, self._contended(wires), cores, has_zero_copy)
+        return Phase(stages, self._contended(wires), cores, self._wiring, has_zero_copy)
 
     def _helpers(self, rounds: list[Round]) -> set[int]:
         """The ranks with a core to themselves and nothing to do but send to one peer."""
@@ -187,6 +168,8 @@ class _Ledger:
 
     def _contended(self, wires: dict[Wire, Load]) -> dict[Wire, Load]:
         """A NIC that several senders compete for delivers less."""
+        if not self._topology.card_contention:
+            return wires
         left = 1 - self._topology.card_contention
         return {
             wire._replace(bandwidth=wire.bandwidth * left)
@@ -199,7 +182,6 @@ class _Ledger:
         self, each: Round, cyclic: set[int], helpers: set[int]
     ) -> tuple[Stage, dict[int, Work]]:
         wires: dict[Wire, Load] = {}
-        hops: dict[Hop, list[float]] = defaultdict(list)  # the chunks of each message
         sending: dict[int, Work] = defaultdict(lambda: NONE)
         receiving: dict[int, Work] = defaultdict(lambda: NONE)
         sliced: dict[int, Work] = defaultdict(lambda: NONE)  # signals go with the first slice only
@@ -215,21 +197,22 @@ class _Ledger:
             carried: list[float] = []
             if act.targets and self._sample:
                 carried = [self._carry_sampled(wires, act, act.targets, outward=True)]
-            elif act.targets:
-                carried = [self._carry(hops, act, target) for target in act.targets]
             if listeners := self._multicast_with(act, len(act.targets) - by_shm):
                 own = work.in_datagrams(own, act, listeners, sends=True)
-                carried.append(2 * max(carried))  # the sender waits for credit
+                pairs = ((act.rank, target) for target in act.targets)
+                latency = max(carried) if carried else self._wiring.latency(pairs)
+                carried.append(2 * latency)  # the sender waits for credit
                 spared = len(self._remote(act.rank, act.targets)[1:])
-                _add(wires, self._nic(act.rank, outward=True), spared, -spared * act.chunks)
+                add_load(wires, self._nic(act.rank, outward=True), spared, -spared * act.chunks)
             sending[act.rank] = sending[act.rank].plus(own)
             if act.chunks:
                 sliced[act.rank] = sliced[act.rank].plus(own)
             latencies += carried
-        for hop, messages in hops.items():
-            chunks = sum(messages)
-            for wire in self._wiring[hop]:
-                _add(wires, wire, len(messages), chunks)
+        if not self._sample and (traffic := _traffic_of(each.sending)):
+            latencies.append(self._wiring.latency(traffic))
+            for wire, load in self._wiring.loads(traffic, busiest=True).items():
+                add_load(wires, wire, *load)
+            self._note_senders(pair for pair, load in traffic.items() if load.chunks)
         for act in each.receiving:
             by_shm = self._by_shm(act.rank, act.sources)
             own = work.of_receiving(act, by_shm, self._in_place)
@@ -299,20 +282,15 @@ class _Ledger:
             return sum(crossing == 0 for crossing in self._crossings(rank, peers))
         return sum(topology.hosts[peer] == topology.hosts[rank] for peer in peers)
 
-    def _carry(self, hops: dict[Hop, list[float]], act: Act, target: int) -> float:
-        """Add one message to the hops of its route, and return its latency."""
-        topology, latency = self._topology, 0.0
-        for near, far in itertools.pairwise(topology.route(act.rank, target)):
-            link = topology.link(near, far)
-            assert link is not None
-            latency += link.latency
-            if act.chunks and topology.hosts[near] != topology.hosts[far]:
-                self._senders[self._nic(far, outward=False)].add(near)
-            hops[near, far].append(act.chunks)
-        return latency
+    def _note_senders(self, pairs: Iterable[Pair]) -> None:
+        topology = self._topology
+        for pair in pairs if topology.card_contention else ():
+            for near, far in itertools.pairwise(topology.route(*pair)):
+                if topology.hosts[near] != topology.hosts[far]:
+                    self._senders[self._nic(far, outward=False)].add(near)
 
     def _nic(self, rank: int, *, outward: bool) -> Wire:
-        return _nic_of(self._topology, rank, outward=outward)
+        return card_of(self._topology, rank, outward=outward)
 
     def _crossings(self, rank: int, peers: Sequence[int]) -> list[int]:
         """For each peer, how many messages like this rank's cross the NIC of its host."""
@@ -339,15 +317,15 @@ class _Ledger:
         link = (topology.remote if crossing else None) or topology.local
         peer = peers[crossings.index(max(crossings))]
         near, far = (act.rank, peer) if outward else (peer, act.rank)
-        _add(wires, Wire(f"link {near}→{far}", link.bandwidth, link.burst), 1, act.chunks)
-        _add(wires, self._nic(act.rank, outward=outward), crossing, crossing * act.chunks)
+        add_load(wires, Wire(f"link {near}→{far}", link.bandwidth, link.burst), 1, act.chunks)
+        add_load(wires, self._nic(act.rank, outward=outward), crossing, crossing * act.chunks)
         if act.chunks and not outward:
             senders = (peer for peer, count in zip(peers, crossings, strict=True) if count)
             self._senders[self._nic(act.rank, outward=False)].update(itertools.islice(senders, 2))
         if outward and self._sample:  # the targets that are sampled too have no arrivals for it
             for target in set(self._sample.ranks).intersection(peers):
                 count = crossings[peers.index(target)]
-                _add(wires, self._nic(target, outward=False), count, count * act.chunks)
+                add_load(wires, self._nic(target, outward=False), count, count * act.chunks)
                 if count and act.chunks:
                     self._senders[self._nic(target, outward=False)].add(act.rank)
         return link.latency

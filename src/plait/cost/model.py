@@ -79,7 +79,7 @@ class Profile:
                 from plait.schedule.graph import Graph
 
                 self.phases = [
-                    overlapped(phase, Graph(programs, number), loads.Wiring(topology))
+                    overlapped(phase, Graph(programs, number), phase.wiring)
                     for number, phase in enumerate(self.phases)
                 ]
         else:
@@ -93,6 +93,8 @@ class Profile:
             self.phases = loads.phases_of(
                 programs, even, collective, multicasts(candidate), sample, zero_copy=zero_copy
             )
+            everyone = map(candidate.runnable, range(size))
+            self.phases = loads.with_true_wires(self.phases, everyone, topology, collective)
         if self._pipeline and isinstance(candidate, BuiltIn):
             self.phases = list(map(_without_cycles, self.phases))
         self.chunks = programs[0].chunks

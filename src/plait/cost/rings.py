@@ -14,10 +14,11 @@ def fast_order(topology: Topology) -> tuple[int, ...] | None:
     """The ranks in the order of a ring that beats 0, 1, 2, ..., if one is found."""
     ranks = range(topology.size)
     by_host = tuple(sorted(ranks, key=topology.hosts.__getitem__))
-    if not topology.links and by_host == tuple(ranks):
+    is_searched = topology.links and topology.size <= _SEARCHED_UP_TO
+    if not is_searched and by_host == tuple(ranks):
         return None
     best = max(tuple(ranks), by_host, key=lambda order: _merit(topology, order))
-    if topology.links and topology.size <= _SEARCHED_UP_TO:
+    if is_searched:
         widths = [[_width(topology, a, b) for b in ranks] for a in ranks]
         for least in sorted({width for row in widths for width in row}, reverse=True):
             if least <= _merit(topology, best)[0]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -12,12 +13,12 @@ from plait.errors import UsageError
 from plait.formats import files
 from plait.formats.format import Format
 from plait.topology import Link, Processor, Shared, Topology
-from plait.topology.parts import ETHERNET, SHARED_MEMORY
+from plait.topology.parts import ETHERNET, SHARED_MEMORY, Node
 from plait.topology.topology import MAX_RANKS
 
 FORMAT = "plait-topology"
-VERSION = 2
-"""Version 1 is the same without the processor's last three fields."""
+VERSION = 3
+"""Version 2 is the same without switches, and 1 also lacks the processor's last three fields."""
 _MAX_LINKS = 1 << 17
 _MAX_SHARED = 1024
 
@@ -34,8 +35,8 @@ class _Link(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class _Pair(_Link, omit_defaults=True):
-    source: int = msgspec.field(name="from")
-    target: int = msgspec.field(name="to")
+    source: int | str = msgspec.field(name="from")
+    target: int | str = msgspec.field(name="to")
     both_ways: bool = False
 
 
@@ -116,12 +117,13 @@ def _topology(file: _File, stem: str) -> Topology:
     if len(hosts) != file.ranks:
         raise UsageError(f"hosts has {len(hosts)} entries for {file.ranks} ranks")
     local = _over(SHARED_MEMORY, file.local)
-    remote = None if file.remote is None else _over(ETHERNET, file.remote)
-    links: dict[tuple[int, int], Link] = {}
+    has_switches = any(isinstance(end, str) for p in file.links for end in (p.source, p.target))
+    has_remote = file.remote is not None and not (has_switches and file.remote is UNSET)
+    remote = _over(ETHERNET, file.remote or UNSET) if has_remote else None
+    links: dict[tuple[Node, Node], Link] = {}
     for pair in file.links:
         ends = pair.source, pair.target
-        is_local = all(0 <= end < file.ranks for end in ends) and hosts[ends[0]] == hosts[ends[1]]
-        link = _over(local if is_local else remote or ETHERNET, pair)
+        link = _over(local if _is_local(hosts, *ends) else remote or ETHERNET, pair)
         for source, target in {ends, ends[::-1]} if pair.both_ways else {ends}:
             if (source, target) in links:
                 raise UsageError(f"link {source}→{target} is given twice")
@@ -141,10 +143,15 @@ def _topology(file: _File, stem: str) -> Topology:
             Shared(s.name, frozenset(s.sources), frozenset(s.targets), _limit(s.bandwidth), s.burst)
             for s in file.shared
         ],
-        processor=_over(Processor(), file.processor),
+        processor=None if file.processor is UNSET else _over(Processor(), file.processor),
         shared_memory=file.shared_memory,
         unit=file.unit,
     )
+
+
+def _is_local(hosts: Sequence[int], *ends: Node) -> bool:
+    ranks = [end for end in ends if isinstance(end, int) and 0 <= end < len(hosts)]
+    return len(ranks) == 2 and hosts[ranks[0]] == hosts[ranks[1]]
 
 
 def _over(defaults: _Part, given: Struct | UnsetType) -> _Part:
@@ -157,11 +164,17 @@ def _limit(value: Any) -> Any:
 
 
 def _file(topology: Topology) -> _File:
-    def pair(source: int, target: int, link: Link) -> _Pair:
-        is_local = topology.hosts[source] == topology.hosts[target]
+    def pair(source: Node, target: Node, link: Link) -> _Pair:
+        is_local = _is_local(topology.hosts, source, target)
         usual = (topology.local if is_local else topology.remote or ETHERNET)._asdict()
         changes = {k: v for k, v in link._asdict().items() if v != usual[k]}
-        return _Pair(source=source, target=target, **changes)
+        both_ways = topology.links.get((target, source)) == link
+        return _Pair(source=source, target=target, both_ways=both_ways, **changes)
+
+    pairs: dict[tuple[Node, Node], _Pair] = {}
+    for (source, target), link in topology.links.items():
+        if not ((target, source) in pairs and pairs[target, source].both_ways):
+            pairs[source, target] = pair(source, target, link)
 
     per_host = topology.hosts.count(0)
     in_order = all(host == rank // per_host for rank, host in enumerate(topology.hosts))
@@ -182,7 +195,7 @@ def _file(topology: Topology) -> _File:
         card_burst=topology.card_burst,
         card_contention=topology.card_contention,
         unit=topology.unit,
-        links=[pair(*ends, link) for ends, link in topology.links.items()],
+        links=list(pairs.values()),
         shared=[
             _Shared(s.name, sorted(s.sources), sorted(s.targets), s.bandwidth, s.burst)
             for s in topology.shared

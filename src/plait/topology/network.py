@@ -11,14 +11,11 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from plait.topology.parts import Link, Shared
-
-if TYPE_CHECKING:
-    from plait.topology.topology import Topology
+from plait.topology.parts import Link, Node, Shared
 
 Numbers = np.ndarray[Any, np.dtype[np.int64]]
 Values = np.ndarray[Any, np.dtype[np.float64]]
@@ -47,6 +44,36 @@ class Network(NamedTuple):
         return len(self.names)
 
 
+class Traffic(NamedTuple):
+    """How much each of some pairs of ranks sends."""
+
+    sources: Numbers
+    targets: Numbers
+    amounts: Values
+
+
+class Described(Protocol):
+    """What a graph is made from: a `Topology`."""
+
+    size: int
+    hosts: tuple[int, ...]
+    switches: tuple[str, ...]
+    local: Link
+    remote: Link | None
+    links: dict[tuple[Node, Node], Link]
+    card: float
+    card_burst: float
+    shared: tuple[Shared, ...]
+
+    @property
+    def host_count(self) -> int: ...
+
+    @property
+    def members(self) -> list[list[int]]: ...
+
+    def core_rate(self, is_local: bool) -> float: ...
+
+
 class _Limit(NamedTuple):
     name: str
     bandwidth: float
@@ -63,7 +90,7 @@ def card_name(host: int, *, outward: bool) -> str:
     return f"the {'uplink' if outward else 'downlink'} of host {host}"
 
 
-def network_of(topology: Topology, *, cores: bool) -> Network:
+def network_of(topology: Described, *, cores: bool) -> Network:
     graph = _Graph(topology, cores)
     for (source, target), link in topology.links.items():
         if isinstance(source, int) and isinstance(target, int):
@@ -80,11 +107,13 @@ def network_of(topology: Topology, *, cores: bool) -> Network:
 class _Graph:
     """Nodes are known by keys: a rank, a switch's name, or a tuple that begins with a name."""
 
-    def __init__(self, topology: Topology, cores: bool) -> None:
+    def __init__(self, topology: Described, cores: bool) -> None:
         self._topology = topology
         self._cores = cores
         self._edges: dict[tuple[Hashable, Hashable], tuple[Link, str]] = {}
         self._is_exact = True
+        self._listed: set[bool] = set()
+        """Whether the pairs that were joined one by one share a host."""
         self._shared = [each for each in topology.shared if each.bandwidth < math.inf]
         self._sends_in: dict[int, frozenset[int]] = defaultdict(frozenset)
         self._receives_in: dict[int, frozenset[int]] = defaultdict(frozenset)
@@ -99,6 +128,7 @@ class _Graph:
 
     def join_pair(self, source: int, target: int, link: Link) -> None:
         is_local = self._topology.hosts[source] == self._topology.hosts[target]
+        self._listed.add(is_local)
         before, after = self._between(source, target)
         before = self._own(source, link, is_local, outward=True) + before
         after += self._own(target, link, is_local, outward=False)[::-1]
@@ -123,7 +153,7 @@ class _Graph:
         if len(ranks) == 1:
             return
         binds = link.bandwidth < (math.inf if is_local else topology.card)
-        is_special = binds or self._shared or topology.links
+        is_special = binds or self._shared or is_local in self._listed
         pairs = topology.size * (len(ranks) - 1)
         if not is_special or pairs > _MAX_PAIRS:
             self._is_exact &= not is_special

@@ -1,11 +1,13 @@
 """The parts of a topology, and their values where nobody has calibrated."""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 Rate = float | tuple[tuple[float, float], ...]
 """Bytes a second: one number, or points (bytes of a rank's input and output, bytes a second)."""
 
+Pair = tuple[int, int]
 Node = int | str
 """A rank, or the name of a switch."""
 
@@ -75,3 +77,19 @@ ETHERNET = Link()
 GIGABIT = 1e9 / 8 * 1448 / 1514
 """The payload that TCP carries over 1 Gbit/s, in packets of 1,500 bytes."""
 USUAL_CONTENTION = 0.15
+
+
+def without_dead_ends(links: dict[tuple[Node, Node], Link]) -> dict[tuple[Node, Node], Link]:
+    """Without the switches that have one neighbour, and those that this leaves with one."""
+    neighbours: dict[Node, set[Node]] = defaultdict(set)
+    for source, target in links:
+        neighbours[source].add(target)
+        neighbours[target].add(source)
+    waiting = list(neighbours)
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, str) and node in neighbours and len(neighbours[node]) < 2:
+            for other in neighbours.pop(node):
+                neighbours[other].remove(node)
+                waiting.append(other)
+    return {(a, b): link for (a, b), link in links.items() if a in neighbours and b in neighbours}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait.errors import UsageError
 from plait.topology.named import cluster_fields, fields_of
@@ -21,7 +23,11 @@ from plait.topology.parts import (
     Processor,
     Rate,
     Shared,
+    without_dead_ends,
 )
+
+if TYPE_CHECKING:
+    from plait.topology.ways import Ways
 
 MAX_RANKS = 1 << 16
 
@@ -47,6 +53,13 @@ class Topology:
     The link between two ranks is ``links[source, target]``, or else ``local`` within a host and
     ``remote`` between hosts. Where that is None, other ranks' links relay the message.
 
+    An end of a link may also be a string, which names a switch. A switch forwards, and neither
+    copies nor reduces. With switches, links alone join the hosts: there is no ``remote``, ``card``
+    or ``shared``.
+
+    ``processor`` is by default a usual server's. But there is no limit if there are switches, or
+    links that such a core could not fill.
+
     ``unit`` is the bandwidth that synthesis counts as a width of 1. Without it, plait finds one.
     """
 
@@ -64,7 +77,7 @@ class Topology:
         card_burst: float = 0.0,
         card_contention: float = 0.0,
         shared: Iterable[Shared] = (),
-        processor: Processor = _PROCESSOR,
+        processor: Processor | None = None,
         shared_memory: bool = True,
         unit: float | None = None,
     ) -> None:
@@ -75,13 +88,14 @@ class Topology:
         self.machines = renumbered(given)
         self.cores = _cores_of_each(given, cores)
         self.local = local
-        self.remote = remote
+        listed = (((_node(a), _node(b)), link) for (a, b), link in (links or {}).items())
         self.links: dict[tuple[Node, Node], Link] = dict(
-            sorted((links or {}).items(), key=lambda item: [_in_order(end) for end in item[0]])
+            sorted(listed, key=lambda item: [_in_order(end) for end in item[0]])
         )
         ends = (end for pair in self.links for end in pair)
         self.switches = tuple(dict.fromkeys(end for end in ends if isinstance(end, str)))
         """The names of the switches."""
+        self.remote = None if self.switches and remote is ETHERNET else remote
         self.card = card
         self.card_burst = card_burst
         self.card_contention = card_contention
@@ -89,12 +103,14 @@ class Topology:
             each._replace(sources=frozenset(each.sources), targets=frozenset(each.targets))
             for each in shared
         )
-        self.processor = processor
+        self.processor = processor or _PROCESSOR
         self.shared_memory = shared_memory
         self.unit = unit
         self._previous: dict[int, dict[int, int]] = {}
         self._networks: dict[bool, Network] = {}
         self._check()
+        if processor is None and (self.switches or self._outruns_a_core()):
+            self.processor = NO_PROCESSOR_LIMITS
 
     @classmethod
     def named(cls, name: str) -> Topology:
@@ -143,17 +159,20 @@ class Topology:
         def inside(members: frozenset[int]) -> frozenset[int]:
             return frozenset(place[rank] for rank in members if rank in place)
 
+        hosts, machines = ([each[rank] for rank in ranks] for each in (self.hosts, self.machines))
+        if self.switches:
+            return self.replace(hosts=hosts, machines=machines, links=self._links_among(ranks))
         links = {
             (place[source], place[target]): link
-            for (source, target), link in self.links.items()
+            for (source, target), link in self._direct.items()
             if source in place and target in place
         }
         shared = (
             s._replace(sources=inside(s.sources), targets=inside(s.targets)) for s in self.shared
         )
         return self.replace(
-            hosts=[self.hosts[rank] for rank in ranks],
-            machines=[self.machines[rank] for rank in ranks],
+            hosts=hosts,
+            machines=machines,
             links=links if len(ranks) == self.size else self._relays(ranks, links) | links,
             shared=[each for each in shared if each.sources and each.targets],
         )
@@ -175,6 +194,11 @@ class Topology:
         if self.is_regular:
             return self
         outside = [rank for rank, host in enumerate(self.hosts) if host != 0]
+        if self.switches:  # its fastest way, as the real links' totals are priced beside it
+            reach = self.ways.reach(0)
+            fastest = max((reach.bandwidths[rank] for rank in outside), default=math.inf)
+            latency = math.fsum(reach.latencies[rank] for rank in outside) / (len(outside) or 1)
+            return self.replace(remote=Link(latency), links={}, card=fastest)
         routes = [self.route(0, rank) for rank in outside]
         direct = [link for rank in outside if (link := self.link(0, rank))] or [ETHERNET]
         hops = sum(len(route) - 1 for route in routes) / len(routes) if routes else 1
@@ -191,6 +215,13 @@ class Topology:
             self._networks[cores] = network_of(self, cores=cores)
         return self._networks[cores]
 
+    @cached_property
+    def ways(self) -> Ways:
+        """The ways through `network`."""
+        from plait.topology.ways import Ways  # SciPy is slow to import
+
+        return Ways(self.network())
+
     def core_rate(self, is_local: bool) -> float:
         """The bytes a second of long messages that a core sends."""
         processor = self.processor
@@ -198,7 +229,12 @@ class Topology:
         return min(rate[-1][1] if isinstance(rate, tuple) else rate, 1e15)
 
     def link(self, source: int, target: int) -> Link | None:
-        """The link from one rank to another, if they have one."""
+        """The link from one rank to another, if they have one, or their usual way by switches."""
+        if self.switches and source != target:
+            reach = self.ways.reach(source)
+            if reach.is_relayed[target]:
+                return None
+            return Link(reach.latencies[target], reach.bandwidths[target])
         usual = self.local if self.hosts[source] == self.hosts[target] else self.remote
         return self.links.get((source, target), usual)
 
@@ -206,14 +242,17 @@ class Topology:
         """The ranks that a message passes, ends included: fewest hops, then the widest links."""
         if self.link(source, target) is not None:
             return source, target
-        if source not in self._previous:
+        if source not in self._previous and self.switches:
+            before = enumerate(self.ways.reach(source).previous)
+            self._previous[source] = {node: other for node, other in before if other >= 0}
+        elif source not in self._previous:
             self._previous[source] = self._previous_hops(source)
         previous, way = self._previous[source], [target]
         if target not in previous:
             raise UsageError(f"{self!r} has no way from rank {source} to rank {target}")
         while way[-1] != source:
             way.append(previous[way[-1]])
-        return tuple(reversed(way))
+        return tuple(node for node in reversed(way) if node < self.size)
 
     def check_connected(self) -> None:
         hosts: dict[Node, Node] = dict(enumerate(self.hosts))
@@ -242,10 +281,19 @@ class Topology:
         return members
 
     @cached_property
+    def _direct(self) -> dict[tuple[int, int], Link]:
+        """The `links` between two ranks."""
+        return {
+            (source, target): link
+            for (source, target), link in self.links.items()
+            if isinstance(source, int) and isinstance(target, int)
+        }
+
+    @cached_property
     def _onward(self) -> dict[int, list[tuple[int, float]]]:
         """The target and the bandwidth of each rank's `links`."""
         onward: dict[int, list[tuple[int, float]]] = {}
-        for (source, target), link in self.links.items():
+        for (source, target), link in self._direct.items():
             onward.setdefault(source, []).append((target, link.bandwidth))
         return onward
 
@@ -286,6 +334,32 @@ class Topology:
                     relays[i, j] = slowest._replace(latency=math.fsum(h.latency for h in hops))
         return relays
 
+    def _links_among(self, ranks: Sequence[int]) -> dict[tuple[Node, Node], Link]:
+        """For a group's topology. A rank outside it that relays its messages becomes a switch."""
+        names: dict[Node, Node] = {name: name for name in self.switches}
+        names |= {rank: number for number, rank in enumerate(ranks)}
+        for source, target in itertools.permutations(ranks, 2):
+            if self.ways.reach(source).is_relayed[target]:
+                for relay in self.route(source, target):
+                    names.setdefault(relay, f"rank {relay} of {self.size}")
+        links = {
+            (names[source], names[target]): link
+            for (source, target), link in self.links.items()
+            if source in names and target in names
+        }
+        for relay in (r for r in range(self.size) if isinstance(names.get(r), str)):
+            for mate in set(self.members[self.hosts[relay]]).intersection(names) - {relay}:
+                links.setdefault((names[relay], names[mate]), self.local)
+                links.setdefault((names[mate], names[relay]), self.local)
+        return without_dead_ends(links)
+
+    def _outruns_a_core(self) -> bool:
+        hosts = self.hosts
+        speeds = [(link.bandwidth, hosts[a] == hosts[b]) for (a, b), link in self._direct.items()]
+        speeds += [(self.local.bandwidth, True), ((self.remote or ETHERNET).bandwidth, False)]
+        speeds += ((each.bandwidth, True) for each in self.shared if len(each.sources) == 1)
+        return any(self.core_rate(is_local) < speed < math.inf for speed, is_local in speeds)
+
     def _fields(self) -> dict[str, Any]:
         return {field: getattr(self, field) for field in _FIELDS}
 
@@ -306,11 +380,18 @@ class Topology:
         _check_numbers("local", self.local)
         if self.remote:
             _check_numbers("remote", self.remote)
+        has_cards = self.card < math.inf or self.card_contention
+        if self.switches and (self.remote or has_cards or self.shared):
+            raise UsageError("with switches, describe remote, card and shared as links instead")
+        for name in self.switches:
+            if not name.strip() or name.isdecimal():
+                raise UsageError(f"a switch needs a name that is not a number, unlike {name!r}")
         for (source, target), link in self.links.items():
             ranks = (end for end in (source, target) if not isinstance(end, str))
             self._check_ranks(f"link {source}→{target}", ranks)
             if source == target:
-                raise UsageError(f"link {source}→{target} joins a rank to itself")
+                kind = "switch" if isinstance(source, str) else "rank"
+                raise UsageError(f"link {source}→{target} joins a {kind} to itself")
             _check_numbers(f"link {source}→{target}", link)
         for each in self.shared:
             if not each.sources or not each.targets:
@@ -323,6 +404,13 @@ class Topology:
         for rank in ranks:
             if not 0 <= rank < self.size:
                 raise UsageError(f"{what}: {rank} is not one of the ranks 0 to {self.size - 1}")
+
+
+def _node(end: Any) -> Node:
+    try:
+        return end if isinstance(end, str) else operator.index(end)
+    except TypeError:
+        raise UsageError(f"a link ends at a rank or at a switch's name, not at {end!r}") from None
 
 
 def _in_order(node: Node) -> tuple[bool, Node]:

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
 from plait.errors import UsageError
-from plait.topology.network import Network, Numbers, Values
+from plait.topology.network import Network, Numbers, Traffic, Values
 
 # Lengths are whole numbers, so that ways of equal length tie exactly.
 _LONGEST = 1 << 24
@@ -25,14 +25,6 @@ Matrix = Any
 """A sparse array with a column for each edge."""
 
 
-class Traffic(NamedTuple):
-    """How much each of some pairs of ranks sends."""
-
-    sources: Numbers
-    targets: Numbers
-    amounts: Values
-
-
 class Reach(NamedTuple):
     """For each node, its usual way from one rank."""
 
@@ -41,6 +33,7 @@ class Reach(NamedTuple):
     latencies: list[float]
     bandwidths: list[float]
     is_relayed: list[bool]
+    """For a rank: whether switches alone do not lead there."""
 
 
 class Ways:
@@ -69,7 +62,9 @@ class Ways:
             some = senders[first : first + at_once]
             chosen = (traffic.sources >= some[0]) & (traffic.sources <= some[-1])
             part = Traffic(*(column[chosen] for column in traffic))
-            parts += self._walk(some, part, rows[chosen], self.usual if lengths is None else lengths)
+            parts += self._walk(
+                some, part, rows[chosen], self.usual if lengths is None else lengths
+            )
         numbers, edges, amounts = map(np.concatenate, zip(*parts, strict=True))
         shape = rows.max(initial=-1) + 1, len(self.usual)
         return csr_array((amounts, (numbers, edges)), shape=shape)

@@ -9,8 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from plait.errors import UsageError
-from plait.topology.parts import ETHERNET, GIGABIT, Rate, Shared
+from plait.topology.network import Traffic
+from plait.topology.parts import ETHERNET, GIGABIT, Shared
 from plait.topology.topology import Topology
 
 Pair = tuple[int, int]
@@ -170,28 +173,38 @@ def bandwidths(topology: Topology) -> dict[Pair, float]:
         if link := topology.link(source, target):
             is_local = topology.hosts[source] == topology.hosts[target]
             speed = min(link.bandwidth, math.inf if is_local else topology.card)
-            speeds[source, target] = speed if speed < math.inf else _core(topology, is_local)
+            speeds[source, target] = speed if speed < math.inf else topology.core_rate(is_local)
     return speeds
 
 
-def _core(topology: Topology, is_local: bool) -> float:
-    processor = topology.processor
-    rate: Rate = processor.shm_rate if is_local and topology.shared_memory else processor.tcp_rate
-    return min(rate[-1][1] if isinstance(rate, tuple) else rate, 1e15)
+def _ports(topology: Topology) -> Iterator[Shared]:
+    """The links at switches, if each pair of ranks that needs no relay keeps to its usual ways."""
+    pairs = [p for p in itertools.permutations(range(topology.size), 2) if topology.link(*p)]
+    sources, targets = np.array(pairs, np.int64).reshape(-1, 2).T
+    traffic, network = Traffic(sources, targets, np.ones(len(pairs))), topology.network()
+    shares = topology.ways.spread(traffic, np.arange(len(pairs))).tocsc()
+    for edge, (first, end) in enumerate(itertools.pairwise(shares.indptr)):
+        if end - first > 1 and network.bandwidths[edge] < math.inf:
+            rows = shares.indices[first:end]
+            ends = (frozenset(np.unique(each[rows]).tolist()) for each in (sources, targets))
+            bandwidth = float(network.bandwidths[edge] / shares.data[first:end].max())
+            yield Shared(network.labels[edge], next(ends), next(ends), bandwidth)
 
 
 def _shared(topology: Topology) -> Iterator[Shared]:
+    if topology.switches:  # parallel links give the same limit many times
+        yield from {each[1:]: each for each in _ports(topology)}.values()
     yield from (each for each in topology.shared if each.bandwidth < math.inf)
     everyone = frozenset(range(topology.size))
     is_unlimited = topology.remote is not None and topology.remote.bandwidth == math.inf
     for host in range(topology.host_count):
         mates = frozenset(rank for rank in everyone if topology.hosts[rank] == host)
-        card = _core(topology, False) if is_unlimited and topology.card == math.inf else None
+        card = topology.core_rate(False) if is_unlimited and topology.card == math.inf else None
         if (card := card or topology.card) < math.inf and mates != everyone:
             yield Shared(f"the uplink of host {host}", mates, everyone - mates, card)
             yield Shared(f"the downlink of host {host}", everyone - mates, mates, card)
         for rank in sorted(mates) if len(mates) > 2 else ():
-            own, core = frozenset([rank]), _core(topology, True)
+            own, core = frozenset([rank]), topology.core_rate(True)
             yield Shared(f"the core of rank {rank}, sending", own, mates - own, core)
             yield Shared(f"the core of rank {rank}, receiving", mates - own, own, core)
 
