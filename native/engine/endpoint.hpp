@@ -77,6 +77,8 @@ class Endpoint final : public std::enable_shared_from_this<Endpoint>,
     loop_.wait_passively(operation, Clock::now() + limit, caller);
   }
   void poll() { loop_.poll(); }
+  // For the waits of messaging.hpp.
+  ProgressLoop& loop() { return loop_; }
   // Has the timeout of an asynchronous send or receive run from now on, as if it were waited for.
   void start_timeout(Operation& operation, Caller& caller);
 
