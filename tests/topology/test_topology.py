@@ -28,7 +28,7 @@ def test_named(name, size, links, diameter):
 
 
 @pytest.mark.parametrize(
-    "name", ["", "mesh:4", "ring", "ring:0", "ring:-1", "ring:2x2", "dgx1:8", "hypercube:99"]
+    "name", ["", "grid:4", "ring", "ring:0", "ring:-1", "ring:2x2", "dgx1:8", "hypercube:99"]
 )
 def test_bad_names(name):
     with pytest.raises(plait.UsageError):

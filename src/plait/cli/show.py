@@ -42,7 +42,7 @@ def show(
     """Print a schedule step by step, or a topology."""
     if picture is not None:
         plot.check_target(picture)
-    is_file = names_a_file(what) or Path(what).is_file()
+    is_file = (names_a_file(what) and not is_name(what)) or Path(what).is_file()
     if not holds_schedule(what) if is_file else what != "ring" and is_name(what):
         _show_topology(load_topology(what), picture, as_json)
         return

@@ -102,8 +102,8 @@ def _ways(graph: Graph, wiring: Wiring) -> tuple[list[list[tuple[int, float]]], 
     ways = []
     for pair in pairs.tolist():
         way = [
-            (numbers.setdefault(wire, len(numbers)), 1 / wire.bandwidth)
-            for wire in wiring.passed_by(*divmod(pair, graph.size))
+            (numbers.setdefault(wire, len(numbers)), share / wire.bandwidth)
+            for wire, share in wiring.shares(*divmod(pair, graph.size))
         ]
         ways.append(sorted(way, key=lambda each: -each[1])[:_WIRES_A_MESSAGE])
     return ways, which

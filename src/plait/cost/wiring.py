@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -54,9 +54,6 @@ class Wiring:
     def shares(self, source: int, target: int) -> list[tuple[Wire, float]]:
         """The wires that a message loads, each with the share of it that passes there."""
         return [(wire, 1.0) for wire in self._route((source, target))[1]]
-
-    def passed_by(self, source: int, target: int) -> Iterator[Wire]:
-        return (wire for wire, _ in self.shares(source, target))
 
     def latency(self, pairs: Iterable[Pair]) -> float:
         """The longest of these pairs'."""

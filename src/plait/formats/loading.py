@@ -13,6 +13,7 @@ from plait.formats import files, limits, nvidia_smi, registry
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES, Collective
 from plait.topology import Topology, named
+from plait.topology.options import Options, split_options
 
 
 def load_schedule(path: files.FilePath) -> Schedule:
@@ -51,7 +52,7 @@ def load_schedules(paths: Iterable[files.FilePath]) -> tuple[Schedule, ...]:
 
 def holds_schedule(path: files.FilePath) -> bool:
     with files.blaming(path):
-        return registry.format_of(files.read(_without_wiring(path)[0])).schedule is not None
+        return registry.format_of(files.read(_split(path)[0])).schedule is not None
 
 
 def load_topology(source: files.FilePath) -> Topology:
@@ -59,10 +60,15 @@ def load_topology(source: files.FilePath) -> Topology:
     if isinstance(source, str) and named.is_name(source):
         return Topology.named(source)
     with files.blaming(source):
-        path, wiring = _without_wiring(source)
+        path, wiring, options = _split(source)
         if not path.exists():
             raise UsageError(f"no such file, nor a name like {', '.join(named.NAMES)}")
         kind = registry.format_of(text := files.read(path))
+        if kind.topology_with_options and not wiring:
+            topology = kind.topology_with_options(text, _stem(path), options)
+            topology.check_connected()
+            return topology
+        options.allow()
         if kind is nvidia_smi.TABLE:
             return nvidia_smi.read_topology(text, _stem(path), wiring)
         if kind.topology is None or wiring:
@@ -78,9 +84,15 @@ def _stem(path: files.FilePath) -> str:
     return os.fsencode(Path(path).stem).decode(errors="replace")
 
 
-def _without_wiring(source: files.FilePath) -> tuple[Path, str]:
-    path, _, wiring = os.fspath(source).rpartition(":")
-    return (Path(path), wiring) if path and wiring in nvidia_smi.WIRINGS else (Path(source), "")
+def _split(source: files.FilePath) -> tuple[Path, str, Options]:
+    """A file, and what follows its name: a wiring of nvidia-smi's table, and options."""
+    name, options = split_options(os.fspath(source))
+    if name != os.fspath(source) and Path(source).is_file():
+        return Path(source), "", Options({})
+    path, _, wiring = name.rpartition(":")
+    if path and wiring in nvidia_smi.WIRINGS:
+        return Path(path), wiring, options
+    return Path(name), "", options
 
 
 def load_collective(path: files.FilePath) -> tuple[Collective, int]:

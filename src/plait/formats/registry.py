@@ -13,8 +13,10 @@ _MODULES = (
     "topology_file",
     "collective_file",
     "msccl.algorithm",
+    "nccl_xml",
     "msccl.runtimes",
     "link_table",
+    "slurm",
     "nvidia_smi",
 )
 _FORMATS: tuple[Format, ...] = tuple(

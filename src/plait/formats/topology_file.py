@@ -13,13 +13,12 @@ from plait.errors import UsageError
 from plait.formats import files
 from plait.formats.format import Format
 from plait.topology import Link, Processor, Shared, Topology
-from plait.topology.parts import ETHERNET, SHARED_MEMORY, Node
+from plait.topology.parts import ETHERNET, MAX_LINKS, SHARED_MEMORY, Node
 from plait.topology.topology import MAX_RANKS
 
 FORMAT = "plait-topology"
 VERSION = 3
 """Version 2 is the same without switches, and 1 also lacks the processor's last three fields."""
-_MAX_LINKS = 1 << 17
 _MAX_SHARED = 1024
 
 # JSON has no infinity, so null stands for no limit.
@@ -83,7 +82,7 @@ class _File(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True
     card_burst: float = 0.0
     card_contention: float = 0.0
     unit: float | None = None
-    links: Annotated[list[_Pair], Meta(max_length=_MAX_LINKS)] = []
+    links: Annotated[list[_Pair], Meta(max_length=MAX_LINKS)] = []
     shared: Annotated[list[_Shared], Meta(max_length=_MAX_SHARED)] = []
 
 

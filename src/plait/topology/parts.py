@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 Rate = float | tuple[tuple[float, float], ...]
@@ -10,6 +11,9 @@ Rate = float | tuple[tuple[float, float], ...]
 Pair = tuple[int, int]
 Node = int | str
 """A rank, or the name of a switch."""
+
+MAX_LINKS = 1 << 17
+"""In a file or a named topology, counting each way."""
 
 _MiB = 1 << 20
 
@@ -77,6 +81,10 @@ ETHERNET = Link()
 GIGABIT = 1e9 / 8 * 1448 / 1514
 """The payload that TCP carries over 1 Gbit/s, in packets of 1,500 bytes."""
 USUAL_CONTENTION = 0.15
+
+
+def both_ways(links: Mapping[tuple[Node, Node], Link]) -> dict[tuple[Node, Node], Link]:
+    return {ends: link for (a, b), link in links.items() for ends in ((a, b), (b, a))}
 
 
 def without_dead_ends(links: dict[tuple[Node, Node], Link]) -> dict[tuple[Node, Node], Link]:

@@ -6,11 +6,12 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from plait.errors import UsageError
+from plait.topology.graphs import links_of_graph
 from plait.topology.named import cluster_fields, fields_of
 from plait.topology.network import Network, network_of
 from plait.topology.parts import (
@@ -129,6 +130,29 @@ class Topology:
                     f"ranks count from 0 without gaps, and rank {expected} has no link"
                 )
         return cls(ranks, name=name, remote=None, links=links, processor=NO_PROCESSOR_LIMITS)
+
+    @classmethod
+    def from_networkx(
+        cls,
+        graph: Any,
+        *,
+        ranks: Iterable[Hashable] | None = None,
+        bandwidth: float | str | None = None,
+        latency: float | str = 0.0,
+    ) -> Topology:
+        """From a NetworkX graph whose edges have a `bandwidth`, and may have a `latency`.
+
+        Those are bytes a second and seconds, or text such as "25 GB/s"; the arguments are their
+        defaults. `ranks` lists the nodes that are ranks, in order, and the others are switches. By
+        default the switches are the nodes that are strings, or whose `switch` attribute is true.
+        """
+        size, links = links_of_graph(graph, ranks, bandwidth, latency)
+        name = str(graph.name or "custom")
+        topology = cls(
+            range(size), name=name, remote=None, links=links, processor=NO_PROCESSOR_LIMITS
+        )
+        topology.check_connected()
+        return topology
 
     @classmethod
     def cluster(cls, hosts: int, ranks_per_host: int = 1, *, gigabits: float = 10) -> Topology:
