@@ -42,7 +42,11 @@ SameRoot = Annotated[
 ]
 TopologyName = Annotated[
     str | None,
-    typer.Option("--topology", metavar="NAME|FILE", help="Such as dgx1, ring:8 or cluster:16x8."),
+    typer.Option(
+        "--topology",
+        metavar="NAME|FILE",
+        help="A link table or another file; or a name, such as dgx1, rails:4x8 or cluster:16x8.",
+    ),
 ]
 
 

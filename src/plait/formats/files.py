@@ -20,6 +20,7 @@ FilePath = str | os.PathLike[str]
 MAX_FILE_BYTES = 32 << 20
 VERSION = 1
 
+_AS_TEXT = 'Save it as UTF-8; in a spreadsheet, as "CSV UTF-8"'
 _Content = TypeVar("_Content")
 
 
@@ -49,7 +50,7 @@ def read(path: FilePath) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise UsageError(f"the file is not Unicode text: {error}") from None
+        raise UsageError(f"the file is not Unicode text: {error}. {_AS_TEXT}") from None
     if not text.strip():
         raise UsageError("the file is empty")
     return text

@@ -110,7 +110,7 @@ def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
     try:
         for cells in map(_cleaned, reader):
             line = header.line + reader.line_num
-            is_rule = not "".join(cells).strip("-:= ")
+            is_rule = not "".join(cells).strip("-:=` ")
             is_comment = bool(re.match(r"#(?![A-Z/0]+[!?]?$)", "".join(cells[:1])))
             if is_rule or is_comment or cells == header.cells:
                 continue

@@ -12,7 +12,7 @@ from plait.cost.model import PARTS
 from plait.schedule import Schedule
 from plait.schedule.steps import Chunk, Peer, UnrolledStep
 from plait.topology import Link, Rate, Topology
-from plait.topology.parts import TIMES
+from plait.topology.parts import NO_PROCESSOR_LIMITS, TIMES
 from plait.topology.printable import printable
 
 
@@ -101,7 +101,10 @@ def _of_rate(rate: Rate) -> str:
 def of_topology(topology: Topology) -> Iterator[str]:
     hosts = topology.host_count
     name = printable(topology.name)
-    yield f"{name}: {topology.size} ranks, {hosts} hosts, {sum(topology.cores)} cores"
+    has_limits = topology.processor != NO_PROCESSOR_LIMITS
+    switches = f", {len(topology.switches)} switches" * bool(topology.switches)
+    cores = f", {hosts} hosts, {sum(topology.cores)} cores" * (has_limits or hosts < topology.size)
+    yield f"{name}: {topology.size} ranks{switches}{cores}"
     if hosts < topology.size:
         way = "shared memory" if topology.shared_memory else "TCP"
         yield f"within a host: {way}, {_of_link(topology.local)}"
@@ -114,9 +117,12 @@ def of_topology(topology: Topology) -> Iterator[str]:
     for each in topology.shared:
         yield f"{printable(each.name)}: {units.rate(each.bandwidth)}"
     if len(topology.links) <= 64:
-        yield from (f"link {a}→{b}: {_of_link(link)}" for (a, b), link in topology.links.items())
+        for (source, target), link in topology.links.items():
+            yield printable(f"link {source}→{target}: {_of_link(link)}")
     else:
         kinds = Counter(map(_of_link, topology.links.values()))
         yield from (f"{count} links: {kind}" for kind, count in kinds.most_common(64))
-    for name, value in topology.processor._asdict().items():
+    if not has_limits:
+        yield "no processor limits"
+    for name, value in topology.processor._asdict().items() if has_limits else ():
         yield f"{name}: {units.duration(value) if name in TIMES else _of_rate(value)}"

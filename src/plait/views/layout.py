@@ -1,0 +1,110 @@
+"""Where a network's nodes go in a picture: in rows if it has levels, and else by distance."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import dijkstra
+
+from plait.topology.network import Network, Numbers, Values
+from plait.topology.ways import Matrix
+
+_LEVEL_LINKS = 0.15  # the share of the links that may join nodes of one row
+_LANDMARKS = 64
+_REFINED_CELLS = 1 << 26  # rounds times pairs of nodes
+
+
+class Layout(NamedTuple):
+    places: Values
+    """x and y for each node."""
+    has_rows: bool
+
+
+def layout_of(network: Network) -> Layout:
+    if not len(network.tails):
+        return Layout(np.zeros((network.nodes, 2)), True)
+    levels = dijkstra(_graph(network), False, np.arange(network.ranks), min_only=True)
+    levels = np.nan_to_num(levels, posinf=1).astype(np.int64)
+    if np.mean(levels[network.tails] == levels[network.heads]) <= _LEVEL_LINKS:
+        return Layout(_in_rows(network, levels), True)
+    return Layout(_by_distance(network), False)
+
+
+def _graph(network: Network, lengths: Values | None = None) -> Matrix:
+    ends = network.tails.astype(np.int32), network.heads.astype(np.int32)
+    lengths = np.ones(len(network.tails)) if lengths is None else lengths
+    return csr_array((lengths, ends), shape=(network.nodes, network.nodes))
+
+
+def _in_rows(network: Network, levels: Numbers) -> Values:
+    """Ranks stand in order, with the switches of their boxes below and all others above."""
+    near, far = np.append(network.tails, network.heads), np.append(network.heads, network.tails)
+    x, rows = np.zeros(network.nodes), np.where(_in_a_box(network, near, far), -1, levels)
+    x[: network.ranks] = (np.arange(network.ranks) + 0.5) / network.ranks
+    for row in sorted(set(rows.tolist()) - {0}):
+        nodes = np.flatnonzero(rows == row)
+        down = (rows[near] == row) & (levels[far] < levels[near])
+        counts = np.bincount(near[down], minlength=network.nodes)[nodes]
+        means = np.bincount(near[down], x[far[down]], network.nodes)[nodes] / np.maximum(counts, 1)
+        order = np.argsort(means.round(6), kind="stable")
+        is_crowded = np.diff(means[order]).min(initial=1) < 0.5 / len(nodes)
+        x[nodes[order]] = (np.arange(len(nodes)) + 0.5) / len(nodes) if is_crowded else means[order]
+    return np.column_stack([x, np.where(rows < 0, -0.7, rows)])
+
+
+def _in_a_box(network: Network, near: Numbers, far: Numbers) -> Values:
+    """The switches that join only ranks, as their fastest link but not their only one."""
+    speeds = np.tile(network.bandwidths, 2)
+    fastest, slowest = np.zeros(network.nodes), np.full(network.nodes, np.inf)
+    np.maximum.at(fastest, near, speeds)
+    np.minimum.at(slowest, near, speeds)
+    fits = (far < network.ranks) & (speeds == fastest[far])
+    has_both_ways = np.isin(
+        near * network.nodes + far, network.tails * network.nodes + network.heads
+    )
+    fits &= has_both_ways & (np.bincount(near)[far] > 2)
+    fits &= (slowest[far] < speeds) | np.isinf(speeds)
+    return (np.bincount(near, ~fits, network.nodes) == 0) & (
+        np.arange(network.nodes) >= network.ranks
+    )
+
+
+def _by_distance(network: Network) -> Values:
+    """Classical scaling, and then stress majorization. Slow links are drawn longer."""
+    speeds = np.minimum(network.bandwidths, 1e15)
+    lengths = np.clip(np.median(speeds) / speeds, 1 / 4, 16) ** 0.5
+    to_a_switch = (network.tails < network.ranks) != (network.heads < network.ranks)
+    graph, count = _graph(network, lengths * np.where(to_a_switch, 0.6, 1)), network.nodes
+    rounds = min(_REFINED_CELLS // count**2, 300)
+    marks = np.arange(count) if rounds > 10 else np.linspace(0, count - 1, _LANDMARKS).astype(int)
+    distances = dijkstra(graph, False, marks).T
+    distances[np.isinf(distances)] = distances[np.isfinite(distances)].max() + 1
+    squares = distances[:, :: max(len(marks) // 256, 1)] ** 2
+    squares -= squares.mean(0)
+    axes, weights, _ = np.linalg.svd(squares - squares.mean(1, keepdims=True), full_matrices=False)
+    places: Values = axes[:, :2] * np.sqrt(weights[:2])
+    # Nodes that are alike would stay on one spot.
+    places += np.random.default_rng(0).normal(size=places.shape) * np.abs(places).max() * 0.003
+    if len(marks) < count:
+        return places
+    pulls = 1 / (distances + np.eye(count)) ** 2 - np.eye(count)
+    inverse = np.linalg.inv(np.diag(pulls.sum(1)) - pulls + 1 / count)
+    for _ in range(rounds):
+        apart = np.hypot(*(column[:, None] - column for column in places.T))
+        pushes = pulls * distances / np.maximum(apart, 1e-9)
+        places = inverse @ (pushes.sum(1)[:, None] * places - pushes @ places)
+    return _upright(places, network)
+
+
+def _upright(places: Values, network: Network) -> Values:
+    """Turned so that a grid's links follow the axes, and anything else lies on its long side."""
+    points = places[:, 0] + 1j * places[:, 1]
+    grain = np.exp(4j * np.angle(points[network.heads] - points[network.tails])).mean()
+    angle = np.angle(grain) / 4 if abs(grain) > 0.5 else np.angle((points**2).sum()) / 2
+    points = points * np.exp(-1j * angle)
+    if np.ptp(points.imag) > 1.1 * np.ptp(points.real):
+        points *= 1j
+    x, y = points.real, points.imag
+    return np.column_stack([-x if x[0] > 0 else x, -y if y[0] < 0 else y])
