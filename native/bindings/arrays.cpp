@@ -13,17 +13,13 @@ namespace {
 // By NumPy's type number. Those of other packages, such as bfloat16, begin at 256.
 std::array<const DType*, 512> known_dtypes{};
 
-PyArray_Descr* as_descr(nb::handle dtype) {
-  if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a dtype");
-  return reinterpret_cast<PyArray_Descr*>(dtype.ptr());
-}
-
 const DType& register_dtype(nb::handle dtype, const std::string& name,
                             std::vector<std::pair<size_t, size_t>> field_ranges) {
   const PyArray_Descr* descr = as_descr(dtype);
   const DType& interned = intern_dtype(name, PyDataType_ELSIZE(descr), std::move(field_ranges));
   const auto number = static_cast<size_t>(descr->type_num);
-  if (interned.scalar != Scalar::opaque && number < known_dtypes.size()) {
+  // Not every slice holds whole elements of a wider type, which the general path checks.
+  if (interned.scalar <= Scalar::complex128 && number < known_dtypes.size()) {
     known_dtypes[number] = &interned;
   }
   return interned;

@@ -6,6 +6,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "engine/messaging.hpp"
+
 namespace plait {
 namespace {
 
@@ -93,10 +95,10 @@ PythonCommunicator::~PythonCommunicator() {
 
 Endpoint& PythonCommunicator::endpoint() const { return usable(*endpoint_); }
 
-template <class AnyOperation>
-void PythonCommunicator::enter_engine(AnyOperation& operation) {
+template <class Run>
+void PythonCommunicator::enter_engine(const Run& run) {
   PythonCaller caller;
-  if (!endpoint_->run(*group_, operation, caller)) [[unlikely]] {
+  if (!run(caller)) [[unlikely]] {
     endpoint_->flush_control_messages(caller);
     caller.resume();
     requests_.note_blamed(std::array{communicator().rank()});
@@ -115,7 +117,7 @@ void PythonCommunicator::run(CollectiveOp& operation) {
     }
   }
   ++collectives_;
-  enter_engine(operation);
+  enter_engine([&](Caller& caller) { return endpoint_->run(*group_, operation, caller); });
   if (operation.is_async()) return;
   requests_.unpin_finished();
   if (requests_.may_have_failure()) raise_unreported(Occasion::call);
@@ -125,8 +127,28 @@ void PythonCommunicator::run(CollectiveOp& operation) {
 void PythonCommunicator::run(MessageOp& operation) {
   usable(*endpoint_);
   if (requests_.may_have_failure()) raise_unreported(Occasion::call);
-  enter_engine(operation);
+  enter_engine([&](Caller& caller) { return endpoint_->run(*group_, operation, caller); });
   if (!operation.is_async() && operation.failure() != nullptr) raise(*operation.failure());
+}
+
+bool PythonCommunicator::peek(MessageOp& probe) {
+  usable(*endpoint_);
+  if (requests_.may_have_failure()) raise_unreported(Occasion::call);
+  PythonCaller caller;
+  const bool has_ended = messaging::peek(endpoint_->loop(), *group_, probe, caller);
+  caller.finish();
+  if (has_ended && probe.failure() != nullptr) raise(*probe.failure());
+  return has_ended;
+}
+
+void PythonCommunicator::exchange(MessageOp& send, MessageOp& receive) {
+  usable(*endpoint_);
+  if (requests_.may_have_failure()) raise_unreported(Occasion::call);
+  enter_engine([&](Caller& caller) {
+    return messaging::exchange(endpoint_->loop(), *group_, send, receive, caller);
+  });
+  if (receive.failure() != nullptr) raise(*receive.failure());
+  if (send.failure() != nullptr) raise(*send.failure());
 }
 
 void PythonCommunicator::skip_collective(const std::string& reason) {

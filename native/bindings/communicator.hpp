@@ -27,6 +27,9 @@ class PythonCommunicator {
   // These run an operation and raise if it fails, or start an asynchronous one.
   void run(CollectiveOp& operation);
   void run(MessageOp& operation);
+  // False if it has found no message.
+  bool peek(MessageOp& probe);
+  void exchange(MessageOp& send, MessageOp& receive);
   void skip_collective(const std::string& reason);
   void abort(const std::vector<uint32_t>& ranks, std::string_view cause);
   void close(bool finish);
@@ -35,8 +38,9 @@ class PythonCommunicator {
   void raise_unreported(RequestLog::Occasion occasion);
 
  private:
-  template <class AnyOperation>
-  void enter_engine(AnyOperation& operation);
+  // `run(caller)` returns false if it was interrupted.
+  template <class Run>
+  void enter_engine(const Run& run);
 
   std::shared_ptr<Endpoint> endpoint_;
   std::unique_ptr<Group> group_;

@@ -5,6 +5,9 @@
 #include "bindings/exchange.hpp"
 #include "bindings/results.hpp"
 
+// After NumPy's arrays.
+#include <numpy/arrayscalars.h>
+
 namespace plait {
 namespace {
 
@@ -146,8 +149,47 @@ class CountedBlocks {
   return try_into(callee, call, buffers, options, {rows}, rows * row);
 }
 
+// Where a result has one term, no kernel runs, and Python must turn the values into truths.
+bool is_reduced_as_it_is(const Callee& callee, const Call& call, const DType& dtype) {
+  const bool is_logical = call.op >= Operator::land && call.op <= Operator::lxor;
+  return dtype.reducer(call.op) != nullptr &&
+         (!is_logical || (call.kind != Kind::scan && callee.communicator().size() > 1));
+}
+
+// Python's numbers whose treatment needs no thought; src/plait/calls/scalars.py has the rest.
+bool is_plain_number(const Callee& callee, PyObject* x, Operator op) {
+  if (PyFloat_CheckExact(x)) return true;
+  if (PyBool_Check(x)) return op != Operator::sum && op != Operator::prod && op != Operator::avg;
+  if (!PyLong_CheckExact(x) || op == Operator::prod || op == Operator::avg) return false;
+  int overflow = 0;
+  const long long value = PyLong_AsLongLongAndOverflow(x, &overflow);
+  const long long limit = INT64_MAX / callee.communicator().size();
+  return overflow == 0 && -limit <= value && value <= limit;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): once, with an array
+[[gnu::noinline]] nb::object try_scalar(const Callee& callee, Kind kind, PyObject* x,
+                                        const Options& options) {
+  if (options.out != nullptr || options.is_async) return {};
+  const bool is_numpys = PyArray_IsScalar(x, Number) || PyArray_IsScalar(x, Bool);
+  if (is_numpys ? !PyArray_CheckAnyScalarExact(x)
+                : !is_plain_number(callee, x, reduces(kind) ? options.op : Operator::min)) {
+    return {};
+  }
+  const nb::object held = nb::steal(is_numpys ? PyArray_FromScalar(x, nullptr) : PyArray_FROM_O(x));
+  if (!held.is_valid()) throw nb::python_error();
+  nb::object result = try_collective(callee, kind, held.ptr(), options);
+  if (!result.is(held)) return result;
+  auto* array = reinterpret_cast<PyArrayObject*>(held.ptr());
+  result = nb::steal(is_numpys ? PyArray_ToScalar(PyArray_DATA(array), array)
+                               : PyArray_GETITEM(array, PyArray_BYTES(array)));
+  if (!result.is_valid()) throw nb::python_error();
+  return result;
+}
+
 }  // namespace
 
+// NOLINTNEXTLINE(misc-no-recursion)
 nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Options& options) {
   if (kind == Kind::scatter && options.out != nullptr &&
       callee.communicator().rank() != options.root) {
@@ -158,8 +200,8 @@ nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Op
                         kind == Kind::reduce;
   const bool in_place = is_whole && options.out == nullptr && !gets_nothing(callee, call);
   const Plain input(x, in_place);
-  if (input.dtype == nullptr) return {};
-  if (reduces(kind) && input.dtype->reducer(options.op) == nullptr) return {};
+  if (input.dtype == nullptr) return is_whole ? try_scalar(callee, kind, x, options) : nb::object();
+  if (reduces(kind) && !is_reduced_as_it_is(callee, call, *input.dtype)) return {};
   call.count = input.count;
   call.dtype = input.dtype;
 
@@ -197,26 +239,6 @@ nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Op
 nb::object try_barrier(const Callee& callee, const Options& options) {
   static const DType& no_data = intern_dtype("uint8", 1);
   return try_program(callee, {.dtype = &no_data}, {}, options, Py_None);
-}
-
-nb::object try_message(const Callee& callee, Kind kind, PyObject* x, const Options& options) {
-  const Communicator& communicator = callee.communicator();
-  const Plain data(x, kind == Kind::recv);
-  const bool from_any = kind == Kind::recv && (options.peer == nullptr || options.peer == Py_None);
-  uint32_t rank = any_rank;
-  if (data.dtype == nullptr) return {};
-  if (!from_any &&
-      (options.peer == nullptr || !read_below(options.peer, communicator.size(), rank)))
-    return {};
-  const Call call{kind, Operator::sum, rank, data.count, options.tag, data.dtype, nullptr};
-  const nb::handle result = from_any ? nullptr : kind == Kind::recv ? options.peer : Py_None;
-  MessageRequest request{{call, data.shape(), options.timeout, options.is_async}, {}};
-  request.buffer.point_at(data.data, data.bytes().size());
-  if (options.is_async) return start_async(callee, request, {&data, &data}, result);
-  MessageOp operation(callee.communicator(), request);
-  callee.owner.run(operation);
-  if (from_any) return nb::int_(communicator.rank_of(*operation.peer()));
-  return nb::borrow(result);
 }
 
 }  // namespace plait

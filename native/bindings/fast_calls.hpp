@@ -8,6 +8,5 @@ namespace plait {
 // These return no object if they decline the call.
 nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Options& options);
 nb::object try_barrier(const Callee& callee, const Options& options);
-nb::object try_message(const Callee& callee, Kind kind, PyObject* x, const Options& options);
 
 }  // namespace plait

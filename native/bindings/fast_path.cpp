@@ -2,6 +2,8 @@
 // that has been routed. Any other call, and every mistake, goes to the Python function that it
 // wraps, which defines the behaviour.
 #include "bindings/fast_calls.hpp"
+#include "bindings/fast_messages.hpp"
+#include "bindings/objects.hpp"
 
 // After Python.h.
 #include <structmember.h>
@@ -9,38 +11,42 @@
 namespace plait {
 namespace {
 
+enum class Form : uint8_t { arrays, objects, sendrecv };
+
 struct FastPath {
   PyObject base;
   vectorcallfunc call;
   PyObject* attributes;
   PyObject* general;
   Kind kind;
+  Form form;
   PyTypeObject* owner;
   Py_ssize_t communicator_offset;  // of the owner's `_communicator` slot
 };
 
 nb::object attempt(const FastPath& method, std::span<PyObject* const> positional,
                    PyObject* keywords) {
-  const Kind kind = method.kind;
-  const size_t expected = kind == Kind::barrier ? 1 : 2;
-  const bool has_peer = is_point_to_point(kind) && positional.size() == 3;
-  if ((positional.size() != expected && !has_peer) || Py_TYPE(positional[0]) != method.owner)
-    return {};
+  if (positional.empty() || !PyObject_TypeCheck(positional[0], method.owner)) return {};
   PyObject* handle = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(positional[0]) +
                                                    method.communicator_offset);
   if (handle == nullptr) return {};
   const Callee callee{positional[0], handle, *nb::inst_ptr<PythonCommunicator>(handle)};
+  const Arguments arguments{positional.subspan(1), keywords};
+  const Kind kind = method.kind;
+  if (method.form == Form::sendrecv) return try_sendrecv(callee, arguments);
+  if (is_point_to_point(kind))
+    return try_message(callee, kind, method.form == Form::objects, arguments);
+  if (method.form == Form::objects) return try_objects(callee, kind, arguments);
 
   Options options{.timeout = callee.owner.timeout()};
-  if (has_peer) options.peer = positional[2];
-  PyObject* const* values = positional.data() + positional.size();
-  for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
-    if (!read_option(kind, callee.communicator(), PyTuple_GET_ITEM(keywords, i), values[i],
-                     options))
-      return {};
+  const auto read = [&](PyObject* name, PyObject* value) {
+    return read_option(kind, callee.communicator(), name, value, options);
+  };
+  if (arguments.positional.size() != (kind == Kind::barrier ? 0 : 1) ||
+      !arguments.read_keywords(read)) {
+    return {};
   }
   if (kind == Kind::barrier) return try_barrier(callee, options);
-  if (is_point_to_point(kind)) return try_message(callee, kind, positional[1], options);
   return try_collective(callee, kind, positional[1], options);
 }
 
@@ -112,13 +118,14 @@ PyTypeObject* make_type() {
 
 void bind_fast_path(nb::module_& module) {
   intern_words();
-  module.def("fast_path", [type = make_type()](uint8_t kind, nb::handle general) {
+  module.def("fast_path", [type = make_type()](uint8_t kind, uint8_t form, nb::handle general) {
     nb::object made = nb::steal(PyType_GenericAlloc(type, 0));
     if (!made.is_valid()) throw nb::python_error();
     auto& method = *reinterpret_cast<FastPath*>(made.ptr());
     method.call = call;
     method.general = general.inc_ref().ptr();
     method.kind = Kind{kind};
+    method.form = Form{form};
     return made;
   });
 }

@@ -18,6 +18,22 @@ struct Callee {
   [[nodiscard]] Communicator& communicator() const { return owner.communicator(); }
 };
 
+// The arguments of a method after `self`, as vectorcall passes them.
+struct Arguments {
+  std::span<PyObject* const> positional;
+  PyObject* keywords;
+
+  // Whether read(name, value) takes every keyword.
+  template <class Read>
+  [[nodiscard]] bool read_keywords(const Read& read) const {
+    PyObject* const* values = positional.data() + positional.size();
+    for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
+      if (!read(PyTuple_GET_ITEM(keywords, i), values[i])) return false;
+    }
+    return true;
+  }
+};
+
 // Null where this rank has no such buffer.
 struct Buffers {
   const Plain* input = nullptr;

@@ -52,6 +52,9 @@ NB_MODULE(_engine, module) {
   plait::bind_crypto(module);
   plait::bind_door(module);
   plait::bind_communicator(module);
+  plait::bind_delivery(module);
+  plait::bind_pickles(module);
+  plait::bind_objects(module);
   plait::bind_operations(module);
   plait::bind_multicast(module);
   plait::bind_fast_path(module);

@@ -6,6 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/communicator.hpp"
+#include "bindings/options.hpp"
+#include "engine/messaging.hpp"
 
 namespace plait {
 namespace {
@@ -81,21 +83,78 @@ class PythonOperation {
     });
   }
 
-  uint32_t source() {
-    const MessageOp* message = call_->message();
-    if (message == nullptr || !message->is_done() || message->peer() == nullptr) {
-      throw nb::value_error("only a finished receive has a source");
-    }
-    return message->communicator().rank_of(*message->peer());
+  bool cancel() {
+    MessageOp* message = call_->message();
+    if (message == nullptr || message->is_done()) return is_cancelled_;
+    Endpoint& endpoint = owner().endpoint();
+    PythonCaller caller;
+    const bool is_withdrawn =
+        messaging::withdraw(endpoint.loop(), *message,
+                            {Cause::misuse, message->describe() + " was cancelled", {}}, caller);
+    caller.finish();
+    if (is_withdrawn) owner().requests().settle(*call_);
+    return is_cancelled_ = is_cancelled_ || is_withdrawn;
+  }
+  [[nodiscard]] bool is_cancelled() const { return is_cancelled_; }
+
+  void signal_on(std::optional<int> event_fd) {
+    Endpoint& endpoint = owner().endpoint();
+    PythonCaller caller;
+    event_fd ? messaging::begin_signalling(endpoint.loop(), operation(), *event_fd, caller)
+             : messaging::end_signalling(endpoint.loop(), operation(), caller);
   }
 
- private:
+  // None unless it is a receive or a probe that has ended well.
+  nb::object received() {
+    return has_message() ? call_->delivery().result(*call_->message()) : nb::none();
+  }
+  nb::object status() {
+    return has_message() ? call_->delivery().status(*call_->message()) : nb::none();
+  }
+
   [[nodiscard]] PythonCommunicator& owner() const { return communicator_of(owner_); }
   [[nodiscard]] Operation& operation() const { return call_->operation(); }
 
+ private:
+  [[nodiscard]] bool has_message() const {
+    const MessageOp* message = call_->message();
+    return message != nullptr && !message->is_send() && message->is_done() &&
+           message->failure() == nullptr;
+  }
+
+  bool is_cancelled_ = false;
   nb::object owner_;
   std::unique_ptr<OwnedCall> call_;
 };
+
+// The index of the first that is done, or nothing if time has run out.
+std::optional<size_t> wait_any(const std::vector<PythonOperation*>& given,
+                               std::optional<double> limit) {
+  using namespace std::chrono_literals;
+  std::map<Endpoint*, std::vector<Operation*>> by_endpoint;
+  const auto first_done = [&] {
+    return std::ranges::find_if(given, [](auto* each) { return each->operation().is_done(); });
+  };
+  if (first_done() == given.end()) {
+    for (const PythonOperation* each : given)
+      by_endpoint[&each->owner().endpoint()].push_back(&each->operation());
+  }
+  const Time deadline = limit ? Clock::now() + to_duration(*limit) : Time::max();
+  bool may_wait = !by_endpoint.empty();
+  while (may_wait) {
+    // Groups from before and after a `grow` have different endpoints, which take turns.
+    for (const auto& [endpoint, operations] : by_endpoint) {
+      PythonCaller caller;
+      const Time until = by_endpoint.size() > 1 ? std::min(deadline, Clock::now() + 1ms) : deadline;
+      messaging::wait_any(endpoint->loop(), operations, until, caller);
+      caller.finish();
+    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    may_wait = first_done() == given.end() && Clock::now() < deadline;
+  }
+  const auto found = first_done();
+  return found != given.end() ? std::optional<size_t>(found - given.begin()) : std::nullopt;
+}
 
 using Self = nb::pointer_and_handle<PythonCommunicator>;
 // The extents of one array, or a hash of several arrays' shapes.
@@ -128,6 +187,13 @@ nb::object start_collective(Self self, uint8_t kind, nb::handle program, const n
                             uint64_t detail_hash, uint32_t balance, std::optional<double> timeout,
                             bool is_async) {
   const auto* chosen = nb::cast<const Program*>(program);
+  if (reduces(Kind{kind}) && chosen->slice_bytes % dtype.item_bytes != 0) {
+    raise_error({Cause::misuse,
+                 "slices of " + std::to_string(chosen->slice_bytes) +
+                     " bytes would cut elements of " + dtype.name.text +
+                     "; set PLAIT_SLICE_BYTES to a multiple of " + std::to_string(dtype.item_bytes),
+                 {}});
+  }
   const Call call{Kind{kind}, Operator{op}, root, count, detail_hash, &dtype, chosen->name};
   CollectiveRequest request{request_for(self, call, shape, timeout, is_async),
                             chosen,
@@ -140,14 +206,59 @@ nb::object start_collective(Self self, uint8_t kind, nb::handle program, const n
                                                         nb::make_tuple(program, inputs, outputs)));
 }
 
-nb::object start_message(Self self, uint8_t kind, const nb::tuple& arrays, const DType& dtype,
-                         uint64_t count, const ShapeArgument& shape, std::optional<uint32_t> peer,
-                         uint32_t tag, std::optional<double> timeout, bool is_async) {
+// A send, a receive or a probe that has yet to start.
+struct MessageArguments {
+  nb::object communicator;
+  MessageRequest request;
+  nb::object arrays;
+  Delivery delivery;
+
+  [[nodiscard]] PythonCommunicator& owner() const { return communicator_of(communicator); }
+};
+
+// A receive without `arrays` allocates.
+void make_message(MessageArguments* made, Self self, uint8_t kind, nb::handle arrays,
+                  const DType& dtype, uint64_t count, const ShapeArgument& shape,
+                  std::optional<uint32_t> peer, std::optional<uint32_t> tag,
+                  std::optional<double> timeout, bool is_async, bool synchronous, bool loose,
+                  bool claims, std::optional<uint32_t> claimed, nb::handle status,
+                  nb::handle numpy_dtype) {
   if (peer && *peer >= self.p->communicator().size()) throw nb::index_error("no such rank");
-  const Call call{Kind{kind}, Operator::sum, peer.value_or(any_rank), count, tag, &dtype, nullptr};
-  MessageRequest request{request_for(self, call, shape, timeout, is_async), view_of(arrays, dtype)};
-  return start_call(
-      self.h, std::make_unique<OwnedCall>(self.p->communicator(), std::move(request), arrays));
+  if (!status.is_none() && as_status(status.ptr()) == nullptr)
+    throw nb::type_error("expected a Status");
+  const Call call{Kind{kind}, Operator::sum, peer.value_or(any_rank), count, tag ? *tag : any_tag,
+                  &dtype,     nullptr};
+  MessageRequest request{request_for(self, call, shape, timeout, is_async)};
+  if (!arrays.is_none()) request.buffer = view_of(arrays, dtype);
+  request.is_synchronous = synchronous;
+  request.is_loose = loose;
+  request.allocates = arrays.is_none() && call.kind == Kind::recv;
+  request.claims = claims;
+  request.claimed = claimed;
+  new (made) MessageArguments{nb::borrow(self.h),
+                              std::move(request),
+                              nb::borrow(arrays),
+                              {unless_none(status.ptr()), unless_none(numpy_dtype.ptr())}};
+}
+
+nb::object start_message(const MessageArguments& message) {
+  auto call =
+      std::make_unique<OwnedCall>(message.owner().communicator(), message.request, message.arrays);
+  call->delivery() = message.delivery;
+  return start_call(message.communicator, std::move(call));
+}
+
+nb::object peek(MessageArguments& probe) {
+  probe.request.is_peek = true;
+  MessageOp operation(probe.owner().communicator(), probe.request);
+  return probe.owner().peek(operation) ? probe.delivery.result(operation) : nb::none();
+}
+
+nb::object exchange(const MessageArguments& outgoing, MessageArguments& incoming) {
+  MessageOp send(outgoing.owner().communicator(), outgoing.request);
+  MessageOp receive(outgoing.owner().communicator(), incoming.request);
+  outgoing.owner().exchange(send, receive);
+  return incoming.delivery.result(receive);
 }
 
 }  // namespace
@@ -173,13 +284,25 @@ void bind_operations(nb::module_& module) {
       .def("drop", &PythonOperation::drop)
       .def("start_timeout", &PythonOperation::start_timeout)
       .def("awaited_ranks", &PythonOperation::awaited_ranks)
-      .def("source", &PythonOperation::source);
+      .def("has_ended", [](const PythonOperation& self) { return self.operation().is_done(); })
+      .def("cancel", &PythonOperation::cancel)
+      .def("is_cancelled", &PythonOperation::is_cancelled)
+      .def("signal_on", &PythonOperation::signal_on, arg("event_fd").none())
+      .def("received", &PythonOperation::received)
+      .def("status", &PythonOperation::status);
+  module.def("wait_any", wait_any, arg("operations"), arg("limit").none());
+  nb::class_<MessageArguments>(module, "Message")
+      .def("__init__", make_message, arg("communicator"), arg("kind"), arg("arrays").none(),
+           arg("dtype"), arg("count"), arg("shape"), arg("peer").none(), arg("tag").none(),
+           arg("timeout").none(), arg("is_async"), arg("synchronous") = false, arg("loose") = false,
+           arg("claims") = false, arg("claimed").none() = nb::none(),
+           arg("status").none() = nb::none(), arg("numpy_dtype").none() = nb::none())
+      .def("start", start_message)
+      .def("peek", peek)
+      .def("exchange", exchange);
   module.def("start_collective", start_collective, arg("communicator"), arg("kind"), arg("program"),
              arg("inputs"), arg("outputs"), arg("dtype"), arg("count"), arg("shape"), arg("op"),
              arg("root"), arg("detail"), arg("offsets").none(), arg("detail_hash"), arg("balance"),
-             arg("timeout").none(), arg("is_async"));
-  module.def("start_message", start_message, arg("communicator"), arg("kind"), arg("arrays"),
-             arg("dtype"), arg("count"), arg("shape"), arg("peer").none(), arg("tag"),
              arg("timeout").none(), arg("is_async"));
 }
 

@@ -22,6 +22,13 @@ struct Words {
   PyObject* stack;
   PyObject* source;
   PyObject* destination;
+  PyObject* synchronous;
+  PyObject* exact;
+  PyObject* status;
+  PyObject* block;
+  PyObject* claim;
+  PyObject* send_tag;
+  PyObject* recv_tag;
   std::array<PyObject*, static_cast<size_t>(Operator::adasum)> operators;  // Adasum has no route
 };
 inline Words words;
@@ -30,13 +37,13 @@ inline void intern_words() {
   const auto word = [](std::string_view text) {
     return PyUnicode_InternFromString(std::string(text).c_str());
   };
-  words = {word("op"),          word("out"),
-           word("root"),        word("tag"),
-           word("timeout"),     word("algorithm"),
-           word("async_op"),    word("send_counts"),
-           word("recv_counts"), word("counts"),
-           word("stack"),       word("source"),
-           word("destination"), {}};
+  words = {word("op"),          word("out"),         word("root"),
+           word("tag"),         word("timeout"),     word("algorithm"),
+           word("async_op"),    word("send_counts"), word("recv_counts"),
+           word("counts"),      word("stack"),       word("source"),
+           word("destination"), word("synchronous"), word("exact"),
+           word("status"),      word("block"),       word("claim"),
+           word("send_tag"),    word("recv_tag"),    {}};
   std::ranges::transform(std::span(operator_names).first(words.operators.size()),
                          words.operators.begin(), word);
 }
@@ -52,8 +59,15 @@ struct Options {
   PyObject* peer = nullptr;
   std::string_view algorithm;
   uint32_t root = 0;
-  uint32_t tag = 0;
+  uint64_t tag = 0;
   Duration timeout;
+  // Of messages alone.
+  bool is_synchronous = false;
+  bool is_loose = false;
+  bool is_peek = false;
+  bool claims = false;
+  PyObject* status = nullptr;
+  std::optional<uint32_t> claimed;
 };
 
 inline PyObject* unless_none(PyObject* value) { return value != Py_None ? value : nullptr; }
@@ -76,10 +90,25 @@ inline bool read_block_option(Kind kind, PyObject* name, PyObject* value, Option
   return false;
 }
 
-// False leaves the call to Python.
+inline bool read_flag(PyObject* value, bool& flag) {
+  flag = value == Py_True;
+  return PyBool_Check(value);
+}
+
+inline bool read_timeout(PyObject* value, Options& options) {
+  if (value == Py_None) return true;
+  uint32_t whole = 0;
+  const double seconds = PyFloat_CheckExact(value)              ? PyFloat_AS_DOUBLE(value)
+                         : read_below(value, UINT32_MAX, whole) ? whole
+                                                                : 0;
+  if (seconds > 0) options.timeout = to_duration(seconds);
+  return seconds > 0;
+}
+
+// For a collective. False leaves the call to Python.
 inline bool read_option(Kind kind, const Communicator& communicator, PyObject* name,
                         PyObject* value, Options& options) {
-  if (name == words.out && kind != Kind::barrier && !is_point_to_point(kind)) {
+  if (name == words.out && kind != Kind::barrier) {
     options.out = unless_none(value);
     return true;
   }
@@ -94,30 +123,16 @@ inline bool read_option(Kind kind, const Communicator& communicator, PyObject* n
   }
   if (name == words.root)
     return is_rooted(kind) && read_below(value, communicator.size(), options.root);
-  if (name == words.tag)
-    return is_point_to_point(kind) && read_below(value, 1ULL << 32, options.tag);
-  if (name == words.timeout && value != Py_None) {
-    uint32_t whole = 0;
-    const double seconds = PyFloat_CheckExact(value)              ? PyFloat_AS_DOUBLE(value)
-                           : read_below(value, UINT32_MAX, whole) ? whole
-                                                                  : 0;
-    if (seconds > 0) options.timeout = to_duration(seconds);
-    return seconds > 0;
-  }
-  if (name == words.async_op) {
-    options.is_async = value == Py_True;
-    return PyBool_Check(value);
-  }
-  if (is_point_to_point(kind) && name == (kind == Kind::recv ? words.source : words.destination))
-    return std::exchange(options.peer, value) == nullptr;
-  if (name == words.algorithm && !is_point_to_point(kind)) {
+  if (name == words.timeout) return read_timeout(value, options);
+  if (name == words.async_op) return read_flag(value, options.is_async);
+  if (name == words.algorithm) {
     if (PyUnicode_CheckExact(value) && PyUnicode_IS_COMPACT_ASCII(value)) {
       options.algorithm = {static_cast<const char*>(PyUnicode_DATA(value)),
                            static_cast<size_t>(PyUnicode_GET_LENGTH(value))};
     }
     return value == Py_None || !options.algorithm.empty();
   }
-  return name == words.timeout || read_block_option(kind, name, value, options);
+  return read_block_option(kind, name, value, options);
 }
 
 }  // namespace plait

@@ -33,11 +33,6 @@ struct TensorWords {
   PyObject* untyped_storage;
 } tensor_words;
 
-nb::object checked(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
 nb::object attribute(PyObject* tensor, PyObject* name) {
   return checked(PyObject_GetAttr(tensor, name));
 }

@@ -54,6 +54,17 @@ inline bool read_below(PyObject* number, uint64_t limit, uint32_t& value) {
   return read >= 0 && static_cast<uint64_t>(read) < limit;
 }
 
+// Owns what a call of Python's C interface has returned, or throws its error.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+inline PyArray_Descr* as_descr(nb::handle dtype) {
+  if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a dtype");
+  return reinterpret_cast<PyArray_Descr*>(dtype.ptr());
+}
+
 // An endless time is cut to one that a clock can hold.
 Duration to_duration(double seconds);
 
@@ -75,6 +86,9 @@ void bind_program(nb::module_& module);
 void bind_multicast(nb::module_& module);
 void bind_endpoint(nb::module_& module);
 void bind_communicator(nb::module_& module);
+void bind_delivery(nb::module_& module);
+void bind_pickles(nb::module_& module);
+void bind_objects(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_fast_path(nb::module_& module);
 

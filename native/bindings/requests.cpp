@@ -80,7 +80,7 @@ void RequestLog::settle_unwaited(OwnedCall& call) {
   const Operation& operation = call.operation();
   if (operation.failure() != nullptr && is_dropped_.contains(&call)) {
     const Failure& failure = *operation.failure();
-    const bool is_unmatched = operation.call().kind == Kind::recv && failure.cause == Cause::closed;
+    const bool is_unmatched = operation.call().kind >= Kind::recv && failure.cause == Cause::closed;
     unreported_.emplace(operation.id(), Unreported{failure, is_unmatched});
   }
   settle(call);

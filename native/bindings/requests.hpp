@@ -4,7 +4,7 @@
 #include <set>
 #include <variant>
 
-#include "bindings/python.hpp"
+#include "bindings/delivery.hpp"
 #include "bindings/storage.hpp"
 
 namespace plait {
@@ -20,6 +20,8 @@ class OwnedCall {
   // Null if it is the other kind.
   CollectiveOp* collective();
   MessageOp* message();
+
+  Delivery& delivery() { return delivery_; }
 
   // Returns whether any buffer is a tensor's.
   bool pin_storages();
@@ -47,6 +49,7 @@ class OwnedCall {
   std::variant<Collective, Message> call_;
   Operation* operation_;
   nb::object kept_;
+  Delivery delivery_;
   std::vector<StoragePin> pins_;
 };
 

@@ -81,12 +81,15 @@ struct Plain {
   }
 };
 
-struct Boolean : Plain<uint8_t> {
+// Any value but zero counts as one.
+template <class T>
+struct Logical : Plain<T> {
   template <size_t N>
-  static Vector<uint8_t, N> widen(Vector<uint8_t, N> value) {
-    return __builtin_bit_cast(Vector<uint8_t, N>, value != 0) & 1;
+  static Vector<T, N> widen(Vector<T, N> value) {
+    return __builtin_bit_cast(Vector<T, N>, value != 0) & 1;
   }
 };
+using Boolean = Logical<uint8_t>;
 
 struct BFloat16 {
   using Stored = uint16_t;

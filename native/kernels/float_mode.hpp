@@ -54,4 +54,25 @@ class DefaultFloatMode {
   Register saved_;
 };
 
+// The same for long double, which on x86 has a unit and a mode of its own.
+class DefaultLongDoubleMode {
+#ifdef __x86_64__
+ public:
+  [[gnu::always_inline]] DefaultLongDoubleMode() {
+    asm volatile("fnstcw %0; fldcw %1" : "=m"(saved_) : "m"(default_mode) : "memory");
+  }
+  DefaultLongDoubleMode(const DefaultLongDoubleMode&) = delete;
+  DefaultLongDoubleMode& operator=(const DefaultLongDoubleMode&) = delete;
+  [[gnu::always_inline]] ~DefaultLongDoubleMode() {
+    asm volatile("fldcw %0" : : "m"(saved_) : "memory");
+  }
+
+ private:
+  static constexpr uint16_t default_mode = 0x37f;
+  uint16_t saved_ = 0;
+#else
+  DefaultFloatMode mode_;
+#endif
+};
+
 }  // namespace plait

@@ -21,8 +21,15 @@ enum class Scalar : uint8_t {
   bfloat16,
   float32,
   float64,
+  float128,  // long double, as NumPy names it
   complex64,
   complex128,
+  complex256,
+  // A value and then an int64 for its place, padded to twice the value's size.
+  placed_int64,
+  placed_uint64,
+  placed_float64,
+  placed_float128,
   opaque,  // can be moved but not reduced
 };
 
@@ -35,6 +42,11 @@ enum class Operator : uint8_t {
   band,
   bor,
   bxor,
+  land,
+  lor,
+  lxor,
+  minloc,
+  maxloc,
   adasum,
   ring_adasum,
   sum_adasum,

@@ -7,6 +7,7 @@
 #include "kernels/elements.hpp"
 #include "kernels/float_mode.hpp"
 #include "kernels/kernels.hpp"
+#include "kernels/scalar_reductions.hpp"
 
 namespace plait {
 namespace {  // NOLINT(cert-dcl59-cpp,misc-anonymous-namespace-in-header)
@@ -78,36 +79,6 @@ void reduce(const Reduction& job) {
   reduce_from<Type, op, 1, 1>(job, at);
 }
 
-template <class T>
-struct Complex {
-  T real, imaginary;
-
-  [[nodiscard]] bool is_nan() const { return real != real || imaginary != imaginary; }
-  // Lexicographic, as in NumPy.
-  bool operator<(const Complex& other) const {
-    return real < other.real || (real == other.real && imaginary < other.imaginary);
-  }
-};
-
-template <class T, Operator op>
-void reduce_complex(const Reduction& job) {
-  const DefaultFloatMode mode;
-  for (size_t at = 0; at < job.bytes; at += sizeof(Complex<T>)) {
-    auto a = read<Complex<T>>(job.sources[0] + at);
-    for (size_t operand = 1; operand < job.operands; ++operand) {
-      const auto b = read<Complex<T>>(job.sources[operand] + at);
-      if constexpr (op == Operator::prod) {
-        a = {a.real * b.real - a.imaginary * b.imaginary,
-             a.real * b.imaginary + a.imaginary * b.real};
-      } else if (!a.is_nan() && (b.is_nan() || (op == Operator::min ? b < a : a < b))) {
-        a = b;
-      }
-    }
-    write(job.into + at, a);
-    if (job.also != nullptr) write(job.also + at, a);
-  }
-}
-
 template <class Type>
 Reducer for_floats(Operator op) {
   switch (op) {
@@ -122,12 +93,8 @@ Reducer for_floats(Operator op) {
 
 template <class T>
 Reducer for_complex(Operator op) {
-  switch (op) {
-    case Operator::prod: return reduce_complex<T, Operator::prod>;
-    case Operator::min: return reduce_complex<T, Operator::min>;
-    case Operator::max: return reduce_complex<T, Operator::max>;
-    default: return for_floats<Plain<T>>(op);
-  }
+  return op == Operator::sum || op == Operator::avg ? for_floats<Plain<T>>(op)
+                                                    : for_elements<Complex<T>>(op);
 }
 
 template <class T>
@@ -141,6 +108,9 @@ Reducer for_integers(Operator op) {
     case Operator::band: return reduce<Wrapping, Operator::band>;
     case Operator::bor: return reduce<Wrapping, Operator::bor>;
     case Operator::bxor: return reduce<Wrapping, Operator::bxor>;
+    case Operator::land: return reduce<Logical<std::make_unsigned_t<T>>, Operator::band>;
+    case Operator::lor: return reduce<Logical<std::make_unsigned_t<T>>, Operator::bor>;
+    case Operator::lxor: return reduce<Logical<std::make_unsigned_t<T>>, Operator::bxor>;
     default: return nullptr;
   }
 }
@@ -149,10 +119,13 @@ inline Reducer for_booleans(Operator op) {
   switch (op) {
     case Operator::sum:
     case Operator::max:
+    case Operator::lor:
     case Operator::bor: return reduce<Boolean, Operator::bor>;
     case Operator::prod:
     case Operator::min:
+    case Operator::land:
     case Operator::band: return reduce<Boolean, Operator::band>;
+    case Operator::lxor:
     case Operator::bxor: return reduce<Boolean, Operator::bxor>;
     default: return nullptr;
   }
@@ -203,8 +176,16 @@ inline Reducer reducer(Scalar scalar, Operator op) {
     case Scalar::bfloat16: return for_floats<BFloat16>(op);
     case Scalar::float32: return for_floats<Plain<float>>(op);
     case Scalar::float64: return for_floats<Plain<double>>(op);
+    case Scalar::float128: return for_long_doubles(op);
     case Scalar::complex64: return for_complex<float>(op);
     case Scalar::complex128: return for_complex<double>(op);
+    case Scalar::complex256:
+      return op == Operator::sum || op == Operator::avg ? for_long_doubles(op)
+                                                        : for_elements<Complex<long double>>(op);
+    case Scalar::placed_int64: return for_placed<int64_t>(op);
+    case Scalar::placed_uint64: return for_placed<uint64_t>(op);
+    case Scalar::placed_float64: return for_placed<double>(op);
+    case Scalar::placed_float128: return for_placed<long double>(op);
     default: return nullptr;
   }
 }

@@ -5,7 +5,7 @@ import os
 from plait.errors import Error, MismatchError, PeerError, ScheduleError, Timeout, UsageError
 from plait.launch import init, join, spawn
 from plait.runtime.group import Group
-from plait.runtime.request import Request
+from plait.runtime.request import Request, Status, wait_any
 from plait.runtime.shared_arrays import array, empty, zeros
 from plait.schedule import Schedule
 from plait.utils.version import __version__ as __version__
@@ -26,6 +26,7 @@ __all__ = [
     "Request",
     "Schedule",
     "ScheduleError",
+    "Status",
     "Timeout",
     "UsageError",
     "array",
@@ -34,5 +35,6 @@ __all__ = [
     "join",
     "load_schedule",
     "spawn",
+    "wait_any",
     "zeros",
 ]

@@ -37,6 +37,25 @@ const DType& intern_dtype(const std::string& name, size_t item_bytes,
   return intern(name, item_bytes, dtype);
 }
 
+const DType& pickle_dtype() {
+  static const DType& dtype = intern_dtype("pickle", 1);
+  return dtype;
+}
+
+const DType& any_dtype() {
+  static const DType& dtype = intern_dtype("any", 1);
+  return dtype;
+}
+
+Scalar scalar_with_hash(uint32_t hash) {
+  static constexpr auto hashes = [] {
+    std::array<uint32_t, scalar_names.size()> all{};
+    std::ranges::transform(scalar_names, all.begin(), hash_text);
+    return all;
+  }();
+  return static_cast<Scalar>(std::ranges::find(hashes, hash) - hashes.begin());
+}
+
 std::string ArrayShape::text() const {
   if (axes_ < 2) return {};
   std::string text;
@@ -52,7 +71,9 @@ std::string describe(const Call& call, std::string_view detail, std::string_view
   const auto add = [&](std::string_view key, std::string_view value) {
     text.append(std::exchange(separator, ", ")).append(key).append(value);
   };
-  if (call.kind != Kind::barrier) {
+  if (call.dtype == &pickle_dtype()) {
+    add("", detail.empty() ? "an object" : detail);
+  } else if (call.kind != Kind::barrier && call.kind != Kind::probe) {
     detail.empty() ? add("count=", std::to_string(call.count)) : add("", detail);
     if (!shape.empty()) add("shape=", shape);
     add("dtype=", call.dtype->name.text);
@@ -64,7 +85,7 @@ std::string describe(const Call& call, std::string_view detail, std::string_view
   } else {
     add(call.kind == Kind::send ? "destination=" : "source=",
         call.root == any_rank ? "any" : std::to_string(call.root));
-    add("tag=", std::to_string(call.detail));
+    add("tag=", call.detail == any_tag ? "any" : std::to_string(call.detail));
   }
   return text + ")";
 }

@@ -15,6 +15,7 @@ enum class Kind : uint8_t {
   allreduce,
   reduce,
   scan,
+  exscan,
   reduce_scatter,
   custom_reduce,
   broadcast,
@@ -27,24 +28,43 @@ enum class Kind : uint8_t {
   barrier,
   send,
   recv,
+  probe,
 };
 
-constexpr std::array<std::string_view, 15> kind_names{
-    "allreduce", "reduce",    "scan",    "reduce_scatter", "custom_reduce",
-    "broadcast", "allgather", "gather",  "scatter",        "alltoall",
-    "custom",    "reshard",   "barrier", "send",           "recv"};
-constexpr std::array<std::string_view, 12> operator_names{
-    "sum", "prod", "min",    "max",         "avg",        "band",
-    "bor", "bxor", "adasum", "ring_adasum", "sum_adasum", "avg_adasum"};
-constexpr std::array<std::string_view, 15> scalar_names{
-    "bool",   "int8",    "int16",    "int32",   "int64",   "uint8",     "uint16",    "uint32",
-    "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
+constexpr std::array<std::string_view, 17> kind_names{
+    "allreduce", "reduce",    "scan",   "exscan",  "reduce_scatter", "custom_reduce",
+    "broadcast", "allgather", "gather", "scatter", "alltoall",       "custom",
+    "reshard",   "barrier",   "send",   "recv",    "probe"};
+constexpr std::array<std::string_view, 17> operator_names{
+    "sum", "prod", "min",    "max",    "avg",    "band",        "bor",        "bxor",      "land",
+    "lor", "lxor", "minloc", "maxloc", "adasum", "ring_adasum", "sum_adasum", "avg_adasum"};
+constexpr std::array<std::string_view, 21> scalar_names{"bool",
+                                                        "int8",
+                                                        "int16",
+                                                        "int32",
+                                                        "int64",
+                                                        "uint8",
+                                                        "uint16",
+                                                        "uint32",
+                                                        "uint64",
+                                                        "float16",
+                                                        "bfloat16",
+                                                        "float32",
+                                                        "float64",
+                                                        "float128",
+                                                        "complex64",
+                                                        "complex128",
+                                                        "complex256",
+                                                        "int64 with place",
+                                                        "uint64 with place",
+                                                        "float64 with place",
+                                                        "float128 with place"};
 
 constexpr bool reduces(Kind kind) {
   return kind == Kind::allreduce || kind == Kind::reduce || kind == Kind::scan ||
-         kind == Kind::reduce_scatter || kind == Kind::custom_reduce;
+         kind == Kind::exscan || kind == Kind::reduce_scatter || kind == Kind::custom_reduce;
 }
-constexpr bool is_point_to_point(Kind kind) { return kind == Kind::send || kind == Kind::recv; }
+constexpr bool is_point_to_point(Kind kind) { return kind >= Kind::send; }
 constexpr bool is_rooted(Kind kind) {
   return kind == Kind::reduce || kind == Kind::broadcast || kind == Kind::gather ||
          kind == Kind::scatter;
@@ -84,6 +104,13 @@ const Name& intern_name(const std::string& text, uint64_t hash);
 const DType& intern_dtype(const std::string& name, size_t item_bytes,
                           std::vector<std::pair<size_t, size_t>> field_ranges = {});
 
+// What a pickled object travels as.
+const DType& pickle_dtype();
+// That of a receive which takes the message's own, if it is one of `scalar_names`.
+const DType& any_dtype();
+// `Scalar::opaque` for a hash in an `Envelope` that is of no such name.
+Scalar scalar_with_hash(uint32_t hash);
+
 // An array's axes without those of length 1, as ranks compare them. A flat array matches any shape.
 class ArrayShape {
  public:
@@ -120,6 +147,7 @@ class ArrayShape {
 };
 
 constexpr uint32_t any_rank = UINT32_MAX;
+constexpr uint64_t any_tag = UINT64_MAX;
 
 struct Call {
   Kind kind = Kind::barrier;

@@ -1,6 +1,8 @@
 // Marks operations as started and as done, and wakes the threads that wait for them passively.
 #pragma once
 
+#include <sys/eventfd.h>
+
 #include "engine/core/operation.hpp"
 #include "engine/core/trace.hpp"
 #include "system/mutex.hpp"
@@ -42,6 +44,9 @@ class Completions {
     return !std::exchange(operation.has_passive_waiter_, true);
   }
 
+  // The operation's end is to be counted on this eventfd, or with -1 no longer.
+  static void signal_on(Operation& operation, int event_fd) { operation.event_fd_ = event_fd; }
+
   // Its owner may free the operation as soon as it is done.
   void finish(Operation& operation) {
     if (trace_ != nullptr) [[unlikely]] {
@@ -49,8 +54,10 @@ class Completions {
                    Clock::now(), Trace::whole_call, 0, 0});
     }
     const bool has_passive_waiter = operation.has_passive_waiter_;
+    const int event_fd = operation.event_fd_;
     operation.is_done_.store(true, std::memory_order_release);
     if (has_passive_waiter) passive_waiters_.notify();
+    if (event_fd >= 0) eventfd_write(event_fd, 1);
   }
 
   // The failure is made beforehand, so that nothing can throw once the operation has left its

@@ -80,6 +80,7 @@ class Operation {
   uint32_t timeout_epoch_ = 0;
   std::atomic<bool> is_done_ = false;
   bool has_passive_waiter_ = false;
+  int event_fd_ = -1;
   std::unique_ptr<Failure> failure_;
   Time started_at_;  // only when tracing
 };

@@ -115,19 +115,26 @@ Failure mismatch(const Communicator& communicator, uint32_t sequence, const Text
 }
 
 Failure message_mismatch(const Operation& receive, uint32_t source, const Envelope& envelope) {
-  const auto hash_of = [](std::string_view name) { return static_cast<uint32_t>(hash_text(name)); };
-  const auto* known = std::ranges::find(scalar_names, envelope.dtype, hash_of);
-  std::string dtype = known != scalar_names.end() ? std::string(*known) : "another dtype";
-  if (envelope.dtype == hash_of(receive.call().dtype->name.text)) {
+  const auto is_sent_as = [&](const DType& dtype) {
+    return envelope.dtype == static_cast<uint32_t>(dtype.name.hash);
+  };
+  const Scalar known = scalar_with_hash(envelope.dtype);
+  std::string dtype(known != Scalar::opaque      ? scalar_names[static_cast<size_t>(known)]
+                    : is_sent_as(pickle_dtype()) ? "a pickled object, which is for recv_object"
+                                                 : "another dtype");
+  if (is_sent_as(*receive.call().dtype)) {
     dtype = receive.call().dtype->name.text;
     if (envelope.message_bytes == receive.bytes()) dtype += " in another shape";
   }
-  return {Cause::mismatch,
-          "mismatch: " + receive.describe() + " holds " + std::to_string(receive.bytes()) +
-              " bytes, but " + name_of(receive.communicator(), source) + " sent " +
-              std::to_string(envelope.message_bytes) + " bytes of " + dtype +
-              "; the message is dropped",
-          {}};
+  const bool has_buffer = receive.call().count > 0;
+  return {
+      Cause::mismatch,
+      "mismatch: " + receive.describe() +
+          (has_buffer ? " holds " + std::to_string(receive.bytes()) + " bytes" : " was called") +
+          ", but " + name_of(receive.communicator(), source) + " sent " +
+          std::to_string(envelope.message_bytes) + " bytes of " + dtype +
+          "; the message is dropped",
+      {}};
 }
 
 Failure timed_out(const Operation& operation, Duration limit, const TextByRank& late) {

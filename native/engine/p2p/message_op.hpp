@@ -1,13 +1,19 @@
-// A send or a receive in flight.
+// A send, a receive or a probe in flight.
 #pragma once
 
 #include "engine/core/operation.hpp"
 
 namespace plait {
 
-// The call's root is the peer, or `any_rank`, and its detail is the tag.
+// The call's root is the peer, or `any_rank`, and its detail is the tag, or `any_tag`.
 struct MessageRequest : Request {
   View buffer;
+  bool is_synchronous = false;      // a send that ends only once a receive has matched it
+  bool is_loose = false;            // as if the communicator had loose receives
+  bool allocates = false;           // a receive with no buffer, of a message of any length
+  bool claims = false;              // a probe that sets its message aside
+  bool is_peek = false;             // a probe that does not wait
+  std::optional<uint32_t> claimed;  // the number of the message, set aside, that a receive is for
 };
 
 class MessageOp final : public Operation {
@@ -24,6 +30,12 @@ class MessageOp final : public Operation {
   [[nodiscard]] bool is_unannounced() const { return stage_ == Stage::posted; }
   [[nodiscard]] size_t moved_bytes() const { return moved_bytes_; }
 
+  [[nodiscard]] const MessageRequest& request() const { return request_; }
+  // Of the message that a receive or a probe has matched.
+  [[nodiscard]] const Envelope& envelope() const { return envelope_; }
+  // Holds that message, once a receive that allocates is done.
+  Workspace& allocated() { return allocated_; }
+
   // No peer means any.
   [[nodiscard]] Wait wait() const {
     if (!is_send() || stage_ == Stage::requested) return {peer_, Wait::For::frame};
@@ -31,7 +43,9 @@ class MessageOp final : public Operation {
   }
 
   [[nodiscard]] std::string describe() const override {
-    return plait::describe(call(), {}, request_.shape.text());
+    return plait::describe(call(),
+                           request_.allocates && call().dtype != &pickle_dtype() ? "count=any" : "",
+                           request_.shape.text());
   }
   [[nodiscard]] std::vector<uint32_t> partners() const override {
     return peer_ != nullptr ? std::vector{communicator().rank_of(*peer_)} : Operation::partners();
@@ -51,11 +65,17 @@ class MessageOp final : public Operation {
     draining,  // a send whose last parts the peer has yet to take
   };
 
+  [[nodiscard]] const View& destination() const {
+    return request_.allocates ? allocated_view_ : request_.buffer;
+  }
+
   const MessageRequest& request_;
   Peer* peer_;
   Stage stage_ = Stage::posted;
   uint32_t number_ = 0;
-  size_t message_bytes_ = 0;  // of a receive that is streaming
+  Envelope envelope_{};
+  Workspace allocated_;
+  View allocated_view_;
   size_t moved_bytes_ = 0;
   Ticket ticket_ = 0;
 };

@@ -1,5 +1,7 @@
 #include "engine/p2p/point_to_point.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "engine/core/wording.hpp"
@@ -12,6 +14,7 @@ constexpr size_t part_bytes = size_t{256} << 10;
 constexpr size_t zero_copy_from_bytes = size_t{32} << 10;
 constexpr size_t shared_from_bytes = size_t{8} << 10;
 constexpr size_t uncached_from_bytes = size_t{8} << 20;
+constexpr size_t huge_pages_from_bytes = 2 * huge_page_bytes;
 constexpr size_t credit_bytes = size_t{8} << 20;
 constexpr size_t return_credit_from_bytes = size_t{1} << 20;
 
@@ -25,9 +28,9 @@ uint32_t dtype_hash(const Operation& operation) {
 bool fits_loosely(const Envelope& envelope, const Operation& receive) {
   static const auto raw = static_cast<uint32_t>(intern_dtype("uint8", 1).name.hash);
   const uint32_t own = dtype_hash(receive);
-  return envelope.message_bytes <= receive.bytes() &&
-         envelope.message_bytes % receive.call().dtype->item_bytes == 0 &&
-         (envelope.dtype == own || envelope.dtype == raw || own == raw);
+  return envelope.message_bytes % receive.call().dtype->item_bytes == 0 &&
+         (envelope.dtype == own || envelope.dtype == raw || own == raw ||
+          envelope.message_bytes == 0);
 }
 
 void add_once(std::vector<Peer*>& peers, Peer* peer) {
@@ -38,20 +41,34 @@ void add_once(std::vector<Peer*>& peers, Peer* peer) {
 
 bool PointToPoint::matches(const MessageOp& receive, const Arrival& arrival) {
   const Communicator& communicator = receive.communicator();
+  const uint64_t tag = receive.call().detail;
   return !receive.is_send() && receive.stage_ == Stage::posted &&
          communicator.id() == arrival.communicator &&
-         receive.call().detail == arrival.envelope.tag &&
+         (tag == arrival.envelope.tag || tag == any_tag) &&
+         (arrival.is_claimed ? receive.request_.claimed == arrival.envelope.number
+                             : !receive.request_.claimed) &&
          (receive.peer_ == arrival.peer ||
           (receive.peer_ == nullptr && communicator.rank_of(*arrival.peer) < communicator.size()));
 }
 
 void PointToPoint::start(MessageOp& operation) {
   pending_.push_back(&operation);
+  if (operation.is_send()) return;
   const auto found = std::ranges::find_if(
       unexpected_, [&](const Unexpected& each) { return matches(operation, each.arrival); });
-  if (found == unexpected_.end()) return;
-  match(operation, found->arrival, found->payload.data());
-  unexpected_.erase(found);
+  if (found == unexpected_.end()) {
+    if (operation.request_.claimed) {
+      fail(operation,
+           {Cause::misuse, "that message has been received already, or is another group's", {}});
+    } else if (operation.request_.is_peek && operation.peer_ != nullptr) {
+      peers_.link_with_room(*operation.peer_, {});  // only a connection shows the peer's death
+    }
+  } else if (operation.call().kind == Kind::probe) {
+    report(operation, found->arrival);
+  } else {
+    match(operation, found->arrival, found->payload.data());
+    unexpected_.erase(found);
+  }
 }
 
 bool PointToPoint::progress() {
@@ -134,7 +151,8 @@ bool PointToPoint::send_payload(MessageOp& send, const FrameHeader& header) {
 bool PointToPoint::announce(MessageOp& send) {
   Credit& credit = credit_[send.peer_->number()];
   const size_t bytes = send.bytes();
-  const bool is_eager = bytes <= eager_bytes && credit.spent + charge(bytes) <= credit_bytes;
+  const bool is_eager = bytes <= eager_bytes && !send.request_.is_synchronous &&
+                        credit.spent + charge(bytes) <= credit_bytes;
   send.number_ = credit.next_number;
   const Envelope envelope{bytes, send.number_, static_cast<uint32_t>(send.call().detail),
                           dtype_hash(send), send.request_.shape.hash()};
@@ -202,41 +220,88 @@ bool PointToPoint::on_arrival(const Arrival& arrival, const Frame& frame) {
     return true;
   }
   if (!link.load()) return false;
-  const auto receive = std::ranges::find_if(
-      pending_, [&](const MessageOp* posted) { return matches(*posted, arrival); });
-  if (receive != pending_.end()) {
-    match(**receive, arrival, frame.data);
-  } else {
-    unexpected_.push_back({arrival, {frame.data, frame.data + frame.header.bytes}});
+  const auto taker = std::ranges::find_if(pending_, [&](const MessageOp* posted) {
+    return (posted->call().kind == Kind::recv || posted->request_.claims) &&
+           matches(*posted, arrival);
+  });
+  if (taker != pending_.end() && (*taker)->call().kind == Kind::recv) {
+    match(**taker, arrival, frame.data);
+    return true;
+  }
+  unexpected_.push_back({arrival, {frame.data, frame.data + frame.header.bytes}});
+  Arrival& kept = unexpected_.back().arrival;
+  if (taker != pending_.end()) report(**taker, kept);
+  for (auto next = pending_.begin(); next != pending_.end();) {
+    MessageOp& probe = **next++;
+    if (matches(probe, kept)) report(probe, kept);
   }
   return true;
 }
 
+void PointToPoint::report(MessageOp& probe, Arrival& arrival) {
+  probe.peer_ = arrival.peer;
+  probe.envelope_ = arrival.envelope;
+  arrival.is_claimed = probe.request_.claims;
+  finish(probe);
+}
+
+bool PointToPoint::fits(const MessageOp& receive, const Envelope& envelope) {
+  const MessageRequest& request = receive.request_;
+  const DType& dtype = *receive.call().dtype;
+  const bool is_same_dtype = envelope.dtype == dtype_hash(receive);
+  if (&dtype == &any_dtype()) return scalar_with_hash(envelope.dtype) != Scalar::opaque;
+  if (is_same_dtype && request.allocates) return true;
+  if (is_same_dtype && envelope.message_bytes == receive.bytes())
+    return ArrayShape::match(envelope.shape, request.shape.hash());
+  return (request.is_loose || receive.communicator().has_loose_receives()) &&
+         (request.allocates || envelope.message_bytes <= receive.bytes()) && dtype.item_bytes > 0 &&
+         fits_loosely(envelope, receive);
+}
+
+// False if there is no memory for the message.
+bool PointToPoint::allocate(MessageOp& receive) {
+  const size_t bytes = receive.envelope_.message_bytes;
+  if (bytes > PTRDIFF_MAX / 2) return false;
+  std::byte* data = nullptr;
+  try {
+    data = receive.allocated_.reserve(std::max<size_t>(bytes, 1));
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+  if (bytes >= huge_pages_from_bytes) {
+    const size_t skipped = -reinterpret_cast<uintptr_t>(data) % page_bytes();
+    madvise(data + skipped, bytes - skipped, MADV_HUGEPAGE);
+  }
+  receive.allocated_view_.point_at(data, bytes);
+  return true;
+}
+
 void PointToPoint::match(MessageOp& receive, const Arrival& arrival, const std::byte* payload) {
-  const Envelope& envelope = arrival.envelope;
+  const Envelope& envelope = receive.envelope_ = arrival.envelope;
   Communicator& communicator = receive.communicator();
   const size_t bytes = envelope.message_bytes;
-  const bool fits = bytes == receive.bytes() && envelope.dtype == dtype_hash(receive)
-                        ? ArrayShape::match(envelope.shape, receive.request_.shape.hash())
-                        : communicator.has_loose_receives() && fits_loosely(envelope, receive);
+  const bool is_fit = fits(receive, envelope);
+  const bool is_wanted = is_fit && (!receive.request_.allocates || allocate(receive));
   receive.peer_ = arrival.peer;
   return_credit(arrival);
   if (!arrival.is_eager) {
-    const ClearToSendHeader reply{envelope.number, fits ? 1U : 0U};
+    const ClearToSendHeader reply{envelope.number, is_wanted ? 1U : 0U};
     replies_.emplace_back(arrival.peer, FrameHeader::of(arrival.communicator, reply));
   }
-  if (!fits) {
+  if (!is_fit) {
     fail(receive, message_mismatch(receive, communicator.rank_of(*arrival.peer), envelope));
+  } else if (!is_wanted) {
+    fail(receive, blame(communicator, &receive, Cause::exhausted, {communicator.rank()},
+                        "has no memory for a message of " + std::to_string(bytes) + " bytes"));
   } else if (bytes == 0) {
     finish(receive);
   } else if (arrival.is_eager) {
-    receive.request_.buffer.unpack(0, bytes, payload);
+    receive.destination().unpack(0, bytes, payload);
     communicator.count_received(arrival.peer->link()->medium(), bytes);
     finish(receive);
   } else {
     receive.stage_ = Stage::streaming;
     receive.number_ = envelope.number;
-    receive.message_bytes_ = bytes;
     receive.record_progress();
   }
 }
@@ -263,10 +328,10 @@ bool PointToPoint::on_data(Peer& peer, const Frame& frame) {
   MessageOp* receive = find(Kind::recv, peer, frame.header.as<DataHeader>().number);
   if (receive == nullptr) return true;
   Link& link = *peer.link();
-  const View& buffer = receive->request_.buffer;
+  const View& buffer = receive->destination();
   const size_t offset = receive->moved_bytes_;
   const size_t bytes = frame.header.bytes;
-  if (bytes == 0 || bytes > receive->message_bytes_ - offset) {
+  if (bytes == 0 || bytes > receive->envelope_.message_bytes - offset) {
     link.disconnect("it sent more than it announced");
     return true;
   }
@@ -286,7 +351,7 @@ bool PointToPoint::on_data(Peer& peer, const Frame& frame) {
   receive->communicator().count_received(link.medium(), bytes);
   receive->moved_bytes_ += bytes;
   receive->record_progress();
-  if (receive->moved_bytes_ == receive->message_bytes_) finish(*receive);
+  if (receive->moved_bytes_ == receive->envelope_.message_bytes) finish(*receive);
   return true;
 }
 

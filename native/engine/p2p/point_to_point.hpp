@@ -3,7 +3,8 @@
 //
 // A small message is sent eagerly, and waits at the receiver. A large one takes the rendezvous
 // protocol: a request to send (RTS), a clear to send (CTS) once a receive matches, and then the
-// data in parts. So does a small one when the sender's credit is used up.
+// data in parts. So does a small one when the sender's credit is used up, or the send is
+// synchronous.
 #pragma once
 
 #include "engine/core/completions.hpp"
@@ -53,6 +54,7 @@ class PointToPoint {
     uint64_t communicator;
     Envelope envelope;
     bool is_eager;
+    bool is_claimed = false;
   };
   struct Unexpected {
     Arrival arrival;
@@ -75,6 +77,9 @@ class PointToPoint {
   void on_clear_to_send(Peer& peer, ClearToSendHeader header);
   bool on_data(Peer& peer, const Frame& frame);
   void match(MessageOp& receive, const Arrival& arrival, const std::byte* payload);
+  static bool fits(const MessageOp& receive, const Envelope& envelope);
+  static bool allocate(MessageOp& receive);
+  void report(MessageOp& probe, Arrival& arrival);
   void return_credit(const Arrival& arrival);
   [[nodiscard]] MessageOp* find(Kind kind, const Peer& peer, uint32_t number) const;
   void finish(MessageOp& operation);

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import _engine
@@ -25,6 +25,7 @@ class Blocks:
         "data",
         "detail",
         "detail_hash",
+        "finish",
         "in_place",
         "lengths",
         "read_only",
@@ -52,6 +53,8 @@ class Blocks:
         self.detail = ""
         self.detail_hash = 0
         self.balance = 0
+        self.finish: Callable[[], Any] | None = None
+        """Makes the result once the engine is done, if that is not the target."""
 
     def offsets(self) -> list[list[int]] | None:
         if self.lengths is None:
@@ -71,6 +74,11 @@ class Blocks:
         listed, self.detail_hash = _engine.count_terms(numbers)
         self.detail = f"{label}={listed}"
 
+    def mark(self, purpose: str) -> None:
+        """Make the call differ from one on the same buffers that has another purpose."""
+        self.detail = f"{purpose}, {self.detail or f'count={self.count}'}"
+        self.detail_hash ^= _engine.count_terms(list(purpose.encode()))[1]
+
 
 def _output(out: Any, source: Operand, shape: tuple[int, ...]) -> Operand:
     if out is None:
@@ -88,6 +96,10 @@ def _output(out: Any, source: Operand, shape: tuple[int, ...]) -> Operand:
 def _rows(operand: Operand) -> tuple[int, tuple[int, ...]]:
     """The length of axis 0 and the shape of a row. A scalar is one row."""
     return (operand.shape[0], operand.shape[1:]) if operand.shape else (1, ())
+
+
+def rows_of(x: Any) -> int:
+    return _rows(Operand(x, "x", writable=False))[0]
 
 
 def _with_rows(operand: Operand, rows: int) -> ComparedShape:
@@ -268,7 +280,7 @@ def exchanged(x: Any, out: Any, send_counts: Any, recv_counts: Any, rank: int, s
         blocks.compare_shape(source)
         return blocks
     if send_counts is None or recv_counts is None:
-        raise UsageError("an uneven alltoall needs both send_counts and recv_counts")
+        raise UsageError("an uneven alltoall needs send_counts beside recv_counts")
     sent = _given_rows(send_counts, "send_counts", source, size)
     received = _shares(recv_counts, "recv_counts", source, size)
     if sent[rank] != received[rank]:

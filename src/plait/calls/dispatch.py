@@ -11,6 +11,7 @@ from plait.calls import options, programs
 from plait.calls.blocks import Blocks
 from plait.calls.dtypes import engine_dtype
 from plait.calls.operands import Operand
+from plait.calls.pickles import Message
 from plait.cost.candidate import BuiltIn, Candidate, multicasts
 from plait.cost.candidates import laid, named
 from plait.cost.choice import Choice, choose
@@ -59,10 +60,12 @@ class Dispatcher:
     ) -> _engine.Operation:
         source, target = blocks.source, blocks.target
         dtype = engine_dtype(blocks.data.dtype)
-        if op < _FIRST_ADASUM:
-            runnable = self._runnable(name, blocks, dtype.precision, root, algorithm)
-        else:
+        if op >= _FIRST_ADASUM:
             runnable = self._adasum(name, blocks, _engine.OPERATORS[op], algorithm)
+        elif name == "exscan":
+            runnable = self._exscan(blocks, _engine.OPERATORS[op], algorithm)
+        else:
+            runnable = self._runnable(name, blocks, dtype.precision, root, algorithm)
         inputs = source.arrays if source else ()
         outputs = target.arrays if target else ()
         if blocks.read_only:
@@ -92,20 +95,52 @@ class Dispatcher:
             is_async,
         )
 
+    def message(
+        self,
+        name: str,
+        data: Operand | None,
+        peer: int | None,
+        tag: Any,
+        timeout: Any,
+        is_async: object,
+        dtype: _engine.DType | None = None,
+        **particulars: Any,
+    ) -> _engine.Message:
+        """A send, a receive or a probe, ready to start. A receive without `data` allocates."""
+        takes_any_tag = tag is None and name != "send"
+        return _engine.Message(
+            self._communicator,
+            KIND[name],
+            data.arrays if data else None,
+            dtype or (engine_dtype(data.dtype) if data else _engine.ANY_DTYPE),
+            data.count if data else 0,
+            data.compared_shape() if data else (),
+            peer,
+            None if takes_any_tag else options.integer(tag, "tag", 0, _MAX_TAG),
+            options.timeout(timeout),
+            bool(is_async),
+            **particulars,
+        )
+
     def transfer(
         self, name: str, data: Operand, peer: int | None, tag: Any, timeout: Any, is_async: bool
     ) -> _engine.Operation:
-        return _engine.start_message(
-            self._communicator,
-            KIND[name],
-            data.arrays,
-            engine_dtype(data.dtype),
-            data.count,
-            data.compared_shape(),
-            peer,
-            options.integer(tag, "tag", 0, _MAX_TAG),
-            options.timeout(timeout),
-            is_async,
+        return self.message(name, data, peer, tag, timeout, is_async).start()
+
+    def on_objects(
+        self,
+        group: object,
+        name: str,
+        messages: list[Message],
+        root: int,
+        timeout: Any,
+        given: object = None,
+    ) -> Any:
+        first, first_root = ("allgather", 0) if name == "gather" else (name, root)
+        runnable = self._routed(first, _FULL_PRECISION, first_root, None, _engine.OBJECT_SLOT_BYTES)
+        limit = options.timeout(timeout) or 0.0
+        return _engine.run_on_objects(
+            group, self._communicator, KIND[name], runnable.program, messages, given, root, limit
         )
 
     def _runnable(
@@ -143,6 +178,21 @@ class Dispatcher:
             raise UsageError(f"op {op!r} fuses at most {_MAX_TENSORS} arrays, not {count}")
         bulk = blocks.count * blocks.data.dtype.itemsize >= BULK_FROM_BYTES
         return programs.adasum(op, self.topology.hosts, self.config, bulk)
+
+    def _exscan(self, blocks: Blocks, op: str, algorithm: object) -> programs.Runnable:
+        from plait.algorithms import exscan  # few jobs need it
+
+        if op == "avg":
+            raise UsageError("exscan has no op 'avg'")
+        block_bytes = blocks.count * blocks.data.dtype.itemsize
+        if algorithm is None:
+            is_half = engine_dtype(blocks.data.dtype).precision != _FULL_PRECISION
+            algorithm = exscan.usual(self.platform.size, block_bytes, is_half=is_half)
+        if not isinstance(algorithm, str) or algorithm not in exscan.WRITERS:
+            names = ", ".join(exscan.WRITERS)
+            raise UsageError(f"unknown algorithm {algorithm!r} for exscan; choose from {names}")
+        schedule = exscan.schedule(algorithm, self.platform.size)
+        return programs.runnable(schedule, "exscan", 0, self.config, block_bytes >= BULK_FROM_BYTES)
 
     def _named(self, name: str, algorithm: str, root: int) -> Candidate:
         if (key := (name, algorithm, root)) not in self._candidates:

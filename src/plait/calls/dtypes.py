@@ -10,13 +10,34 @@ from typing import Any
 import numpy as np
 
 from plait import _engine
+from plait.errors import UsageError
+
+_PLACED = {
+    np.dtype(kind): np.dtype([("value", kind), ("place", np.int64), *padding])
+    for kind, padding in (
+        (np.int64, []),
+        (np.uint64, []),
+        (np.float64, []),
+        (np.longdouble, [("padding", np.int64)]),
+    )
+}
+_PLACED_NAMES = {pair: f"{value} with place" for value, pair in _PLACED.items()}
 
 
 @lru_cache(maxsize=256)
 def engine_dtype(dtype: np.dtype[Any]) -> _engine.DType:
     ranges = _joined(sorted(_field_ranges(dtype, 0)))
     has_gaps = dtype.itemsize > 0 and ranges != [(0, dtype.itemsize)]
-    return _engine.register_dtype(dtype, str(dtype), ranges or [(0, 0)] if has_gaps else [])
+    name = _PLACED_NAMES.get(dtype) or str(dtype)
+    return _engine.register_dtype(dtype, name, ranges or [(0, 0)] if has_gaps else [])
+
+
+def placed(value: np.dtype[Any], op: str) -> np.dtype[Any]:
+    """The kernels' pair of a value, which it holds exactly, and its place."""
+    for wide, pair in _PLACED.items():
+        if np.can_cast(value, wide):
+            return pair
+    raise UsageError(f"op {op!r} is not defined for dtype {value}: it needs real numbers")
 
 
 def named_dtype(name: str, item_bytes: int) -> np.dtype[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from plait import _engine
-from plait.calls import dlpack, tensors
+from plait.calls import dlpack, scalars, tensors
 from plait.errors import UsageError
 
 Array = np.ndarray[Any, Any]
@@ -41,6 +41,10 @@ class Operand:
             self.dtype = self.arrays[0].dtype if given else np.dtype(np.float32)
             self._check_list(writable)
         else:
+            if scalars.is_scalar(given):
+                if writable:
+                    raise UsageError(f"{name} is a scalar, which cannot be written; pass an array")
+                given = scalars.held(given)
             array = _as_array(given, name, writable)
             self.arrays = (array,)
             self.count = array.size
@@ -68,6 +72,19 @@ class Operand:
         made = Operand(model.new_empty(shape), "out", writable=True)
         _engine.advise_huge_pages(made.arrays[0])  # as NumPy does for its own
         return made
+
+    def joined(self) -> Array:
+        """Its elements as one array, which for a list is a copy."""
+        if not isinstance(self.given, list | tuple):
+            return self.arrays[0]
+        return np.concatenate([np.empty(0, self.dtype), *self.arrays], axis=None, dtype=self.dtype)
+
+    def assign(self, values: Array) -> Any:
+        """Fill it from so many elements in any shape, and return what the caller gave."""
+        rest = values.reshape(-1)
+        for array in self.arrays:
+            array[...], rest = rest[: array.size].reshape(array.shape), rest[array.size :]
+        return self.given
 
     def squeezed_shapes(self) -> list[tuple[int, ...]]:
         return [tuple(n for n in array.shape if n != 1) for array in self.arrays]

@@ -9,6 +9,8 @@ from plait.calls.dispatch import KIND
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+_ARRAYS, _OBJECTS, _SENDRECV = range(3)  # `Form` in fast_path.cpp
+
 
 def collective(method: Method) -> Method:
     """A call that fails before it starts still takes its turn, and the other ranks learn why.
@@ -30,6 +32,11 @@ def collective(method: Method) -> Method:
 
 def fast(method: Method) -> Method:
     """The engine runs the plain case of this method itself, with the same result."""
-    accelerated = _engine.fast_path(KIND[method.__name__], method)
+    name = method.__name__.removesuffix("_object")
+    if name == "sendrecv":
+        kind, form = KIND["send"], _SENDRECV
+    else:
+        kind, form = KIND[name], _ARRAYS if name == method.__name__ else _OBJECTS
+    accelerated = _engine.fast_path(kind, form, method)
     functools.update_wrapper(accelerated, method)
     return accelerated
