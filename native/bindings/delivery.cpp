@@ -96,6 +96,7 @@ nb::object Delivery::result(MessageOp& operation) {
   if (!operation.request().allocates) return result_ = nb::int_(source_of(operation));
   if (operation.call().dtype != &pickle_dtype()) return result_ = array(operation);
   const size_t bytes = operation.envelope().message_bytes;
+  if (bytes == 0) return result_ = nb::none();  // only a loose receive takes such a message
   if (bytes <= PointToPoint::eager_bytes && !array_.is_valid()) {
     const std::span<const std::byte> message(operation.allocated().data(), bytes);
     if (is_bare_pickle(message)) return result_ = unpickle(message);

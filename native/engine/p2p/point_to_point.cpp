@@ -134,12 +134,13 @@ bool PointToPoint::send_payload(MessageOp& send, const FrameHeader& header) {
     send.communicator().count_shared(header.bytes);
   } else {
     const std::byte* payload = buffer.locate(send.moved_bytes_, header.bytes);
-    if (link->needs_staging(is_data && header.bytes >= zero_copy_from_bytes) ||
-        payload == nullptr) {
+    const bool is_staged =
+        link->needs_staging(is_data && header.bytes >= zero_copy_from_bytes) || payload == nullptr;
+    if (is_staged) {
       payload = stage(*link, buffer, send.moved_bytes_, header.bytes);
       if (payload == nullptr) return false;
     }
-    ticket = peers_.send(*link, header, payload);
+    ticket = peers_.send(*link, header, payload, is_data && !is_staged);
   }
   send.ticket_ = std::max(send.ticket_, ticket);
   send.moved_bytes_ += header.bytes;
