@@ -118,16 +118,19 @@ PyTypeObject* make_type() {
 
 void bind_fast_path(nb::module_& module) {
   intern_words();
-  module.def("fast_path", [type = make_type()](uint8_t kind, uint8_t form, nb::handle general) {
-    nb::object made = nb::steal(PyType_GenericAlloc(type, 0));
-    if (!made.is_valid()) throw nb::python_error();
-    auto& method = *reinterpret_cast<FastPath*>(made.ptr());
-    method.call = call;
-    method.general = general.inc_ref().ptr();
-    method.kind = Kind{kind};
-    method.form = Form{form};
-    return made;
-  });
+  module.def(
+      "fast_path",
+      [type = make_type()](uint8_t kind, nb::handle general, uint8_t form) {
+        nb::object made = nb::steal(PyType_GenericAlloc(type, 0));
+        if (!made.is_valid()) throw nb::python_error();
+        auto& method = *reinterpret_cast<FastPath*>(made.ptr());
+        method.call = call;
+        method.general = general.inc_ref().ptr();
+        method.kind = Kind{kind};
+        method.form = Form{form};
+        return made;
+      },
+      nb::arg("kind"), nb::arg("general"), nb::arg("form") = 0);
 }
 
 }  // namespace plait

@@ -51,7 +51,8 @@ struct ObjectCall {
 // A broadcast sends the parts of a message one by one, and the first tells of the others.
 size_t announced_length(Kind kind, nb::handle message) {
   if (PyBytes_Check(message.ptr())) return bytes_in(message).size();
-  return kind == Kind::broadcast ? nb::len(message[0]) : view_of(message, pickle_dtype()).bytes();
+  return kind == Kind::broadcast ? nb::len(nb::object(message[0]))
+                                 : view_of(message, pickle_dtype()).bytes();
 }
 
 void fill(Kind kind, std::span<Slot> slots, std::span<PyObject* const> messages) {

@@ -49,7 +49,7 @@ BAD_CALLS = {
     "objects in a field": lambda g: g.allgather(np.zeros(2, [("id", "i4"), ("item", "O")])),
     "strings of any length": lambda g: g.allgather(np.array(["a"], np.dtypes.StringDType())),
     "None for an array": lambda g: g.allreduce(None),
-    "a number for an array": lambda g: g.allreduce(1.5),
+    "a string for an array": lambda g: g.allreduce("1.5"),
     "a list of numbers": lambda g: g.allreduce([1.5, 2.5]),
     "root too high": lambda g: g.broadcast(ones(), root=g.size),
     "negative root": lambda g: g.reduce(ones(), root=-1),

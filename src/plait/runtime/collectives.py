@@ -86,7 +86,7 @@ class Collectives(Member):
         timeout: Seconds = None,
         async_op: bool = False,
     ) -> Any:
-        """Combine the `x` of the ranks before this one in place. Rank 0 keeps its, and gets None."""
+        """Combine the `x` of the ranks below this one in place. Rank 0 gets None."""
         return self._reduce("exscan", x, op, out, 0, None, algorithm, timeout, async_op)
 
     @_fast

@@ -37,6 +37,6 @@ def fast(method: Method) -> Method:
         kind, form = KIND["send"], _SENDRECV
     else:
         kind, form = KIND[name], _ARRAYS if name == method.__name__ else _OBJECTS
-    accelerated = _engine.fast_path(kind, form, method)
+    accelerated = _engine.fast_path(kind, method, form)
     functools.update_wrapper(accelerated, method)
     return accelerated
