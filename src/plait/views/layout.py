@@ -1,7 +1,9 @@
-"""Where a network's nodes go in a picture: in rows if it has levels, and else by distance."""
+"""Where a network's nodes go in a picture: in rows, a circle or a grid, or by distance."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,8 @@ _REFINED_CELLS = 1 << 26  # rounds times pairs of nodes
 class Layout(NamedTuple):
     places: Values
     """x and y for each node."""
-    has_rows: bool
+    has_rows: bool = False
+    is_grid: bool = False
 
 
 def layout_of(network: Network) -> Layout:
@@ -29,7 +32,34 @@ def layout_of(network: Network) -> Layout:
     levels = np.nan_to_num(levels, posinf=1).astype(np.int64)
     if np.mean(levels[network.tails] == levels[network.heads]) <= _LEVEL_LINKS:
         return Layout(_in_rows(network, levels), True)
-    return Layout(_by_distance(network), False)
+    if levels.max() == 1 and (levels[network.tails] + levels[network.heads]).all():
+        turns, rows = _in_rows(network, levels).T  # switches that join each other, as a dragonfly's
+        circle = np.column_stack([np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)])
+        return Layout(circle * (1 - 0.2 * np.abs(rows[:, None])))
+    if (places := _on_a_grid(network)) is not None:
+        return Layout(places, is_grid=True)
+    return Layout(_by_distance(network))
+
+
+def _on_a_grid(network: Network) -> Values | None:
+    """For a mesh or a torus whose ranks are numbered along it. Further dimensions are tiled."""
+    pairs = set(zip(network.tails.tolist(), network.heads.tolist(), strict=True))
+    sides: list[int] = []
+    while (stride := math.prod(sides)) < network.nodes:
+        side = next(n for n in itertools.count(1) if ((n - 1) * stride, n * stride) not in pairs)
+        if side == 1:
+            return None
+        sides.append(side)
+    if stride != network.ranks or network.nodes > network.ranks or len(sides) < 2:
+        return None
+    coordinates = np.array(np.unravel_index(np.arange(stride), sides, order="F"))
+    if ((coordinates[:, network.tails] != coordinates[:, network.heads]).sum(0) != 1).any():
+        return None
+    places, steps = np.zeros((2, stride)), [1.0, -1.0]
+    for axis, side in enumerate(sides):
+        places[axis % 2] += coordinates[axis] * steps[axis % 2]
+        steps[axis % 2] *= side + 0.6
+    return places.T
 
 
 def _graph(network: Network, lengths: Values | None = None) -> Matrix:

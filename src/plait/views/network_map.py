@@ -112,6 +112,9 @@ def _curves(network: Network, layout: Layout, *, whole: bool = False) -> tuple[A
     along = _ALONG * np.where(is_one_way | whole, 1, 0.5)[:, None]
     if layout.has_rows:  # a link within a row would hide among its nodes
         bulge = 1j * (span.imag == 0) * (0.15 + 0.4 * np.abs(span))
+    elif layout.is_grid:  # both directions bend to one side, round the nodes between their ends
+        bulge = 0.33j * (np.abs(span.real) + 1j * np.abs(span.imag)) / np.abs(span)
+        bulge *= np.abs(span) > 1.1
     else:
         bulge = 0.04j * span * is_one_way[:, None]
     curves = start + span * along + bulge * 4 * along * (1 - along)
@@ -138,6 +141,9 @@ def _draw_nodes(panel: Any, network: Network, layout: Layout, side: frozenset[in
     places, ranks = layout.places, network.ranks
     colors = np.array([_SIDE_COLOR if node in side else "white" for node in range(network.nodes)])
     room = 850 / ranks if layout.has_rows else 170 / np.sqrt(network.nodes)  # in points
+    if not layout.has_rows and ranks > 1:  # no wider than the usual gap between neighbours
+        gaps = np.hypot(*np.diff(places[:ranks], axis=0).T)
+        room = min(room, 420 * np.median(gaps) / np.ptp(places, 0).max())
     size = np.clip(0.9 * room, 2, 18)
     edges = np.where(colors == "white", "0.2", _CUT_COLOR)
     style = {"linewidths": size / 20, "zorder": 7}
