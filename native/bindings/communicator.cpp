@@ -127,7 +127,10 @@ void PythonCommunicator::run(CollectiveOp& operation) {
 void PythonCommunicator::run(MessageOp& operation) {
   usable(*endpoint_);
   if (requests_.may_have_failure()) raise_unreported(Occasion::call);
-  enter_engine([&](Caller& caller) { return endpoint_->run(*group_, operation, caller); });
+  enter_engine([&](Caller& caller) {
+    if (operation.has_unknown_length() && !operation.is_async()) caller.before_blocking();
+    return endpoint_->run(*group_, operation, caller);
+  });
   if (!operation.is_async() && operation.failure() != nullptr) raise(*operation.failure());
 }
 

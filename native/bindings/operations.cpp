@@ -43,6 +43,8 @@ class PythonOperation {
     if (!operation().is_done()) {
       Endpoint& endpoint = owner().endpoint();
       PythonCaller caller;
+      const MessageOp* message = call_->message();
+      if (message != nullptr && message->has_unknown_length()) caller.before_blocking();
       endpoint.wait(operation(), limit ? std::optional(to_duration(*limit)) : std::nullopt, caller);
       caller.finish();
     }

@@ -6,6 +6,7 @@ namespace plait::messaging {
 
 void wait_any(ProgressLoop& loop, std::span<Operation* const> operations, Time deadline,
               Caller& caller) {
+  caller.before_blocking();
   bool has_begun = false;
   const auto is_done = [&](const Engine& /*engine*/) {
     if (!std::exchange(has_begun, true)) std::ranges::for_each(operations, &Operation::add_waiter);
@@ -19,7 +20,8 @@ void wait_any(ProgressLoop& loop, std::span<Operation* const> operations, Time d
 
 bool exchange(ProgressLoop& loop, Group& group, MessageOp& send, MessageOp& receive,
               Caller& caller) {
-  if (send.bytes() > PointToPoint::eager_bytes) caller.before_blocking();
+  if (send.bytes() > PointToPoint::eager_bytes || receive.has_unknown_length())
+    caller.before_blocking();
   loop.access(&caller, [&](Engine& engine) { engine.start(group, send); });
   const bool is_interrupted = !loop.run(group, receive, caller) ||
                               (!send.is_done() && loop.wait(send, Time::max(), caller) ==

@@ -122,7 +122,8 @@ def reduce_arrays(g):
     parts = g.allreduce([np.ones(2), np.ones((2, 2))], op=lambda a, b: np.add(a, b, out=b))
     assert [part.tolist() for part in parts] == [[g.size] * 2, [[g.size] * 2] * 2]
 
-    for algorithm in None, "direct", "chain":
+    for algorithm in None, "direct", "doubling", "chain":
+        assert g.exscan(np.float16(1), algorithm=algorithm) == (g.rank or None)
         x = np.arange(100_000.0)
         g.exscan(x, algorithm=algorithm)
         assert_array_equal(x, np.arange(100_000.0) * max(g.rank, 1))

@@ -31,6 +31,8 @@ class MessageOp final : public Operation {
   [[nodiscard]] size_t moved_bytes() const { return moved_bytes_; }
 
   [[nodiscard]] const MessageRequest& request() const { return request_; }
+  // Whether it may turn out to be long, although `bytes` is zero.
+  [[nodiscard]] bool has_unknown_length() const { return request_.allocates; }
   // Of the message that a receive or a probe has matched.
   [[nodiscard]] const Envelope& envelope() const { return envelope_; }
   // Holds that message, once a receive that allocates is done.

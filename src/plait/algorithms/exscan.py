@@ -8,8 +8,9 @@ from plait.schedule import Builder, Schedule
 from plait.schedule.collectives import Collective
 from plait.schedule.steps import Buffer
 
-# Above this, what the last rank reads in `direct` takes longer than filling the chain.
-_MOST_DIRECT_BYTES = 256 << 10
+# A longer block fills the chain, which moves each byte the fewest times.
+_MOST_SHORT_BYTES = 128 << 10
+_MOST_DIRECT_RANKS = 8
 
 
 class Exscan(Collective):
@@ -39,12 +40,28 @@ def chain(p: Builder) -> None:
         p.reduce(p.output, p.input, to=p.rank + 1)
 
 
-WRITERS = {"direct": direct, "chain": chain}
+def doubling(p: Builder) -> None:
+    """Every rank passes its input on, and ranks 1 and up then scan what they got."""
+    p.send(p.input, range(p.rank + 1, p.size)[:1])
+    if p.rank == 0:
+        return
+    p.recv(p.rank - 1, p.output)
+    for channel, distance in enumerate((1 << n for n in range((p.size - 2).bit_length())), 1):
+        if p.rank + distance < p.size:
+            p.send(p.output, p.peer(p.rank + distance, channel))
+        if p.rank > distance:
+            p.reduce(p.peer(p.rank - distance, channel), p.output, into=p.output)
+
+
+WRITERS = {"direct": direct, "doubling": doubling, "chain": chain}
 
 
 def usual(size: int, block_bytes: int, *, is_half: bool) -> str:
-    """Half precision takes `direct`, which rounds once."""
-    return "direct" if is_half or size * block_bytes <= _MOST_DIRECT_BYTES else "chain"
+    """Half precision prefers `direct`, which rounds once."""
+    is_short = block_bytes <= _MOST_SHORT_BYTES
+    if size <= _MOST_DIRECT_RANKS and (is_short or is_half):
+        return "direct"
+    return "doubling" if is_short else "chain"
 
 
 @lru_cache(maxsize=64)

@@ -167,7 +167,7 @@ def _without_subclass(value: Array, name: str) -> Array:
 
 
 def _import_foreign(value: Any, name: str) -> Array:
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic):  # in a list
         array = np.asarray(value)
         array.flags.writeable = False  # it is a copy, so a result written to it would be lost
         return array
@@ -178,7 +178,7 @@ def _import_foreign(value: Any, name: str) -> Array:
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise UsageError(
             f"{name} must be a CPU array with the buffer protocol or DLPack, "
-            f"not {type(value).__name__}: {error}"
+            f"not {type(value).__name__} ({error}); other things need a call named for objects"
         ) from None
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from plait.calls import blocks, dtypes, options, scalars
+from plait.calls import blocks, dtypes, scalars
 from plait.calls.blocks import Blocks
 from plait.calls.operands import Array, Operand
 from plait.errors import UsageError
@@ -27,7 +27,7 @@ class Reduction(NamedTuple):
     rank: int
     size: int
     root: int
-    counts: Any
+    counts: list[int] | None
 
     def by_name(self, x: Any, out: Any, op: object) -> Blocks:
         op = op if isinstance(op, str) else None  # it is refused later, with the choices
@@ -49,9 +49,8 @@ class Reduction(NamedTuple):
     def by_function(self, x: Any, out: Any, function: Callable[..., Any]) -> tuple[str, Blocks]:
         """The collective that brings each rank the terms of its result, and its buffers."""
         is_scalar = scalars.is_scalar(x)
-        reduction = self._replace(counts=self._listed_counts())
-        asked = reduction._blocks(scalars.held(x) if is_scalar else x, out)
-        carrier, data = reduction._terms(asked.data.joined())
+        asked = self._blocks(scalars.held(x) if is_scalar else x, out)
+        carrier, data = self._terms(asked.data.joined())
         data.mark(f"for {self.name} with a function")
         count = {"scan": self.rank + 1, "exscan": self.rank}.get(self.name, self.size)
 
@@ -69,15 +68,13 @@ class Reduction(NamedTuple):
         data.finish = fold
         return carrier, data
 
-    def _listed_counts(self) -> list[int] | None:
-        return None if self.counts is None else options.counts(self.counts, "counts", self.size)
-
     def _blocks(self, x: Any, out: Any) -> Blocks:
         if self.name == "reduce_scatter":
             return blocks.scattered(x, out, self.counts, self.rank, self.size)
-        gets_nothing = self.rank != self.root if self.name == "reduce" else False
-        gets_nothing |= self.name == "exscan" and self.rank == 0
-        return blocks.whole(x, out, has_output=not gets_nothing)
+        has_output = {"reduce": self.rank == self.root, "exscan": self.rank > 0}.get(
+            self.name, True
+        )
+        return blocks.whole(x, out, has_output=has_output)
 
     def _terms(self, own: Array) -> tuple[str, Blocks]:
         if self.name == "reduce_scatter":
@@ -102,8 +99,7 @@ class Reduction(NamedTuple):
         values, places = (given[field] for field in fields) if fields else (given, self.rank)
         pairs = np.zeros(given.shape, dtypes.placed(given.dtype[0] if fields else given.dtype, op))
         pairs["value"], pairs["place"] = values, places
-        counts = asked.lengths and [n * len(given) // given.size for n in asked.lengths[0]]
-        data = self._replace(counts=counts)._blocks(pairs, None)
+        data = self._blocks(pairs, None)
         data.mark(f"of {given.dtype[0] if fields else given.dtype}")
 
         def take_apart() -> Any:

@@ -305,7 +305,8 @@ class Collectives(Member):
         timeout: Seconds,
         async_op: bool,
     ) -> Any:
-        reduction = reductions.Reduction(name, self.rank, self.size, root, counts)
+        shares = None if counts is None else options.counts(counts, "counts", self.size)
+        reduction = reductions.Reduction(name, self.rank, self.size, root, shares)
         if callable(op):
             carrier, data = reduction.by_function(x, out, op)
             return self._run(carrier, data, _NO_OP, root, algorithm, timeout, async_op)
