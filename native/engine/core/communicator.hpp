@@ -51,7 +51,8 @@ class Communicator {
     return failed_requests_.load(std::memory_order_relaxed);
   }
   void count_failed_request() { ++failed_requests_; }
-  // As with Gloo, a receive then takes a shorter message too, and bytes match any dtype.
+  // As with Gloo, a receive then takes a shorter message too, in any shape, and bytes match any
+  // dtype.
   [[nodiscard]] bool has_loose_receives() const { return has_loose_receives_; }
   void loosen_receives() { has_loose_receives_ = true; }
 

@@ -252,11 +252,11 @@ bool PointToPoint::fits(const MessageOp& receive, const Envelope& envelope) {
   const bool is_same_dtype = envelope.dtype == dtype_hash(receive);
   if (&dtype == &any_dtype()) return scalar_with_hash(envelope.dtype) != Scalar::opaque;
   if (is_same_dtype && request.allocates) return true;
+  const bool is_loose = request.is_loose || receive.communicator().has_loose_receives();
   if (is_same_dtype && envelope.message_bytes == receive.bytes())
-    return ArrayShape::match(envelope.shape, request.shape.hash());
-  return (request.is_loose || receive.communicator().has_loose_receives()) &&
-         (request.allocates || envelope.message_bytes <= receive.bytes()) && dtype.item_bytes > 0 &&
-         fits_loosely(envelope, receive);
+    return is_loose || ArrayShape::match(envelope.shape, request.shape.hash());
+  return is_loose && (request.allocates || envelope.message_bytes <= receive.bytes()) &&
+         dtype.item_bytes > 0 && fits_loosely(envelope, receive);
 }
 
 // False if there is no memory for the message.

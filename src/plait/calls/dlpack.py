@@ -31,9 +31,11 @@ def as_array(value: Any) -> np.ndarray[Any, Any]:
         capsule = value.__dlpack__()
     is_immutable = _has_read_only_buffer(value)
     address, (code, bits, lanes), shape, strides, writable, owner = _engine.open_capsule(capsule)
-    if bits % 8 or lanes != 1 or not (code in _KINDS or code in _NAMES):
+    if bits % 8 or not lanes or not (code in _KINDS or code in _NAMES):
         raise TypeError(f"DLPack's type {code} of {lanes} x {bits} bits is not supported")
     dtype = named_dtype(_NAMES.get(code) or f"{_KINDS[code]}{bits}", bits // 8)
+    if lanes != 1:  # a vector type is one more axis
+        shape, strides = [*shape, lanes], [*(stride * lanes for stride in strides), 1]
     array = _engine.array_at(address, dtype, shape, strides, owner)
     if is_immutable or not writable or (array.size and not _engine.is_writable(address)):
         array.flags.writeable = False
