@@ -60,7 +60,14 @@ def test_a_topology_of_version_2_opens_and_is_saved_as_such(path):
     assert saved["processor"]["setup"] > 0
 
 
-@pytest.mark.parametrize("name", ["dgx1", "cluster:3x2", "full:4", SAVED / "topology-1.json"])
+def test_a_topology_of_version_3_has_switches():
+    topology = load_topology(SAVED / "topology-3.json")
+    assert (topology.switches, topology.link(3, 0)) == (("left", "right"), (4e-6, 12.5e9, 0))
+
+
+@pytest.mark.parametrize(
+    "name", ["dgx1", "cluster:3x2", "full:4", *sorted(SAVED.glob("topology-*"))]
+)
 def test_a_topology_comes_back_whole(path, name):
     save_topology(load_topology(name), path)
     assert load_topology(path) == load_topology(name)
@@ -106,6 +113,7 @@ def test_the_manuals_files_as_editors_save_them(path, encoding):
         ({"remote": {"latency": -1}}, "latency must be zero or more"),
         ({"links": [{"from": 0, "to": 4}]}, "4 is not one of the ranks"),
         ({"links": [{"from": 0, "to": 1}] * 2}, "given twice"),
+        ({"links": [{"from": 0, "to": "hub"}]}, "with switches, describe remote"),
         ({"processor": {"copy": [[2, 1e9], [1, 1e9]]}}, "rising order"),
     ],
 )

@@ -130,7 +130,7 @@ def _find_header(text: str) -> _Header | None:
     """The first line that has two of the required columns. A title may stand above it."""
     lines = itertools.islice(io.StringIO(text[: 1 << 16], newline=None), _HEADER_WITHIN)
     for number, line in enumerate(lines, 1):
-        for delimiter in _DELIMITERS:
+        for delimiter in _DELIMITERS if '":' not in line else ():  # JSON has such keys too
             cells = _cleaned(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
             if len({_heading(cell)[0] for cell in cells}.intersection(_REQUIRED)) > 1:
                 return _Header(number, delimiter, cells)

@@ -164,7 +164,7 @@ def _draw_nodes(panel: Any, network: Network, layout: Layout, side: frozenset[in
                 *places[nodes].T,
                 np.clip(size, 4, 9) ** 2,
                 colors[nodes],
-                "s",
+                marker="s",
                 edgecolors=edges[nodes],
                 **style,
             )

@@ -134,7 +134,7 @@ def _draw_journey(
         if len(some := ends[is_reduced == kind]):
             panel.add_collection(LineCollection(list(some), colors=color, lw=width))
             panel.scatter(*some[:, 1].T, 9 * width**2, color, label=label, zorder=3)
-    panel.scatter([0], [origin.rank], 60, "black", "*", label="its start", zorder=4, clip_on=False)
+    panel.plot(0, origin.rank, "k*", markersize=9, label="its start", zorder=4, clip_on=False)
     # It waits on a rank from when it first came until it last leaves.
     came, left = np.full(schedule.size, np.inf), np.zeros(schedule.size)
     came[origin.rank] = 0
