@@ -97,9 +97,9 @@ nb::object Delivery::result(MessageOp& operation) {
   if (operation.call().dtype != &pickle_dtype()) return result_ = array(operation);
   const size_t bytes = operation.envelope().message_bytes;
   if (bytes == 0) return result_ = nb::none();  // only a loose receive takes such a message
-  if (bytes <= PointToPoint::eager_bytes && !array_.is_valid()) {
+  if (!array_.is_valid()) {
     const std::span<const std::byte> message(operation.allocated().data(), bytes);
-    if (is_bare_pickle(message)) return result_ = unpickle(message);
+    if (is_short_pickle(message)) return result_ = unpickle(message);
   }
   return result_ = decode_object(array(operation));
 }

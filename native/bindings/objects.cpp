@@ -1,11 +1,12 @@
 #include "bindings/objects.hpp"
 
-#include <cstring>
-
+#include "bindings/fast_calls.hpp"
 #include "bindings/pickles.hpp"
 
 namespace plait {
 namespace {
+
+constexpr size_t message_alignment = 64;  // as in pickles.py
 
 // An object's length, and its pickle if that fits.
 struct Slot {
@@ -69,6 +70,78 @@ nb::object object_in(const Slot& slot) {
   return unpickle(std::span(slot.pickle).first(std::min<size_t>(slot.bytes, slot.pickle.size())));
 }
 
+nb::object new_bytes(size_t length) {
+  const auto extent = static_cast<npy_intp>(length);
+  nb::object array = nb::steal(PyArray_SimpleNew(1, &extent, NPY_UINT8));
+  if (!array.is_valid()) PyErr_Clear();
+  return array;
+}
+
+std::span<std::byte> memory_of(nb::handle bytes) {
+  auto* array = reinterpret_cast<PyArrayObject*>(bytes.ptr());
+  return {static_cast<std::byte*>(PyArray_DATA(array)), static_cast<size_t>(PyArray_SIZE(array))};
+}
+
+// The second round, as `_move_long_objects` makes it, of a broadcast or of a gather of either kind,
+// on a rank that has no large buffers to give. Returns what it has received, or declines.
+nb::object try_second_round(const Callee& callee, const ObjectCall& call,
+                            std::span<PyObject* const> messages, std::span<const Slot> slots) {
+  if (call.kind == Kind::scatter || call.kind == Kind::alltoall ||
+      (!messages.empty() && !PyBytes_Check(messages.front()))) {
+    return {};
+  }
+  Options options{.root = call.root, .timeout = call.timeout};
+  size_t length = slots.front().bytes;
+  nb::list counts;
+  if (call.kind != Kind::broadcast) {
+    for (const Slot& slot : slots) counts.append(round_up(slot.bytes, message_alignment));
+    options.counts = counts.ptr();
+    length = round_up(slots[callee.communicator().rank()].bytes, message_alignment);
+  }
+  const nb::object own = new_bytes(length);
+  if (!own.is_valid()) return {};
+  if (!messages.empty()) {
+    const std::span padded = memory_of(own);
+    std::fill(std::ranges::copy(bytes_in(messages.front()), padded.begin()).out, padded.end(),
+              std::byte{0});
+  }
+  return try_collective(callee, call.kind, own.ptr(), options);
+}
+
+nb::object objects_in(nb::handle block, std::span<const Slot> slots) {
+  const std::span memory = memory_of(block);
+  nb::list objects;
+  size_t start = 0;
+  for (const Slot& slot : slots) {
+    const std::span message = memory.subspan(start, slot.bytes);
+    objects.append(is_short_pickle(message)
+                       ? unpickle(message)
+                       : decode_object(block[nb::slice(start, start + slot.bytes)]));
+    start += round_up(slot.bytes, message_alignment);
+  }
+  return objects;
+}
+
+// What the root of a broadcast gets from this is of no use.
+nb::object move_long_objects(const Callee& callee, const ObjectCall& call,
+                             std::span<PyObject* const> messages, std::span<const Slot> slots) {
+  const nb::handle group = callee.group;
+  const double seconds = std::chrono::duration<double>(call.timeout).count();
+  if (nb::object got = try_second_round(callee, call, messages, slots); got.is_valid()) {
+    if (call.kind != Kind::broadcast) return got.is_none() ? got : objects_in(got, slots);
+    if (!messages.empty()) return got;
+    const std::span head = memory_of(got);
+    return is_short_pickle(head) ? unpickle(head)
+                                 : group.attr("_receive_buffers")(got, call.root, seconds);
+  }
+  nb::list own;
+  nb::list lengths;
+  for (PyObject* message : messages) own.append(nb::handle(message));
+  for (const Slot& slot : slots) lengths.append(uint64_t{slot.bytes});
+  const std::string name(kind_names[static_cast<size_t>(call.kind)]);
+  return group.attr("_move_long_objects")(name.c_str(), own, lengths, call.root, seconds);
+}
+
 // `messages` are what this rank gives, encoded, and `given` is a broadcast's object.
 nb::object run(const Callee& callee, const ObjectCall& call, const Program& program,
                std::span<PyObject* const> messages, nb::handle given) {
@@ -94,15 +167,7 @@ nb::object run(const Callee& callee, const ObjectCall& call, const Program& prog
 
   const std::span slots = output.all();
   if (std::ranges::any_of(slots, [](const Slot& slot) { return slot.needs_more != 0; })) {
-    nb::list own;
-    nb::list lengths;
-    for (PyObject* message : messages) own.append(nb::handle(message));
-    for (const Slot& slot : slots) lengths.append(uint64_t{slot.bytes});
-    const std::string name(kind_names[static_cast<size_t>(call.kind)]);
-    const double seconds = std::chrono::duration<double>(call.timeout).count();
-    nb::object result =
-        nb::handle(callee.group)
-            .attr("_move_long_objects")(name.c_str(), own, lengths, call.root, seconds);
+    nb::object result = move_long_objects(callee, call, messages, slots);
     return call.kind == Kind::broadcast && is_root ? nb::borrow(given) : result;
   }
   if (call.kind == Kind::broadcast && is_root) return nb::borrow(given);
@@ -111,6 +176,15 @@ nb::object run(const Callee& callee, const ObjectCall& call, const Program& prog
   nb::list objects;
   for (const Slot& slot : slots) objects.append(object_in(slot));
   return objects;
+}
+
+nb::object encode_for(const Callee& callee, nb::handle object) {
+  try {
+    return try_encoding(object);
+  } catch (const nb::python_error&) {  // such as Ctrl-C, which also breaks a call that waits
+    callee.owner.abort({callee.communicator().rank()}, "interrupted");
+    throw;
+  }
 }
 
 std::span<PyObject* const> items_of(const nb::list& list) {
@@ -142,21 +216,19 @@ nb::object try_objects(const Callee& callee, Kind kind, Arguments arguments) {
   PyObject* given = arguments.positional[0];
   if ((kind == Kind::broadcast || kind == Kind::scatter) && communicator.rank() != call.root)
     return run(callee, call, *program, {}, given);
-  const bool has_one_each = kind == Kind::scatter || kind == Kind::alltoall;
-  if (has_one_each && !PyList_CheckExact(given) && !PyTuple_CheckExact(given)) return {};
+  if (kind != Kind::scatter && kind != Kind::alltoall) {
+    const nb::object message = encode_for(callee, given);
+    return message.is_valid() ? run(callee, call, *program, std::array{message.ptr()}, given)
+                              : message;
+  }
+  if (!PyList_CheckExact(given) && !PyTuple_CheckExact(given)) return {};
+  const nb::tuple objects{nb::handle(given)};  // pickling might change a list
+  if (objects.size() != communicator.size()) return {};
   nb::list messages;
-  try {
-    const nb::tuple objects =
-        has_one_each ? nb::tuple(nb::handle(given)) : nb::make_tuple(nb::handle(given));
-    if (has_one_each && objects.size() != communicator.size()) return {};
-    for (const nb::handle object : objects) {
-      const nb::object message = try_encoding(object);
-      if (!message.is_valid()) return {};
-      messages.append(message);
-    }
-  } catch (const nb::python_error&) {  // such as Ctrl-C, which also breaks a call that waits
-    callee.owner.abort({communicator.rank()}, "interrupted");
-    throw;
+  for (const nb::handle object : objects) {
+    const nb::object message = encode_for(callee, object);
+    if (!message.is_valid()) return {};
+    messages.append(message);
   }
   return run(callee, call, *program, items_of(messages), given);
 }

@@ -1,5 +1,5 @@
-// The first round of a collective on objects, which is the only one if they are all small.
-// src/plait/runtime/objects.py has the rest.
+// The collectives on objects, as far as their time counts. src/plait/runtime/objects.py has the
+// rest.
 #pragma once
 
 #include "bindings/fast_start.hpp"

@@ -27,13 +27,18 @@ PyObject* set_aside(PyObject* buffers, PyObject* buffer) {
 
 nb::object encode_object(nb::handle object) {
   static PyMethodDef definition{"set_aside", set_aside, METH_O, nullptr};
-  const nb::list buffers;
-  const nb::object callback = checked(PyCFunction_New(&definition, buffers.ptr()));
+  // It is taken out while in use, since pickling may run Python, and so come back here.
+  static PyObject* spare = nullptr;
+  nb::object callback = spare != nullptr ? nb::steal(std::exchange(spare, nullptr))
+                                         : checked(PyCFunction_New(&definition, nb::list().ptr()));
   const std::array arguments{object.ptr(), pickle.protocol.ptr(), callback.ptr()};
   nb::object pickled =
       checked(PyObject_Vectorcall(pickle.dumps.ptr(), arguments.data(), 2, pickle.keywords.ptr()));
-  if (buffers.size() == 0) return pickled;
-  return nb::module_::import_("plait.calls.pickles").attr("lay_out")(pickled, buffers);
+  const nb::handle buffers = PyCFunction_GET_SELF(callback.ptr());
+  if (PyList_GET_SIZE(buffers.ptr()) > 0)
+    return nb::module_::import_("plait.calls.pickles").attr("lay_out")(pickled, buffers);
+  if (spare == nullptr) spare = callback.release().ptr();
+  return pickled;
 }
 
 nb::object try_encoding(nb::handle object) {

@@ -10,9 +10,10 @@ nb::object encode_object(nb::handle object);
 // The same, but no object if it cannot be pickled: Python then fails again, and says why.
 nb::object try_encoding(nb::handle object);
 
-inline bool is_bare_pickle(std::span<const std::byte> message) {
+// Whether the message is a bare pickle, and so short that copying it is the fastest way to load it.
+inline bool is_short_pickle(std::span<const std::byte> message) {
   constexpr std::byte protocol_opcode{0x80};
-  return !message.empty() && message.front() == protocol_opcode;
+  return !message.empty() && message.size() <= size_t{64} << 10 && message[0] == protocol_opcode;
 }
 
 nb::object unpickle(std::span<const std::byte> bare);

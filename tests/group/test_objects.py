@@ -22,6 +22,7 @@ def samples(rank):
         {"rank": rank, "loss": 0.5, "name": "é" * rank},
         *(bytes(n - overhead) for n in (504, 505, 504 + rank)),  # a slot holds 504 bytes
         "x" * 100_000 * rank,
+        list(range(1000 + rank)),
         np.arange(3) + rank,
         large if rank == 1 else "short",
         [np.full(40_001, rank, "u1"), large, {"f": large.T, "gaps": large[::2, ::3]}, frozen],
@@ -102,7 +103,7 @@ def go_wrong(g):
 
 
 def test_objects_of_any_size(job):
-    for number in int, np.int64:  # NumPy's integers take a call off the fast path
+    for number in np.int64, int:  # NumPy's integers take a call off the fast path
         job.run(move_samples, number)
     job.run(go_wrong)
     job.run(assert_usable)

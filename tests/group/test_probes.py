@@ -94,6 +94,9 @@ def keep_the_order(g, number):
 
 def refuse_what_does_not_fit(g):
     after, before = neighbours(g)
+    g.send(np.arange(6).reshape(2, 3), after)
+    g.recv(turned := np.zeros((3, 2), int), before, exact=False)
+    assert turned.ravel().tolist() == list(range(6))
     record = np.array([(1, 2.5)], "i2,f8")
     for x in np.zeros(4), record, record:
         g.send(x, after)

@@ -77,9 +77,14 @@ class Rank {
 
   void start_message() {
     MessageRequest& request = message_requests_.emplace_back();
-    const Kind kind = input_.ConsumeBool() ? Kind::send : Kind::recv;
-    const bool from_any = kind == Kind::recv && input_.ConsumeBool();
+    const Kind kind = input_.PickValueInArray({Kind::send, Kind::recv, Kind::probe});
+    const bool from_any = kind != Kind::send && input_.ConsumeBool();
     request.call = {kind, Operator::sum, from_any ? any_rank : 1, length(), up_to(1), &dtype_};
+    if (kind != Kind::send && input_.ConsumeBool()) request.call.detail = any_tag;
+    if (kind == Kind::recv && input_.ConsumeBool()) request.claimed = up_to(3);
+    request.claims = kind == Kind::probe && input_.ConsumeBool();
+    request.is_synchronous = input_.ConsumeBool();
+    request.is_loose = input_.ConsumeBool();
     request.buffer = new_buffer(request.call.count);
     point_to_point_.start(messages_.emplace_back(communicator_, request));
   }

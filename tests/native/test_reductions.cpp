@@ -1,5 +1,6 @@
 // Every kernel set that this processor can run, against arithmetic on one element at a time.
 #include <algorithm>
+#include <cfenv>
 #include <cmath>
 #include <cstring>
 #include <tuple>
@@ -80,7 +81,7 @@ bool is_nan(T value) {
 
 template <class T>
 bool is_defined(Operator op) {
-  return std::is_integral_v<T> ? op != Operator::avg : op <= Operator::avg;
+  return std::is_integral_v<T> ? op != Operator::avg && op < Operator::minloc : op <= Operator::avg;
 }
 
 template <class T>
@@ -108,6 +109,9 @@ T combine(Operator op, T a, T b) {
       case Operator::prod: return static_cast<T>(x * y);
       case Operator::band: return static_cast<T>(x & y);
       case Operator::bor: return static_cast<T>(x | y);
+      case Operator::land: return static_cast<T>(x != 0 && y != 0);
+      case Operator::lor: return static_cast<T>(x != 0 || y != 0);
+      case Operator::lxor: return static_cast<T>((x != 0) != (y != 0));
       default: return static_cast<T>(x ^ y);
     }
   }
@@ -139,6 +143,7 @@ void compare(Scalar scalar, Operator op, const std::vector<Bytes>& inputs, size_
   Bytes expected(bytes);
   for (size_t at = 0; at < bytes; at += Format::bytes) {
     auto value = Format::load(&inputs[0][skew + at]);
+    if (op >= Operator::land) value = combine(Operator::lor, value, value);
     for (size_t i = 1; i < inputs.size(); ++i) {
       value = combine(op, value, Format::load(&inputs[i][skew + at]));
     }
@@ -249,6 +254,42 @@ TEST(kernels_reduce_floats) {
   check_every_operator<Native<double>>(Scalar::float64);
   check_every_operator<Native<Pair<float>>>(Scalar::complex64);
   check_every_operator<Native<Pair<double>>>(Scalar::complex128);
+}
+
+template <class T>
+T reduced(Scalar scalar, Operator op, T a, T b) {
+  T result{};
+  const std::array sources{reinterpret_cast<const std::byte*>(&a),
+                           reinterpret_cast<const std::byte*>(&b)};
+  supported_kernels().front()->reducer(scalar, op)(
+      {sources.data(), 2, reinterpret_cast<std::byte*>(&result), nullptr, sizeof result, 1});
+  return result;
+}
+
+TEST(kernels_round_long_doubles_to_nearest_in_any_mode) {
+  constexpr long double step = std::numeric_limits<long double>::epsilon();
+  constexpr long double next = 1 + step;
+  std::fesetround(FE_UPWARD);
+  const long double lost = reduced(Scalar::float128, Operator::sum, 1.0L, step / 4);
+  const long double kept = reduced(Scalar::float128, Operator::sum, 1.0L, step);
+  const bool has_kept_mode = std::fegetround() == FE_UPWARD;
+  std::fesetround(FE_TONEAREST);
+  CHECK(lost == 1 && kept == next && has_kept_mode);
+}
+
+TEST(kernels_pick_the_same_place_in_either_order) {
+  struct Placed {
+    double value;
+    int64_t place;
+  };
+  const std::array<Placed, 5> best_first{{{NAN, 3}, {NAN, 4}, {-1, 9}, {0.0, 1}, {-0.0, 2}}};
+  for (size_t i = 0; i < best_first.size(); ++i) {
+    for (size_t j = 0; j < best_first.size(); ++j) {
+      const Placed found =
+          reduced(Scalar::placed_float64, Operator::minloc, best_first[i], best_first[j]);
+      CHECK(found.place == best_first[std::min(i, j)].place);
+    }
+  }
 }
 
 TEST(kernels_round_every_half_to_nearest_even) {

@@ -1,6 +1,7 @@
 // Callers, the progress thread and the control thread, all at work on one endpoint.
 #include <barrier>
 
+#include "engine/messaging.hpp"
 #include "ranks.hpp"
 
 namespace plait::testing {
@@ -61,6 +62,32 @@ TEST(threads_send_amid_collectives) {
         Message send(member, Kind::send, (rank + 1) % job_size, ramp(count, turn));
         CHECK(send.outcome().empty() && receive.outcome().empty());
         CHECK(receive.values == send.values);
+      }
+    });
+  });
+}
+
+TEST(threads_wait_for_any_and_withdraw_amid_collectives) {
+  on_every_transport([](Endpoint& endpoint, uint32_t rank) {
+    Member member(endpoint, rank, 1);
+    Member silent(endpoint, rank, 2);
+    in_parallel(2, [&](uint32_t thread) {
+      for (int turn = 0; turn < 8; ++turn) {
+        const size_t count = counts[turn % counts.size()];
+        if (thread == 0) {
+          Allreduce(member, count, turn, false).verify();
+          continue;
+        }
+        Message unanswered(silent, Kind::recv, rank, Values(1));
+        Message receive(member, Kind::recv, any_rank, Values(count));
+        Message send(member, Kind::send, (rank + 1) % job_size, ramp(count, turn));
+        const std::array<Operation*, 2> both{&unanswered.operation, &receive.operation};
+        messaging::wait_any(endpoint.loop(), both, Clock::now() + patience, caller);
+        CHECK(receive.operation.is_done() && receive.values == send.values);
+        const Failure cancelled{Cause::misuse, "cancelled", {}};
+        CHECK(!messaging::withdraw(endpoint.loop(), receive.operation, cancelled, caller));
+        CHECK(messaging::withdraw(endpoint.loop(), unanswered.operation, cancelled, caller));
+        CHECK(send.outcome().empty() && unanswered.outcome() == "UsageError");
       }
     });
   });

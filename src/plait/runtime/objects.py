@@ -1,7 +1,7 @@
 """The collectives on Python objects.
 
 The first round gives each object a slot of fixed size, with its length and, if it fits, its pickle.
-The engine's bindings run that round, and come back here only if something did not fit.
+The engine's bindings run that round, and a plain second one. For the rest they come back here.
 """
 
 from __future__ import annotations
@@ -106,7 +106,10 @@ class ObjectCollectives(Collectives):
             for array in head, *padded[::2]:
                 self.broadcast(array, root=root, timeout=timeout)
             return None
-        pickled, lengths = pickles.read_head(self._receive_broadcast(length, root, timeout))
+        return self._receive_buffers(self._receive_broadcast(length, root, timeout), root, timeout)
+
+    def _receive_buffers(self, head: Array, root: int, timeout: float) -> Any:
+        pickled, lengths = pickles.read_head(head)
         return pickles.load(pickled, [self._receive_broadcast(n, root, timeout) for n in lengths])
 
     @_collective
