@@ -21,6 +21,7 @@ from plait.cost.rates import Vector, seconds_a_byte
 from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Platform, Tuning, tune
 from plait.cost.work import NONE, Work
 from plait.errors import UsageError
+from plait.schedule.pipeline import has_lanes
 from plait.schedule.steps import Buffer
 from plait.topology import Topology
 
@@ -68,20 +69,16 @@ class Profile:
         )
         """What runs where messages are short."""
         is_small = size <= _ALL_RANKS_UP_TO[topology.is_regular]
-        if all_ranks or is_small or not isinstance(candidate, BuiltIn):
+        if not isinstance(candidate, BuiltIn) and has_lanes(candidate.programs):
+            from plait.cost import overlap  # built-in algorithms run without it
+
+            programs = [candidate.runnable(rank) for rank in range(size)]
+            self.phases = overlap.phases_of(programs, topology, collective, zero_copy=zero_copy)
+        elif all_ranks or is_small or not isinstance(candidate, BuiltIn):
             programs = [candidate.runnable(rank) for rank in range(size)]
             self.phases = loads.phases_of(
                 programs, topology, collective, multicasts(candidate), zero_copy=zero_copy
             )
-            if self._pipeline and not isinstance(candidate, BuiltIn):
-                # Built-in algorithms run without these.
-                from plait.cost.overlap import overlapped
-                from plait.schedule.graph import Graph
-
-                self.phases = [
-                    overlapped(phase, Graph(programs, number), phase.wiring)
-                    for number, phase in enumerate(self.phases)
-                ]
         else:
             even = (topology.restricted(candidate.order) if candidate.order else topology).evened()
             sample = candidate.algorithm.sampled(even.hosts)

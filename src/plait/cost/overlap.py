@@ -1,37 +1,60 @@
-"""The price of lanes that run ahead.
+"""The price of a schedule with lanes.
 
-They keep to no common rounds, so the first slice's messages are simulated on the wires. After it, a
-round recurs only if it has a lane that waits, through others, for itself.
+They keep to no common rounds, so the first slice's messages are simulated on the wires. If they run
+ahead, a round then recurs only if it has a lane that waits, through others, for itself.
 """
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
+from plait.cost import loads, tally
 from plait.cost.loads import Load, Phase, Wire, Wiring
+from plait.schedule.collectives import Collective
 from plait.schedule.graph import Flags, Graph, Numbers, grouped
+from plait.schedule.steps import Program
+from plait.topology import Topology
 
 _WIRES_A_MESSAGE = 4  # one that is spread over many ways is followed where it takes longest
 
 
-def overlapped(phase: Phase, graph: Graph, wiring: Wiring) -> Phase:
+def phases_of(
+    programs: Sequence[Program], topology: Topology, collective: Collective, *, zero_copy: bool
+) -> list[Phase]:
+    graphs = [Graph(programs, number) for number in range(len(programs[0].phases))]
+    if zero_copy or collective.in_lockstep or not tally.suits(topology):
+        phases = loads.phases_of(programs, topology, collective, False, zero_copy=zero_copy)
+    else:
+        phases = [tally.tally(graph, topology, collective) for graph in graphs]
+    phases = [_overlapped(*each, collective) for each in zip(phases, graphs, strict=True)]
+    return phases if collective.in_lockstep else list(map(_run_ahead, phases, graphs))
+
+
+def _overlapped(phase: Phase, graph: Graph, collective: Collective) -> Phase:
     """With the rounds' wires scaled down so that they add up to the time that they really take."""
     by_rounds = sum(_busiest(stage.wires) for stage in phase.stages)
-    share = 1.0
-    if by_rounds:
-        share = min(max(_makespan(graph, wiring), _busiest(phase.wires)) / by_rounds, 1)
-    senders = graph.messages.sender[graph.width[graph.messages.sender] > 0]
-    recurring = set(graph.round[senders[_on_cycles(graph)[graph.lane[senders]]]].tolist())
+    if not by_rounds:
+        return phase
+    chunks = graph.width.tolist()
+    if collective.in_lockstep:  # the boxes of a resharding differ in size
+        chunks = [each.chunks for each in map(collective.volume, graph.rank.tolist(), graph.steps)]
+    share = min(max(_makespan(graph, chunks, phase.wiring), _busiest(phase.wires)) / by_rounds, 1)
     stages = [
-        stage._replace(
-            wires={wire: Load(m, c * share) for wire, (m, c) in stage.wires.items()},
-            recurs=number in recurring,
-        )
-        for number, stage in enumerate(phase.stages)
+        stage._replace(wires={wire: Load(m, c * share) for wire, (m, c) in stage.wires.items()})
+        for stage in phase.stages
     ]
+    return phase._replace(stages=stages)
+
+
+def _run_ahead(phase: Phase, graph: Graph) -> Phase:
+    is_on_cycle = lanes_on_cycles(graph)[graph.lane] & (graph.width > 0)
+    sender, receiver = graph.messages.sender, graph.messages.receiver
+    recurring = set(graph.round[sender[is_on_cycle[sender] & is_on_cycle[receiver]]].tolist())
+    stages = [stage._replace(recurs=at in recurring) for at, stage in enumerate(phase.stages)]
     return phase._replace(stages=stages)
 
 
@@ -39,7 +62,7 @@ def _busiest(wires: dict[Wire, Load]) -> float:
     return max((load.chunks / wire.bandwidth for wire, load in wires.items()), default=0)
 
 
-def _on_cycles(graph: Graph) -> Flags:
+def lanes_on_cycles(graph: Graph) -> Flags:
     """For each lane, whether it lies on a cycle of waits, or between two."""
     before, after = graph.waits()
     recurs = graph.width[before] > 0  # signals go with the first slice only
@@ -63,7 +86,7 @@ def _behind_cycles(first: Numbers, second: Numbers, count: int) -> Flags:
     return np.array(incoming) > 0
 
 
-def _makespan(graph: Graph, wiring: Wiring) -> float:
+def _makespan(graph: Graph, chunks: list[float], wiring: Wiring) -> float:
     """Seconds for each byte of a chunk, if only wires took time, and served first come first."""
     count, (before, after) = len(graph.steps), graph.waits()
     ways, way_of_message = _ways(graph, wiring)
@@ -71,7 +94,7 @@ def _makespan(graph: Graph, wiring: Wiring) -> float:
     ways.append([])
     by_step, starts = grouped(before, count)
     waiters, way = after[by_step].tolist(), way_of_wait[by_step].tolist()
-    waits, widths = np.bincount(after, minlength=count).tolist(), graph.width.tolist()
+    waits = np.bincount(after, minlength=count).tolist()
     ready, free = [0.0] * count, defaultdict[int, float](float)
     due = [(0.0, step) for step in range(count) if not waits[step]]
     while due:
@@ -81,7 +104,7 @@ def _makespan(graph: Graph, wiring: Wiring) -> float:
             arrival = ready[waiter] if ready[waiter] > now else now
             for wire, seconds in ways[way[edge]]:
                 begins = free[wire]
-                free[wire] = ends = (begins if begins > now else now) + widths[step] * seconds
+                free[wire] = ends = (begins if begins > now else now) + chunks[step] * seconds
                 if ends > arrival:
                     arrival = ends
             ready[waiter] = arrival
@@ -93,11 +116,7 @@ def _makespan(graph: Graph, wiring: Wiring) -> float:
 
 def _ways(graph: Graph, wiring: Wiring) -> tuple[list[list[tuple[int, float]]], Numbers]:
     """Each pair's wires, by number and with a byte's time there; and each message's pair."""
-    messages = graph.messages
-    pairs, which = np.unique(
-        graph.rank[messages.sender] * graph.size + graph.rank[messages.receiver],
-        return_inverse=True,
-    )
+    pairs, which = np.unique(graph.pairs, return_inverse=True)
     numbers: dict[Wire, int] = {}
     ways = []
     for pair in pairs.tolist():

@@ -4,7 +4,7 @@ the longest chain of messages that it has to wait for.
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from plait.errors import ScheduleError
@@ -103,33 +103,29 @@ def _entries(
             yield from (entry_of(s, turn) for turn in range(item.times) for s in item.steps)
 
 
+def act_of(collective: Collective, rank: int, size: int, step: Step, turn: int) -> Act:
+    def ranks(peers: Iterable[Peer]) -> list[int]:
+        return [(peer.rank + turn * peer.move) % size for peer in peers]
+
+    sources = ranks(each for each in step.sources if isinstance(each, Peer))
+    own = tuple(each[0].buffer for each in step.sources if not isinstance(each, Peer) and each)
+    stores = step.into[0].buffer if step.into else None
+    chunks, strided, is_scattered = collective.volume(rank, step)
+    keeps = step.action == Action.MEASURE
+    return Act(rank, sources, ranks(step.to), chunks, own, stores, 1, keeps, strided, is_scattered)
+
+
 def _entry(
     program: Program, collective: Collective, zero_copy: bool, step: Step, turn: int
 ) -> _Entry:
-    def ranks(peers: Sequence[Peer]) -> list[int]:
-        return [(peer.rank + turn * peer.move) % program.size for peer in peers]
-
-    peers = [each for each in step.sources if isinstance(each, Peer)]
-    own = tuple(each[0].buffer for each in step.sources if not isinstance(each, Peer) and each)
-    stores = step.into[0].buffer if step.into else None
-    chunks, strided, is_scattered = collective.volume(program.rank, step)
-    keeps = step.action == Action.MEASURE
-    home = program.unroll((step,))[0].zero_copy_chunks() if zero_copy else ()
-    act = Act(
-        program.rank,
-        ranks(peers),
-        ranks(step.to),
-        chunks,
-        own,
-        stores,
-        1,
-        keeps,
-        strided,
-        is_scattered,
-        home[0].buffer if home else None,
+    act = act_of(collective, program.rank, program.size, step, turn)
+    if zero_copy and (home := program.unroll((step,))[0].zero_copy_chunks()):
+        act = act._replace(sent_from=home[0].buffer)
+    channels = (
+        [p.channel for p in step.sources if isinstance(p, Peer)],
+        [p.channel for p in step.to],
     )
-    channels = [p.channel for p in peers], [p.channel for p in step.to]
-    return _Entry(act, *channels, step.after, 1, zero_copy and chunks > 0)
+    return _Entry(act, *channels, step.after, 1, zero_copy and act.chunks > 0)
 
 
 def _is_one_way(repeat: Repeat) -> bool:

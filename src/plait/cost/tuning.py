@@ -3,6 +3,7 @@
 Slices must be equal on all ranks, so they follow from the call and from what the ranks agreed on.
 """
 
+import math
 import sys
 from typing import NamedTuple
 
@@ -166,9 +167,12 @@ def tune(
 
 
 def _window(pipeline: Pipeline, slice_bytes: int) -> int:
-    """A slice for each hop keeps all busy, and a second covers its latency and its jitter."""
+    """Enough to keep all hops busy, and as much again for their latency.
+
+    More would only queue on the links, in front of the older slices that later hops wait for.
+    """
     fitting = _WINDOW_BYTES // (max(pipeline.held, 1) * slice_bytes)
-    return max(min(2 * pipeline.depth + 2, fitting), _LEAST_WINDOW)
+    return max(min(math.ceil(2 * pipeline.span), fitting), _LEAST_WINDOW)
 
 
 def tune_multicast(collective: str, platform: Platform) -> tuple[int, int]:

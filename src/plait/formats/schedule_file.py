@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import msgspec
@@ -13,11 +15,15 @@ from plait.formats.collective_file import Definition
 from plait.formats.format import Format
 from plait.formats.limits import MAX_CHUNKS, MAX_RANKS
 from plait.formats.timetable_file import SavedTimetable, widths_by_pair
-from plait.schedule import Custom, Schedule
+from plait.schedule import Custom, Schedule, effort
 from plait.schedule.collectives import Collective, collective_named
 from plait.schedule.steps import Buffer, Chunks, Peer, Position, Program, Repeat, Run, Step
 
 FORMAT = "plait-schedule"
+
+_DEFLATED_VERSION = 2
+_DEFLATED_FROM_STEPS = 1 << 16  # nobody reads so many, and they might not fit a file
+_CHARACTERS_A_UNIT = 64  # of `effort`, beside one unit for each object and list
 
 _Rank = Annotated[int, Meta(ge=0)]
 _Number = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
@@ -64,12 +70,12 @@ class _File(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True
     chunks: Annotated[int, Meta(ge=1, le=MAX_CHUNKS)] = 1
     byte_range: tuple[int, int] | None = None
     wiring: list[tuple[_Rank, _Rank, Annotated[int, Meta(ge=1, le=MAX_CHUNKS)]]] = []
-    programs: Annotated[list[_Program], Meta(max_length=MAX_RANKS)] = []
+    programs: Annotated[list[_Program | bytes], Meta(max_length=MAX_RANKS)] = []
     timetable: SavedTimetable | None = None
 
 
 def read_schedule(text: str, stem: str) -> Schedule:
-    file = files.decode(text, FORMAT, _File)
+    file = files.decode(text, FORMAT, _File, _DEFLATED_VERSION)
     if bool(file.programs) == bool(file.timetable):
         raise UsageError("a schedule has either programs or a timetable")
     named = file.collective
@@ -101,10 +107,27 @@ def _programs(file: _File, collective: Collective) -> list[Program]:
             (inputs, outputs, program.scratch),
             tuple(tuple(tuple(map(_item, lane)) for lane in phase) for phase in program.phases),
         )
-        for rank, program in enumerate(file.programs)
+        for rank, program in enumerate(_inflated(file.programs))
     ]
     limits.check_programs(programs, collective)
     return programs
+
+
+def _inflated(programs: list[_Program | bytes]) -> Iterator[_Program]:
+    for rank, program in enumerate(programs):
+        if isinstance(program, _Program):
+            yield program
+            continue
+        inflater = zlib.decompressobj()
+        try:
+            text = inflater.decompress(program, files.MAX_FILE_BYTES).decode()
+        except (zlib.error, UnicodeDecodeError) as error:
+            raise UsageError(f"the program of rank {rank} is damaged: {error}") from None
+        if not inflater.eof:
+            limit = files.MAX_FILE_BYTES >> 20
+            raise UsageError(f"the program of rank {rank} is cut short, or over {limit} MiB")
+        effort.spend(len(text) / _CHARACTERS_A_UNIT + text.count("{") + text.count("["))
+        yield files.parse(text, _Program)
 
 
 def write(schedule: Schedule) -> bytes:
@@ -121,7 +144,13 @@ def write(schedule: Schedule) -> bytes:
         file.timetable = SavedTimetable.of(schedule.timetable)
     else:
         file.wiring = [(*pair, width) for pair, width in (schedule.wiring or {}).items()]
-        file.programs = list(map(_saved_program, schedule.programs))
+        saved = map(_saved_program, schedule.programs)
+        lanes = (lane for each in schedule.programs for phase in each.phases for lane in phase)
+        if sum(map(len, lanes)) < _DEFLATED_FROM_STEPS:
+            file.programs = list(saved)
+        else:
+            file.version = _DEFLATED_VERSION
+            file.programs = [zlib.compress(msgspec.json.encode(each)) for each in saved]
     return files.encode(file)
 
 

@@ -33,6 +33,7 @@ class Adasum(Collective):
             raise UsageError(f"unknown op {op!r}; choose from {', '.join(OPERATORS)}")
         super().__init__(op, reduces=True)
         self.keeps_scratch = True
+        self.in_lockstep = True  # dot products are added up slice by slice
         self.size = sum(map(len, members))
         self.members = [[rank] for rank in range(self.size)] if op == "adasum" else members
 

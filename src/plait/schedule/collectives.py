@@ -51,6 +51,8 @@ class Collective:
         self.has_in_place_form = len(per_rank) < 2
         self.keeps_scratch = False
         """Whether scratch holds whole chunks, from one phase to the next."""
+        self.in_lockstep = False
+        """Whether all lanes of a rank must finish a slice before any begins the next."""
 
     def __repr__(self) -> str:
         return self.name

@@ -74,7 +74,9 @@ class Graph:
         self.is_message: Flags = np.fromiter(
             map(isinstance, self.sources, itertools.repeat(Peer)), bool, len(self.sources)
         )
-        self.messages = self._match()
+        self.messages = messages = self._match()
+        self.pairs = self.rank[messages.sender] * self.size + self.rank[messages.receiver]
+        """Of each message, the two ranks as one number."""
 
         in_lane = np.flatnonzero(self.lane[1:] == self.lane[:-1])
         waiter, lane, number = _table(self.column("after"), 2)
@@ -157,13 +159,27 @@ class Graph:
 
 def pipeline_of(programs: Sequence[Program], graphs: Iterable[Graph]) -> Pipeline:
     scratch = np.array([program.lengths[Buffer.SCRATCH] for program in programs])
-    depth = held = 0
+    span, held = 0.0, 0
     for graph in graphs:
         receiver = graph.messages.receiver
         received = np.bincount(graph.rank[receiver], graph.width[receiver], graph.size)
-        depth = max(depth, int(graph.round[graph.width > 0].max(initial=0)))
+        span = max(span, _span(graph))
         held = max(held, int((scratch + received).max()))
-    return Pipeline(depth, held)
+    return Pipeline(round(span, 2), held)
+
+
+def _span(graph: Graph) -> float:
+    chunks, (before, after) = graph.width[graph.messages.sender], graph.waits()
+    _, pair = np.unique(graph.pairs, return_inverse=True)
+    shares = np.zeros(len(before))
+    shares[: len(chunks)] = chunks / np.maximum(np.bincount(pair, chunks), 1)[pair]
+    place = np.empty_like(graph.order)
+    place[graph.order] = np.arange(len(place))
+    in_order, lengths = place[before].argsort(), [0.0] * len(place)
+    edges = (column[in_order].tolist() for column in (before, after, shares))
+    for step, waiter, share in zip(*edges, strict=True):
+        lengths[waiter] = max(lengths[waiter], lengths[step] + share)
+    return max(lengths, default=0.0)
 
 
 def starts_of(lengths: Numbers) -> Numbers:

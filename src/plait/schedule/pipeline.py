@@ -24,15 +24,20 @@ from plait.schedule.steps import Lane, Program, Repeat
 class Pipeline(NamedTuple):
     """What the length of the window depends on."""
 
-    depth: int
-    """The longest chain of messages with data in a phase."""
+    span: float
+    """The slices that fit the longest chain of messages, if every pair of ranks is kept busy. So a
+    message counts as its share of what its sender gives its receiver in a slice."""
     held: int
     """The most chunks that a rank may hold for a slice: its scratch and what it receives."""
 
 
 def runs_ahead(programs: Sequence[Program], collective: Collective) -> bool:
-    """Whether some rank has lanes that could overlap, and each slice stands alone."""
-    return not collective.keeps_scratch and any(
+    return not collective.in_lockstep and has_lanes(programs)
+
+
+def has_lanes(programs: Sequence[Program]) -> bool:
+    """Whether any rank moves data in several lanes at once."""
+    return any(
         sum(map(_moves_data, phase)) > 1
         for program in programs
         for phase in program.phases

@@ -40,7 +40,7 @@ class Proof(NamedTuple):
     zero_copy_in_place: bool
     """So they may when input and output share memory."""
     pipeline: Pipeline | None = None
-    """Its depth, if it has lanes that can run ahead of each other across slices."""
+    """Not None if it has lanes that can run ahead of each other across slices."""
 
 
 def verify(schedule: Verifiable) -> Proof:

@@ -22,6 +22,7 @@ class Resharding(Collective):
         super().__init__("reshard", reduces=len(overlay.terms) > 1)
         self.has_in_place_form, self.has_counts = False, True
         self._overlay, self._item_bytes = overlay, item_bytes
+        self.in_lockstep = True  # no rank knows all programs, so none could size a window
         self._blocks = [[share.inputs for share in shares], [share.outputs for share in shares]]
         self._numbers: dict[tuple[int, ...], int] = {}
         self._shapes = [
