@@ -1,13 +1,16 @@
 """Every built-in algorithm is proved, and its declarations are held to the proofs."""
 
+import operator
 import subprocess
 import sys
 
 import pytest
 
 from plait.algorithms import find, names
+from plait.cost.overlap import lanes_on_cycles
 from plait.errors import UsageError
 from plait.schedule.collectives import COLLECTIVES
+from plait.schedule.graph import Graph
 from plait.schedule.steps import Buffer, Peer, Repeat
 
 BUILT_IN = [find(collective, name) for collective in COLLECTIVES for name in names(collective)]
@@ -33,6 +36,9 @@ def test_proved_as_declared(algorithm):
             assert proof.in_place == (algorithm.collective != "alltoall"), (size, root)
             assert algorithm.width(size) == schedule.width, (size, root)
             assert schedule.runnable(size - 1) == algorithm.program(size - 1, size, root)
+            if declared := algorithm.pipeline(size):
+                assert all(map(operator.le, proof.pipeline, declared)), (size, root)
+                assert not lanes_on_cycles(Graph(schedule.programs, 0)).any(), (size, root)
             proofs.append(proof)
     for claim in ("uneven", "rounds_once", "writes_once", "zero_copy", "zero_copy_in_place"):
         assert getattr(algorithm, claim) == all(getattr(proof, claim) for proof in proofs), claim
@@ -41,11 +47,8 @@ def test_proved_as_declared(algorithm):
 @every_built_in
 def test_agreement_lane_only_where_the_data_does_not_agree(algorithm):
     schedule = algorithm.schedule(5, 2)
-    has_lane = len(schedule.programs[0].phases[0]) == 2
-    bare = [
-        program._replace(phases=tuple(p[:1] for p in program.phases))
-        for program in schedule.programs
-    ]
+    bare = tuple(algorithm.program(rank, 5, 2, bare=True) for rank in range(5))
+    has_lane = bare != schedule.programs
     assert type(schedule)("bare", algorithm.collective, bare, 2).proof.agrees != has_lane
 
 

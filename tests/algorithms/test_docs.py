@@ -7,6 +7,7 @@ import pytest
 
 from plait.algorithms import find, names
 from plait.errors import ScheduleError
+from plait.schedule import Builder, Schedule
 from plait.schedule.collectives import COLLECTIVES
 
 PAGE = (Path(__file__).parents[2] / "docs" / "algorithms.md").read_text(encoding="utf-8")
@@ -20,6 +21,12 @@ def test_the_example_is_proved():
     variables = {}
     exec(block("python"), variables)
     assert variables["schedule"].proof.rounds_once
+
+
+def test_the_pipelined_example_runs_ahead():
+    variables = {"Builder": Builder}
+    exec(re.search(r"def there_and_back.*?(?=\n```)", PAGE, re.DOTALL)[0], variables)
+    assert Schedule.build(variables["there_and_back"], "allreduce", 4).proof.pipeline.span == 6
 
 
 def test_the_broken_example_fails_as_shown():

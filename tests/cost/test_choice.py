@@ -48,7 +48,7 @@ def test_a_large_group_is_chosen_for_from_a_few_programs(monkeypatch):
         choose("allreduce", topology, 8, platform=Platform.of(topology)).candidate.name
         == "doubling"
     )
-    assert 0 < len(built) < 50
+    assert 0 < len(built) < 60
 
 
 def test_half_precision_on_one_host_rounds_once():

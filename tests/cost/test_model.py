@@ -197,7 +197,7 @@ def test_a_few_ranks_stand_for_all(name):
                 Profile(candidate, topology, all_ranks=each).parts(blocks).sum(0)
                 for each in (False, True)
             )
-            alike = not definition.rooted and collective != "scan" and candidate.name != "tree"
+            alike = not definition.rooted and collective != "scan" and "tree" not in candidate.name
             alike &= name in ("switch:32", "full:16", "host:32")
             limit = 1.05 if alike else 2.2
             assert np.maximum(few / every, every / few).max() <= limit, (collective, candidate.name)

@@ -11,8 +11,12 @@ from plait.schedule.collectives import COLLECTIVES
 from plait.schedule.steps import Peer, Run, Step
 
 
+def first_lane(program):
+    return next((at for at, lane in enumerate(program.phases[-1]) if lane), 0)
+
+
 def spelt_out(program):
-    """The first lane as plain steps, so that a fault can hit one turn of a repeat."""
+    """The first lane that has steps, as plain steps, so that a fault can hit one turn of a repeat."""
 
     def runs(chunks):
         return tuple(Run(*chunk) for chunk in chunks)
@@ -24,14 +28,15 @@ def spelt_out(program):
             step.to,
             runs(step.like),
         )
-        for step in program.unroll(program.phases[-1][0])
+        for step in program.unroll(program.phases[-1][first_lane(program)])
     ]
 
 
 def with_lane(schedule, rank, steps):
     programs = list(schedule.programs)
-    *earlier, (_, *agreement) = programs[rank].phases
-    programs[rank] = programs[rank]._replace(phases=(*earlier, (tuple(steps), *agreement)))
+    *earlier, lanes = map(list, programs[rank].phases)
+    lanes[first_lane(programs[rank])] = tuple(steps)
+    programs[rank] = programs[rank]._replace(phases=tuple(map(tuple, (*earlier, lanes))))
     return Schedule("mutant", schedule.collective, programs, schedule.root)
 
 

@@ -16,6 +16,7 @@ _FAMILIES = (
     "halving",
     "tree",
     "chain",
+    "double_tree",
     "bruck",
     "dissemination",
     "hierarchical",

@@ -23,6 +23,8 @@ class Traits(NamedTuple):
     reads_in_place: bool = False
     """Peers are meant to read the input where it lies."""
     multicasts: bool = False
+    least_hosts: int = 1
+    """On fewer it can gain nothing, so the first call need not price it."""
 
 
 PLAIN = Traits()

@@ -24,7 +24,7 @@ def candidates(
 ) -> list[Candidate]:
     """In the order in which ties are settled. Of `schedules`, those that fit the call are taken."""
     size = topology.size
-    flat = [algorithms.find(collective, name) for name in algorithms.names(collective)]
+    flat = [each for each in _flat(collective) if topology.host_count >= each.traits.least_hosts]
     found: list[Candidate] = [BuiltIn(algorithm, size, root) for algorithm in flat]
     on_rings = [algorithm for algorithm in flat if algorithm.traits.follows_a_ring]
     if on_rings and size > 2 and (order := rings.fast_order(topology)):
@@ -45,6 +45,10 @@ def laid(schedule: Schedule, topology: Topology) -> Schedule:
     from plait.cost.mapping import mapped  # few jobs need it, and it is slow to import
 
     return mapped(schedule, topology)
+
+
+def _flat(collective: str) -> list[algorithms.Algorithm]:
+    return [algorithms.find(collective, name) for name in algorithms.names(collective)]
 
 
 def _by_host(
@@ -69,6 +73,7 @@ def named(
     """A candidate, or a built-in that is none because it could gain nothing here."""
     among = [
         *candidates(collective, topology, root, schedules),
+        *(BuiltIn(algorithm, topology.size, root) for algorithm in _flat(collective)),
         *_by_host(collective, topology, root, multicast),
     ]
     for candidate in among:
