@@ -3,8 +3,8 @@
     python benchmarks/shaped_synthesis.py
     python benchmarks/shaped_synthesis.py --networks ring --mbit 200 --bytes 128M
 
-Each network is 8 hosts of netlab.py, with a link of its own from each to each. On `ring` a broadcast
-is set against what both of the root's links carry. On the others, whose links are unequal, each
+Each network is 8 hosts of netlab.py, with a link from each to each. On `ring` a broadcast is
+set against what both of the root's links carry. On the others, whose links are unequal, each
 collective is set against every built-in. Prices come from the links' nominal rates, with nothing
 fitted. A call is timed from a barrier to its end on the slowest rank, and every result is checked.
 The exit status is 1 if a figure misses its aim. Choose links slow enough for the cores to keep up.
@@ -85,7 +85,7 @@ def time_all(folder: Path) -> None:
         for op, schedules in runners.items():
             x, expected = line_rate.case(g, op, nbytes // 4)
             y, times = np.empty_like(expected), {name: [] for name in schedules}
-            for name, algorithm in schedules.items():  # it connects the ranks
+            for algorithm in schedules.values():  # it connects the ranks
                 few, given = line_rate.case(g, op, 64 * HOSTS)
                 line_rate.call_of(g, algorithm, op, few, given)()
             for _, (name, algorithm) in itertools.product(range(rounds), schedules.items()):

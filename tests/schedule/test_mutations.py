@@ -16,7 +16,7 @@ def first_lane(program):
 
 
 def spelt_out(program):
-    """The first lane that has steps, as plain steps, so that a fault can hit one turn of a repeat."""
+    """That lane as plain steps, so that a fault can hit one turn of a repeat."""
 
     def runs(chunks):
         return tuple(Run(*chunk) for chunk in chunks)

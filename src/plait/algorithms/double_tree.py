@@ -4,8 +4,8 @@ So a rank sends as much as in a chain, and the depth is logarithmic. Each tree a
 lane, and the lanes run ahead of each other. The idea is that of Sanders, Speck and Träff, "Two-tree
 algorithms for full bandwidth broadcast, reduction and scan", 2009.
 
-The first tree has its places in order, so that few of its edges join two hosts. Counting from 1, its
-leaves are the odd places. The second is the same tree, moved along by one place.
+The first tree has its places in order, so that few of its edges join two hosts. Counting from 1,
+its leaves are the odd places. The second is the same tree, moved along by one place.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The loads that `plait.cost.loads` finds step by step, found on arrays for a million steps.
 
-Steps that differ only in their peers and chunks ask the same of a core, so each kind is priced once.
+Steps that differ only in their peers and chunks ask the same of a core, and are priced once.
 """
 
 from __future__ import annotations
