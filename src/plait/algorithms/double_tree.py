@@ -99,9 +99,12 @@ def _one_way(size: int) -> Pipeline:
 
 
 def _edge(hosts: Sequence[int]) -> Sample:
-    """The left edge of the first tree, which is its deepest way."""
+    """The left edge of the first tree, which is its deepest way.
+
+    However many ranks a host has, its NIC carries less than three ranks' messages.
+    """
     ranks = [(1 << level) - 1 for level in range(len(hosts).bit_length())]
-    return Sample(ranks, "mirrored", others_are_ahead=True, most_alike=2)
+    return Sample(ranks, "mirrored", others_are_ahead=True, most_alike=3)
 
 
 def _edge_under_root(hosts: Sequence[int]) -> Sample:
