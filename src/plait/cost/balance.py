@@ -79,7 +79,7 @@ class Balance:
                 costs = cheapest @ (each * time)
                 least = max(least, costs.sum() / each.sum())
                 if least >= (1 - _CLOSE) * busy.max():
-                    return np.maximum(mixed.sum(0), 0)
+                    return _totals(mixed)
                 gaining = np.flatnonzero(costs < (1 - 1e-6) * (mixed @ (each * time)))
                 change = cheapest[gaining] - usual[gaining]
                 self._routings.append(_Routing(lengths, gaining, change))
@@ -96,7 +96,12 @@ class Balance:
             mixing = sparse.csr_array((self._moved, places), (usual.shape[0], len(owners)))
             mixed = usual + mixing @ changes
             busy = mixed.sum(0) * time
-        return np.maximum(mixed.sum(0), 0)
+        return _totals(mixed)
+
+
+def _totals(loads: Matrix) -> Values:
+    totals: Values = np.maximum(loads.sum(0), 0)
+    return totals
 
 
 def _mix(busy: Values, changes: Matrix, owners: Numbers) -> tuple[Values, Values] | None:
@@ -105,15 +110,24 @@ def _mix(busy: Values, changes: Matrix, owners: Numbers) -> tuple[Values, Values
 
     count, edges = changes.shape
     _, groups = np.unique(owners, return_inverse=True)
-    whole = sparse.csr_array((np.ones(count), (groups, np.arange(count))))
-    matrix = sparse.block_array(
-        [[changes.T, sparse.csr_array(-np.ones((edges, 1)))], [whole, None]]
+    # Groups with the same choices, such as the pairs between two switches, choose as one.
+    marks = (changes @ np.random.default_rng(0).random(edges)).astype(np.float32).view(np.uint32)
+    marks = marks.astype(np.int64)
+    _, kinds = np.unique(np.bincount(groups, marks * (marks % 1021 + 1)), return_inverse=True)
+    _, firsts, merged = np.unique(
+        np.column_stack([kinds[groups], marks]), True, return_inverse=True, axis=0
     )
+    together = sparse.csr_array((np.ones(count), (merged, np.arange(count))))
+    kind = kinds[groups[firsts]]
+    repeats = np.bincount(merged) / np.bincount(kinds)[kind]  # a routing may be found again
+    whole = sparse.csr_array((repeats, (kind, np.arange(len(firsts)))))
+    longest = sparse.csr_array(-np.ones((edges, 1)))
+    matrix = sparse.block_array([[(together @ changes).T, longest], [whole, None]])
     limits = np.concatenate([-busy, np.ones(whole.shape[0])])
-    costs = np.append(np.full(count, _RELUCTANCE / whole.shape[0]), 1)
+    costs = np.append(np.bincount(merged) * _RELUCTANCE / (groups.max() + 1), 1)
     result = linprog(costs, matrix, limits, method="highs-ipm")
     if not result.success:
         return None
-    moved = np.maximum(result.x[:-1], 0)
-    moved /= np.maximum(whole @ moved, 1)[groups]
+    moved = np.maximum(result.x[merged], 0)
+    moved /= np.maximum(np.bincount(groups, moved), 1)[groups]
     return moved, np.maximum(-result.ineqlin.marginals[:edges], 0)

@@ -88,7 +88,8 @@ class Ways:
             places, firsts, merged = np.unique(
                 rows[going] * nodes + at[going], return_index=True, return_inverse=True
             )
-            amounts, sender = np.bincount(merged, amounts[going]), sender[going][firsts]
+            amounts = np.bincount(merged, amounts[going]).astype(float)
+            sender = sender[going][firsts]
             rows, at = np.divmod(places, nodes)
             forks = counts[sender * nodes + at]
             offsets = starts[sender * nodes + at] - np.cumsum(forks) + forks

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
+from plait.schedule.graph import Flags
 from plait.topology.network import Network, Numbers, Values
 from plait.topology.ways import Matrix
 
@@ -84,7 +85,7 @@ def _in_rows(network: Network, levels: Numbers) -> Values:
     return np.column_stack([x, np.where(rows < 0, -0.7, rows)])
 
 
-def _in_a_box(network: Network, near: Numbers, far: Numbers) -> Values:
+def _in_a_box(network: Network, near: Numbers, far: Numbers) -> Flags:
     """The switches that join only ranks, as their fastest link but not their only one."""
     speeds = np.tile(network.bandwidths, 2)
     fastest, slowest = np.zeros(network.nodes), np.full(network.nodes, np.inf)
@@ -96,9 +97,9 @@ def _in_a_box(network: Network, near: Numbers, far: Numbers) -> Values:
     )
     fits &= has_both_ways & (np.bincount(near)[far] > 2)
     fits &= (slowest[far] < speeds) | np.isinf(speeds)
-    return (np.bincount(near, ~fits, network.nodes) == 0) & (
-        np.arange(network.nodes) >= network.ranks
-    )
+    is_box: Flags = np.bincount(near, ~fits, network.nodes) == 0
+    is_box[: network.ranks] = False
+    return is_box
 
 
 def _by_distance(network: Network) -> Values:
