@@ -43,6 +43,8 @@ def test_a_table_as_people_save_it(load):
     assert load(TABLE.replace(",", "\t").replace("\n", "\r\n"), encoding="utf-16").links == LINKS
     for text in [
         TABLE,
+        TABLE.replace("12.5 GB/s", '"12,500.0 MB/s"') + "Total,,26 GB/s",
+        TABLE.replace(",", ";").replace("12.5 GB/s", "12.500.000 kB/s"),
         "\ufeffsep=;\n" + TABLE.replace(",", ";").replace(".", ","),
         "Our cluster,,,,\n,,,,\n" + TABLE.replace("\n", "\r") + ",,,,\n# the end",
         TABLE.replace(
@@ -81,6 +83,12 @@ def test_a_table_as_people_save_it(load):
 def test_a_bad_table_names_the_line_and_the_cause(load, old, new, words):
     with pytest.raises(plait.UsageError, match=f"mine: {words}"):
         load(TABLE.replace(old, new))
+
+
+def test_a_point_among_semicolons_may_mark_thousands(load):
+    assert load(table := TABLE.replace("12.5 GB/s", "12.500 GB/s")).links == LINKS
+    with pytest.raises(plait.UsageError, match="line 2: the point in"):
+        load(table.replace(",", ";"))
 
 
 def test_a_misspelt_switch_gets_a_warning(load):

@@ -105,8 +105,10 @@ def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
     header = _find_header(text)
     assert header is not None
     columns = _columns(header)
+    # Where the comma marks decimals, spreadsheets part cells by something else.
+    has_commas = header.delimiter == ";" or (header.delimiter != "," and re.search(r"\d,\d", text))
     lines = itertools.islice(io.StringIO(text, newline=None), header.line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=False)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
     try:
         for cells in map(_cleaned, reader):
             line = header.line + reader.line_num
@@ -117,7 +119,16 @@ def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
             if any(cells[len(header.cells) :]):
                 raise UsageError(f"line {line}: the row has more cells than the header")
             cells += [""] * len(header.cells)
-            yield line, {name: _with_unit(cells[at], unit) for name, (at, unit) in columns.items()}
+            row = {name: _with_unit(cells[at], unit) for name, (at, unit) in columns.items()}
+            if row["from"].lower() in ("total", "sum") and not row["to"]:
+                continue
+            for cell in (row["bandwidth"], row.get("latency", "")) if has_commas else ():
+                if re.match(r"[1-9][0-9]{0,2}\.[0-9]{3}(?![0-9.,])", cell):
+                    raise UsageError(
+                        f"line {line}: the point in {cell[:40]!r} may mark thousands or decimals; "
+                        "leave it out, or write another number of decimals"
+                    )
+            yield line, row
     except csv.Error as error:
         raise UsageError(f"line {header.line + reader.line_num}: {error}") from None
 
@@ -172,7 +183,7 @@ def _heading(cell: str) -> tuple[str, str]:
 def _cleaned(cells: list[str]) -> list[str]:
     """Without the odd spaces and the invisible marks that pasting brings."""
     plain = (re.sub("[\u200b\u200e\u200f\u2060\ufeff\x1a]", "", cell) for cell in cells)
-    return [" ".join(unicodedata.normalize("NFC", cell).split()) for cell in plain]
+    return [" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in plain]
 
 
 FORMATS = (Format("a link table", matches=is_table, topology=read_topology),)

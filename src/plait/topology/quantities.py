@@ -5,6 +5,8 @@ import re
 from plait.errors import UsageError
 
 _QUANTITY = re.compile(r"([0-9][0-9.,' ]*(?:[eE][-+]?[0-9]{1,3})?|[.,][0-9]+) ?(.*)")
+# Thousands that cannot be decimals, as another mark follows: 1,200.5 or 1.200.000.
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}(?=[.,])(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]+)?")
 _BANDWIDTH = re.compile(r"([kmgt]i?)?(b|bits?|bytes?) ?(?:ps|/ ?s|/ ?sec|/ ?second)", re.I)
 _SECONDS = {"s": 1.0, "ms": 1e3, "us": 1e6, "µs": 1e6, "μs": 1e6, "ns": 1e9}
 
@@ -37,6 +39,8 @@ def _split(text: str, what: str, example: str) -> tuple[float, str]:
                 f"the comma in the {what} {text[:40]!r} may mark thousands or decimals; "
                 f"write {digits.replace(',', '')} or {digits.replace(',', '.')}"
             )
+        if grouped := _GROUPED.fullmatch(digits):
+            digits = digits.replace(grouped[1], "")
         digits = re.sub(r"[' ](?=[0-9]{3}(?![0-9]))", "", digits).replace(",", ".")
         if re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE].*)?", digits):
             return float(digits), found[2]
