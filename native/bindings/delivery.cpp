@@ -106,19 +106,20 @@ nb::object Delivery::result(MessageOp& operation) {
 
 void bind_delivery(nb::module_& module) {
   using Self = MessageStatus;
-  auto type = nb::class_<Self>(module, "Status")
-                  .def(nb::init<>())
-                  .def_rw("source", &Self::source)
-                  .def_rw("tag", &Self::tag)
-                  .def_rw("nbytes", &Self::nbytes)
-                  .def_prop_ro("count", count_of)
-                  .def_prop_ro("dtype", [](const Self& self) { return numpy_dtype(self.dtype); })
-                  .def_prop_ro("is_object", is_object)
-                  .def_ro("_claimed", &Self::claimed)
-                  .def("__repr__", [](const Self& self) {
-                    return nb::str("<plait.Status: {} bytes from rank {}, tag {}>")
-                        .format(self.nbytes, self.source, self.tag);
-                  });
+  const auto type =
+      nb::class_<Self>(module, "Status")
+          .def(nb::init<>())
+          .def_rw("source", &Self::source)
+          .def_rw("tag", &Self::tag)
+          .def_rw("nbytes", &Self::nbytes)
+          .def_prop_ro("count", count_of)
+          .def_prop_ro("dtype", [](const Self& self) { return numpy_dtype(self.dtype); })
+          .def_prop_ro("is_object", is_object)
+          .def_ro("_claimed", &Self::claimed)
+          .def("__repr__", [](const Self& self) {
+            return nb::str("<plait.Status: {} bytes from rank {}, tag {}>")
+                .format(self.nbytes, self.source, self.tag);
+          });
   status_type = reinterpret_cast<PyTypeObject*>(type.ptr());
 }
 

@@ -167,7 +167,7 @@ nb::object run(const Callee& callee, const ObjectCall& call, const Program& prog
 
   const std::span slots = output.all();
   if (std::ranges::any_of(slots, [](const Slot& slot) { return slot.needs_more != 0; })) {
-    nb::object result = move_long_objects(callee, call, messages, slots);
+    const nb::object result = move_long_objects(callee, call, messages, slots);
     return call.kind == Kind::broadcast && is_root ? nb::borrow(given) : result;
   }
   if (call.kind == Kind::broadcast && is_root) return nb::borrow(given);
