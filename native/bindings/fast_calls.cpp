@@ -27,8 +27,9 @@ bool can_hold(size_t rows, std::span<const npy_intp> row, const DType& dtype) {
   });
 }
 
-// Whether this rank of a gather or a reduce only gives.
+// Whether this rank of a gather, a reduce or an exclusive scan only gives.
 bool gets_nothing(const Callee& callee, const Call& call) {
+  if (call.kind == Kind::exscan) return callee.communicator().rank() == 0;
   return (call.kind == Kind::gather || call.kind == Kind::reduce) &&
          callee.communicator().rank() != call.root;
 }
@@ -152,6 +153,7 @@ class CountedBlocks {
 // Where a result has one term, no kernel runs, and Python must turn the values into truths.
 bool is_reduced_as_it_is(const Callee& callee, const Call& call, const DType& dtype) {
   const bool is_logical = call.op >= Operator::land && call.op <= Operator::lxor;
+  if (call.kind == Kind::exscan && (is_logical || call.op == Operator::avg)) return false;
   return dtype.reducer(call.op) != nullptr &&
          (!is_logical || (call.kind != Kind::scan && callee.communicator().size() > 1));
 }
@@ -196,8 +198,8 @@ nb::object try_collective(const Callee& callee, Kind kind, PyObject* x, const Op
     return try_dealt(callee, options);
   }
   Call call{kind, options.op, options.root, 0, 0, nullptr, nullptr};
-  const bool is_whole = kind == Kind::allreduce || kind == Kind::scan || kind == Kind::broadcast ||
-                        kind == Kind::reduce;
+  const bool is_whole = kind == Kind::allreduce || kind == Kind::scan || kind == Kind::exscan ||
+                        kind == Kind::broadcast || kind == Kind::reduce;
   const bool in_place = is_whole && options.out == nullptr && !gets_nothing(callee, call);
   const Plain input(x, in_place);
   if (input.dtype == nullptr) return is_whole ? try_scalar(callee, kind, x, options) : nb::object();

@@ -9,7 +9,7 @@ from plait.schedule.collectives import Collective
 from plait.schedule.steps import Buffer
 
 # A longer block fills the chain, which moves each byte the fewest times.
-_MOST_SHORT_BYTES = 128 << 10
+MOST_SHORT_BYTES = 128 << 10
 _MOST_DIRECT_RANKS = 8
 
 
@@ -58,7 +58,7 @@ WRITERS = {"direct": direct, "doubling": doubling, "chain": chain}
 
 def usual(size: int, block_bytes: int, *, is_half: bool) -> str:
     """Half precision prefers `direct`, which rounds once."""
-    is_short = block_bytes <= _MOST_SHORT_BYTES
+    is_short = block_bytes <= MOST_SHORT_BYTES
     if size <= _MOST_DIRECT_RANKS and (is_short or is_half):
         return "direct"
     return "doubling" if is_short else "chain"

@@ -185,14 +185,26 @@ class Dispatcher:
         if op == "avg":
             raise UsageError("exscan has no op 'avg'")
         block_bytes = blocks.count * blocks.data.dtype.itemsize
+        precision = engine_dtype(blocks.data.dtype).precision
+        name = algorithm
         if algorithm is None:
-            is_half = engine_dtype(blocks.data.dtype).precision != _FULL_PRECISION
-            algorithm = exscan.usual(self.platform.size, block_bytes, is_half=is_half)
-        if not isinstance(algorithm, str) or algorithm not in exscan.WRITERS:
+            name = exscan.usual(
+                self.platform.size, block_bytes, is_half=precision != _FULL_PRECISION
+            )
+        if not isinstance(name, str) or name not in exscan.WRITERS:
             names = ", ".join(exscan.WRITERS)
-            raise UsageError(f"unknown algorithm {algorithm!r} for exscan; choose from {names}")
-        schedule = exscan.schedule(algorithm, self.platform.size)
-        return programs.runnable(schedule, "exscan", 0, self.config, block_bytes >= BULK_FROM_BYTES)
+            raise UsageError(f"unknown algorithm {name!r} for exscan; choose from {names}")
+        schedule = exscan.schedule(name, self.platform.size)
+        bulk = block_bytes >= BULK_FROM_BYTES
+        runnable = programs.runnable(schedule, "exscan", 0, self.config, bulk)
+        most, key = exscan.MOST_SHORT_BYTES, ("exscan", precision, 0, None)
+        is_usual = algorithm is None and block_bytes <= most
+        if is_usual and runnable.in_place and key not in self._routes:
+            self._routes[key] = [(0, most, runnable)]
+            self._communicator.add_route(
+                KIND["exscan"], precision, 0, 0, most, runnable.program, "", False
+            )
+        return runnable
 
     def _named(self, name: str, algorithm: str, root: int) -> Candidate:
         if (key := (name, algorithm, root)) not in self._candidates:

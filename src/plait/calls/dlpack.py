@@ -33,6 +33,8 @@ def as_array(value: Any) -> np.ndarray[Any, Any]:
     address, (code, bits, lanes), shape, strides, writable, owner = _engine.open_capsule(capsule)
     if bits % 8 or not lanes or not (code in _KINDS or code in _NAMES):
         raise TypeError(f"DLPack's type {code} of {lanes} x {bits} bits is not supported")
+    if (_KINDS.get(code), bits, lanes) == ("float", 128, 2):  # `bits` is too short for clongdouble
+        code, bits, lanes = 5, 256, 1
     dtype = named_dtype(_NAMES.get(code) or f"{_KINDS[code]}{bits}", bits // 8)
     if lanes != 1:  # a vector type is one more axis
         shape, strides = [*shape, lanes], [*(stride * lanes for stride in strides), 1]

@@ -75,6 +75,7 @@ class Collectives(Member):
         """Combine the `x` of ranks 0 to this one in place, and return it."""
         return self._reduce("scan", x, op, out, 0, None, algorithm, timeout, async_op)
 
+    @_fast
     @_collective
     def exscan(
         self,
