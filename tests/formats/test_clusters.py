@@ -86,7 +86,8 @@ def test_a_bad_table_names_the_line_and_the_cause(load, old, new, words):
 
 
 def test_a_point_among_semicolons_may_mark_thousands(load):
-    assert load(table := TABLE.replace("12.5 GB/s", "12.500 GB/s")).links == LINKS
+    table = TABLE.replace("12.5 GB/s", "12.500 GB/s")
+    assert load(table).links == LINKS
     with pytest.raises(plait.UsageError, match="line 2: the point in"):
         load(table.replace(",", ";"))
 

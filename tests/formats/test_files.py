@@ -34,7 +34,7 @@ def test_every_version_of_every_format_has_a_saved_file():
     listed = re.findall(r"^\| .* \| `plait.(\w+)` \| (\d+) \|", PAGE, re.MULTILINE)
     versions = {name: int(version) for name, version in listed}
     assert versions.pop("adasum") == 2 and versions.pop("topology") == topology_file.VERSION
-    assert list(versions.values()) == [files.VERSION] * 3
+    assert versions.pop("schedule") == 2 and list(versions.values()) == [files.VERSION] * 2
     for name, latest in listed:
         for version in range(1, int(latest) + 1):
             assert list(SAVED.glob(f"{name}*-{version}.*")), f"no {name} of version {version}"
@@ -58,6 +58,11 @@ def test_a_topology_of_version_2_opens_and_is_saved_as_such(path):
     again = json.loads(path.read_text())
     assert again["version"] >= 2 and again["processor"].items() >= saved["processor"].items()
     assert saved["processor"]["setup"] > 0
+
+
+def test_a_schedule_of_version_2_opens():
+    plain, deflated = (plait.load_schedule(SAVED / f"schedule-{n}.json") for n in (1, 2))
+    assert deflated.programs == plain.programs
 
 
 def test_a_topology_of_version_3_has_switches():
