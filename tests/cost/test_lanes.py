@@ -52,6 +52,21 @@ def test_the_window_limits_a_link_of_long_latency():
     assert seconds == pytest.approx(slices / window * round_trip, rel=0.01)
 
 
+def test_the_latency_of_the_agreement_is_paid_once():
+    def both_ways(p):
+        p.cut(2)
+        for lane in range(2):
+            p.lane(lane)
+            source = p.peer(p.rank - 1, lane) if p.rank else p.input[lane]
+            p.reduce(source, into=p.output[lane], to=[p.peer(p.rank + 1, lane)][: 7 - p.rank])
+
+    near = line(8).links
+    far = dict.fromkeys([(7, 0)], Link(bandwidth=RATE, latency=1))
+    schedule = Schedule.build(both_ways, "broadcast", 8)
+    seconds = price(schedule, Topology.of_links(near | far), 1024 * MiB).seconds
+    assert 1 <= seconds - 1024 * MiB / RATE < 4
+
+
 def test_the_double_tree_takes_twice_the_vector_at_any_depth():
     cluster = Topology.named("cluster:256x1@1")
     seconds = price("double_tree", cluster, 1024 * MiB, collective="allreduce").seconds

@@ -25,13 +25,13 @@ def allreduce(p: Builder) -> None:
     for tree in _TREES:
         up, down = 2 * tree, 2 * tree + 1
         parent, children = _relatives(p.rank, p.size, tree)
-        terms = p.input[tree], *(p.peer(child, up) for child in children)
+        sums = [p.peer(child, up) for child in children]
         below = [p.peer(child, down) for child in children]
         p.lane(up)
         if parent is None:
-            p.reduce(*terms, into=p.output[tree], to=below)
+            p.reduce(p.input[tree], *sums, into=p.output[tree], to=below)
         else:
-            p.reduce(*terms, to=p.peer(parent, up))
+            p.reduce(p.input[tree], *sums, to=p.peer(parent, up))
             p.lane(down)
             p.recv(p.peer(parent, down), p.output[tree], to=below)
 
@@ -52,12 +52,12 @@ def reduce(p: Builder) -> None:
     p.cut(2)
     for tree in _TREES:
         parent, children = _under_root(p, tree)
-        terms = p.input[tree], *(p.peer(child, tree) for child in children)
+        sums = [p.peer(child, tree) for child in children]
         p.lane(tree)
         if parent is None:
-            p.reduce(*terms, into=p.output[tree])
+            p.reduce(p.input[tree], *sums, into=p.output[tree])
         else:
-            p.reduce(*terms, to=p.peer(parent, tree))
+            p.reduce(p.input[tree], *sums, to=p.peer(parent, tree))
 
 
 def _relatives(place: int, count: int, tree: int) -> tuple[int | None, list[int]]:

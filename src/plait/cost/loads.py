@@ -33,6 +33,8 @@ class Stage(NamedTuple):
     """The busiest machine's use of its memory bus, in chunks copied."""
     recurs: bool
     """Whether ranks must wait for it again in every slice, so that it cannot be pipelined."""
+    data_latency: float
+    """Without the signals, which go with the first slice only."""
 
 
 class Phase(NamedTuple):
@@ -185,7 +187,7 @@ class _Ledger:
         sending: dict[int, Work] = defaultdict(lambda: NONE)
         receiving: dict[int, Work] = defaultdict(lambda: NONE)
         sliced: dict[int, Work] = defaultdict(lambda: NONE)  # signals go with the first slice only
-        latencies = [0.0]
+        latencies, of_data = [0.0], [0.0]
         for act in each.sending:
             by_shm = self._by_shm(act.rank, act.targets)
             if by_shm and act.sent_from is not None:
@@ -208,11 +210,14 @@ class _Ledger:
             if act.chunks:
                 sliced[act.rank] = sliced[act.rank].plus(own)
             latencies += carried
+            of_data += carried if act.chunks else ()
         if not self._sample and (traffic := _traffic_of(each.sending)):
             latencies.append(self._wiring.latency(traffic))
             for wire, load in self._wiring.loads(traffic, busiest=True).items():
                 add_load(wires, wire, *load)
-            self._note_senders(pair for pair, load in traffic.items() if load.chunks)
+            if with_data := [pair for pair, load in traffic.items() if load.chunks]:
+                of_data.append(self._wiring.latency(with_data))
+                self._note_senders(with_data)
         for act in each.receiving:
             by_shm = self._by_shm(act.rank, act.sources)
             own = work.of_receiving(act, by_shm, self._in_place)
@@ -226,6 +231,7 @@ class _Ledger:
                 sliced[act.rank] = sliced[act.rank].plus(own)
         for act, sources in each.arrivals:
             latencies.append(self._carry_sampled(wires, act, sources, outward=False))
+            of_data += latencies[-1:] if act.chunks else ()
 
         by_rank = {
             rank: sending.get(rank, NONE).plus(receiving.get(rank, NONE))
@@ -239,7 +245,7 @@ class _Ledger:
         machines = self._by_machine(by_rank, 1).values()
         bus = max([0.0, *((total.read + total.written) / 2 for total in machines)])
         recurs = any(act.rank in cyclic for act in each.sending if act.chunks)
-        return Stage(each.times, max(latencies), wires, busiest, bus, recurs), sliced
+        return Stage(each.times, max(latencies), wires, busiest, bus, recurs, max(of_data)), sliced
 
     def _multicast_with(self, act: Act, peers_without_shm: int) -> int:
         return peers_without_shm if self._multicasts and act.chunks else 0

@@ -229,7 +229,9 @@ class _Rates:
         total: Parts = self.stages(phase.stages)
         recurring = [stage for stage in phase.stages if stage.recurs]
         period = total if len(recurring) == len(phase.stages) else self.stages(recurring)
-        period = _longer(period, total / self._window)
+        transit = total.copy()
+        transit[0] -= sum((each.latency - each.data_latency) * each.times for each in phase.stages)
+        period = _longer(period, np.maximum(transit, 0) / self._window)
         for own in phase.cores:
             parts = self._apart_from_moving(own)
             parts[2] += self._moving(own)

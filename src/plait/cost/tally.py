@@ -69,10 +69,17 @@ def tally(graph: Graph, topology: Topology, collective: Collective) -> Phase:
     stages = []
     for at, (first, end) in enumerate(itertools.pairwise(starts)):
         traffic = _traffic(graph, by_round[first:end])
-        latency = wiring.latency(traffic) if traffic else 0.0
-        wires = wiring.loads(traffic, busiest=True)
+        with_data = [pair for pair, load in traffic.items() if load.chunks]
         stages.append(
-            Stage(1, latency, wires, Work(*busiest[at].tolist()), float(bus[at].max()), False)
+            Stage(
+                times=1,
+                latency=wiring.latency(traffic) if traffic else 0.0,
+                wires=wiring.loads(traffic, busiest=True),
+                work=Work(*busiest[at].tolist()),
+                bus=float(bus[at].max()),
+                recurs=False,
+                data_latency=wiring.latency(with_data) if with_data else 0.0,
+            )
         )
     cores = {
         Work(*own): f"the core of rank {rank}"

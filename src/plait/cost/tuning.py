@@ -23,7 +23,7 @@ BULK_FROM_BYTES = 4 * MiB
 _POOL_BYTES = 2 * MiB  # as in native/transport/shm/layout.hpp
 _MAX_WRITE_BYTES = 64_000
 _QUEUE_BYTES = 448 * KiB  # what a switch's queue for one port is assumed to hold
-_WINDOW_BYTES = 32 * MiB  # what a rank may have to hold for the slices that are under way
+_WINDOW_BYTES = 128 * MiB  # what a rank may have to hold for the slices that are under way
 _LEAST_WINDOW = 4
 
 
@@ -151,7 +151,8 @@ def tune(
     elif platform.size == 2:  # no pipeline has to fill, and each frame costs system calls
         message_bytes = MiB
     elif pipeline and not platform.one_machine:  # each hop adds a message's time to the fill
-        message_bytes = 128 * KiB if bulk else 64 * KiB
+        fitting = _WINDOW_BYTES * width // (max(pipeline.held, 1) * _window(pipeline))
+        message_bytes = min(max(fitting, 32 * KiB), 128 * KiB if bulk else 64 * KiB)
     elif traits.streams != "few" and not platform.one_machine:
         # Streams that meet at one NIC should fit its switch port's queue. A host's parallel
         # streams use half of it: with shorter slices, the link idles less while a host reduces.
@@ -160,19 +161,21 @@ def tune(
         message_bytes = max(min(message_bytes, _POOL_BYTES // 2 // platform.per_host), 4 * KiB)
     slice_bytes = max(message_bytes // width // 64 * 64, 16)
     shared_from_bytes = min(_shared_from_bytes(collective), slice_bytes)
-    window = _window(pipeline, slice_bytes) if pipeline else 1
+    window = 1
+    if pipeline:
+        fitting = _WINDOW_BYTES // (max(pipeline.held, 1) * slice_bytes)
+        window = min(_window(pipeline), max(fitting, _LEAST_WINDOW))
     return Tuning(
         slice_bytes, zero_copy_from_bytes, non_temporal_from_bytes, shared_from_bytes, window
     )
 
 
-def _window(pipeline: Pipeline, slice_bytes: int) -> int:
+def _window(pipeline: Pipeline) -> int:
     """Enough to keep all hops busy, and as much again for their latency.
 
     More would only queue on the links, in front of the older slices that later hops wait for.
     """
-    fitting = _WINDOW_BYTES // (max(pipeline.held, 1) * slice_bytes)
-    return max(min(math.ceil(2 * pipeline.span), fitting), _LEAST_WINDOW)
+    return max(math.ceil(2 * pipeline.span), _LEAST_WINDOW)
 
 
 def tune_multicast(collective: str, platform: Platform) -> tuple[int, int]:

@@ -106,7 +106,7 @@ class Graph:
         sender, *far = _table(self.column("to"), 3)
         sent = self._channels(sender, *far, outward=True)
         source = np.flatnonzero(self.is_message)
-        peers = list(itertools.compress(self.sources, self.is_message.tolist()))
+        peers: list[Any] = list(itertools.compress(self.sources, self.is_message.tolist()))
         receiver = self.source_step[source]
         received = self._channels(receiver, *_table([peers], 3)[1:], outward=False)
         by_sender, by_receiver = sent.argsort(kind="stable"), received.argsort(kind="stable")
@@ -130,7 +130,8 @@ class Graph:
         _require((first >= 0) & (first < self.size) & (peer != own))
         _require((channel >= 0) & (channel <= AGREEMENT_CHANNEL))
         pair = own * self.size + peer if outward else peer * self.size + own
-        return pair * (AGREEMENT_CHANNEL + 1) + channel
+        numbers: Numbers = pair * (AGREEMENT_CHANNEL + 1) + channel
+        return numbers
 
     def _sort(self) -> tuple[Numbers, Numbers]:
         messages, count = self.messages, len(self.steps)
@@ -231,4 +232,4 @@ def _unrolled(lanes: Sequence[Sequence[Any]]) -> tuple[list[Step], Numbers, Numb
     first, times, body = np.array(repeats, np.int64).reshape(-1, 3).T
     places, turn = places_in(times * body), np.zeros(len(steps), np.int64)
     turn[np.repeat(first, times * body) + places] = places // np.repeat(body, times * body)
-    return steps, turn, np.diff(np.array(ends, np.int64), prepend=0)
+    return steps, turn, np.diff([0, *ends]).astype(np.int64)
