@@ -7,7 +7,7 @@ from ortools.sat.python import cp_model
 from plait.runtime import hosts
 from plait.schedule.collectives import collective_named
 from plait.synth import synthesize
-from plait.synth.bounds import bounds_of
+from plait.synth.bounds import rounds_of_leg
 from plait.synth.problem import Problem
 from plait.synth.symmetry import group_of
 from plait.topology import Topology
@@ -26,8 +26,8 @@ def test_no_symmetries_are_sought_past_the_deadline():
 
 def test_simple_counts_give_the_bound_when_time_is_up():
     leg = leg_of("alltoall", "line:6")
-    assert bounds_of(leg, group_of(leg), 60).rounds_per_chunk == 9
-    assert Fraction(0) < bounds_of(leg, group_of(leg), -1).rounds_per_chunk < 9
+    assert rounds_of_leg(leg, group_of(leg), 60)[0] == 9
+    assert Fraction(0) < rounds_of_leg(leg, group_of(leg), -1)[0] < 9
 
 
 def test_the_solver_keeps_to_the_cpu_quota(monkeypatch):

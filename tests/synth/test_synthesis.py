@@ -10,9 +10,10 @@ import pytest
 from support.errors import raises
 
 import plait
-from plait.schedule import Custom, Schedule
+from plait.cost import price
+from plait.schedule import Custom
 from plait.schedule.collectives import COLLECTIVES
-from plait.synth import bounds, exact, greedy, pareto, synthesize
+from plait.synth import bounds, exact, pareto, synthesize
 from plait.synth.problem import Problem
 from plait.synth.symmetry import group_of
 from plait.topology import Link, Shared, Topology
@@ -38,9 +39,9 @@ def random_widths(seed):
 
 def assert_sound(result):
     """The verifier has passed it. It must also be what it claims, with no send to spare."""
-    timetable = result.schedule.timetable
-    assert (len(timetable.steps), timetable.rounds) == (result.steps, result.rounds)
-    assert timetable.pruned().sends == timetable.sends
+    if timetable := result.schedule.timetable:
+        assert (len(timetable.steps), timetable.rounds) == (result.steps, result.rounds)
+        assert timetable.pruned().sends == timetable.sends
     assert result.steps >= result.bounds.steps
     assert result.rounds_per_chunk >= result.bounds.rounds_per_chunk
 
@@ -74,7 +75,8 @@ def test_the_papers_rows_on_relabelled_machines(topology, collective, counts):
         ("allgather", (2, 2, 2), "takes 3 rounds"),
         ("allgather", (3, 2, 4), "the solver proved"),
         ("alltoall", (8, 2, 2), "takes 3 rounds"),
-        ("allreduce", (24, 4, 8), "equal halves"),
+        ("allreduce", (24, 4, 6), "takes 7 rounds"),
+        ("allreduce", (3, 2, 2), "the solver proved"),
     ],
 )
 def test_infeasible_is_proved_with_a_cause(collective, counts, cause):
@@ -105,7 +107,8 @@ def test_what_is_left_open_is_least():
         ("dgx1", "allgather", 2, "7/6"),
         ("dgx1", "alltoall", 2, "8/3"),
         ("dgx1", "broadcast", 2, "1/6"),
-        ("dgx1", "allreduce", 4, "7/24"),
+        ("dgx1", "allreduce", 2, "7/24"),
+        ("line:4", "allreduce", 3, "1"),
         ("ring:8", "gather", 4, "7/2"),
         ("ring:8", "alltoall", 4, "8"),
         ("dgx2", "alltoall", 1, "15"),
@@ -114,8 +117,7 @@ def test_what_is_left_open_is_least():
     ],
 )
 def test_bounds(topology, collective, steps, ratio):
-    least = 2 if collective == "allreduce" else 1
-    result = synthesize(collective, shuffled(topology), steps=least, rounds=least)
+    result = synthesize(collective, shuffled(topology), steps=1, rounds=1)
     assert result.bounds[:2] == (steps, Fraction(ratio))
 
 
@@ -130,7 +132,22 @@ def test_symmetries_are_found_under_any_numbering(name, order):
 def test_a_card_bounds_it_without_the_linear_program(monkeypatch):
     monkeypatch.setattr(bounds, "_by_flows", lambda *_: (Fraction(0), ""))
     result = synthesize("allgather", "cluster:3x2", steps=1, rounds=1)
-    assert result.bounds.rounds_per_chunk == 4 and "downlink" in result.reason
+    assert result.bounds.rounds_per_chunk == 4 and "links into ranks 4, 5" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("topology", "asked", "counts"),
+    [
+        ("hypercube:3", {"steps": 3}, (1, 3, 3)),  # recursive doubling
+        ("line:4", {"chunks": 4, "steps": 7, "rounds": 7}, (4, 7, 7)),  # unequal halves
+        ("line:3", {"chunks": 2, "rounds": 3}, (2, 3, 3)),
+        ("full:3", {"steps": 1, "rounds": 1}, (1, 1, 1)),
+    ],
+)
+def test_allreduces_that_are_not_two_equal_halves(topology, asked, counts):
+    result = synthesize("allreduce", topology, **asked)
+    assert (result.chunks, result.steps, result.rounds) == counts
+    assert_sound(result)
 
 
 def test_the_frontier_ends_by_itself():
@@ -141,40 +158,34 @@ def test_the_frontier_ends_by_itself():
 
 
 def test_with_no_counts_it_is_quick_for_the_size():
-    large, small = (synthesize("allgather", "dgx1", nbytes=n) for n in (1 << 26, 64))
+    large, small = (synthesize("allgather", "ring:4", nbytes=n) for n in (1 << 26, 64))
     assert (large.gap, large.is_optimal, small.steps) == (0, True, 2)
+    assert small.seconds < price(large.schedule, Topology.named("ring:4"), 64).seconds
 
 
-def test_beyond_the_solver_the_polynomial_method_reports_its_gap(monkeypatch):
+def test_a_short_allreduce_takes_few_steps_and_gives_all_the_same_bits():
+    result = synthesize("allreduce", shuffled("hypercube:3"), nbytes=8)
+    assert result.steps == 3 and result.schedule.proof.identical_bits
+
+
+def test_beyond_the_solver_packed_trees_give_the_timetable(monkeypatch):
     monkeypatch.setattr(exact, "MAX_VARIABLES", 0)
-    result = synthesize("allgather", shuffled("torus:6x6"), chunks=1)
+    result = synthesize("allgather", shuffled("torus:6x6"), steps=11)
     assert 0 < result.gap == pytest.approx(result.rounds / 8.75 - 1) and result.gap < 0.3
     assert_sound(result)
 
 
 @pytest.mark.parametrize("collective", SYNTHESIZED)
-@pytest.mark.parametrize("seed", range(3))
-def test_both_methods_on_one_way_links_and_switches(collective, seed):
-    widths = random_widths(seed)
-    problem = Problem(COLLECTIVES[collective], widths, 1)
-    routed = [greedy.solve(leg, 2, 4, 0.3, float("inf")) for leg in problem.legs]
-    for solutions in zip(*routed, strict=True):
-        timetable = problem.timetable(2, solutions)
-        assert (
-            Schedule.of(timetable, "routed").proof and timetable.pruned().sends == timetable.sends
-        )
-    steps = max(len(few_rounds) for few_rounds, _ in routed)
-    result = synthesize(
-        collective,
-        widths.topology(),
-        chunks=2 * problem.paper_factor,
-        steps=steps * len(routed),
-        root=1,
-    )
-    assert_sound(result)
-    assert result.rounds <= sum(
-        max(sum(s.rounds for s in r[0]), 0) + steps - len(r[0]) for r in routed
-    )
+@pytest.mark.parametrize("seed", range(2))
+def test_both_methods_on_one_way_links_and_shared_limits(collective, seed):
+    topology = random_widths(seed).topology()
+    chunks = 2 * (topology.size if collective in ("allreduce", "alltoall") else 1)
+    packed = synthesize(collective, topology, chunks=chunks, root=1, nbytes=1 << 34)
+    solved = synthesize(collective, topology, chunks=chunks, steps=packed.steps, root=1)
+    assert_sound(packed)
+    assert_sound(solved)
+    assert packed.seconds == price(packed.schedule.unmapped(), topology, 1 << 34).seconds
+    assert packed.rounds <= solved.rounds
 
 
 def test_a_collective_of_the_users_own():
@@ -186,14 +197,14 @@ def test_a_collective_of_the_users_own():
 
 def test_ctrl_c_keeps_what_was_found():
     def interrupt_the_solver(doing):
-        if doing.startswith("solving"):
+        if doing.startswith("solving") and timer.ident is None:
             timer.start()
             threading.Event().wait(10)
 
     timer = threading.Timer(0, os.kill, (os.getpid(), signal.SIGINT))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
     try:
-        result = synthesize("allgather", "dgx1", progress=interrupt_the_solver)
+        result = synthesize("allgather", "dgx1", nbytes=1 << 17, progress=interrupt_the_solver)
     finally:
         signal.signal(signal.SIGINT, before)
     assert (result.status, result.was_interrupted, result.is_optimal) == ("found", True, False)
@@ -209,7 +220,6 @@ def test_one_rank_needs_no_sends():
     [
         ("scan", {}, ["scan"]),
         ("alltoall", {"chunks": 3}, ["multiple of 8"]),
-        ("allreduce", {"steps": 5}, ["two halves"]),
         ("allgather", {"chunks": 0}, ["chunks"]),
         ("allgather", {"chunks": 10**6}, ["the limit is"]),
         ("allgather", {"time_limit": 0}, ["time limit"]),

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +12,7 @@ from rich.text import Text
 
 from plait.bench.plan import names_a_file, parse_bytes
 from plait.cli.options import Json, Root, SameRoot, Target, print_json, print_lines
+from plait.cost import units
 from plait.errors import UsageError
 from plait.formats import files, load_collective, load_topology, save_schedule, saving
 from plait.schedule.collectives import collective_named
@@ -92,7 +94,7 @@ def synth(
         values = list(map(_as_json, results, paths))
         print_json(values if frontier else values[0])
     else:
-        print_lines(_lines(results, paths))
+        print_lines(_lines(results, paths, nbytes))
     last = results[-1] if results else None
     if last and last.was_interrupted and not last.schedule:
         raise typer.Exit(_INTERRUPTED)
@@ -118,7 +120,7 @@ def _path(output: Path | None, result: "Result", is_last: bool) -> Path | None:
     return output if is_last else output.with_stem(f"{output.stem}_{counts}")
 
 
-def _lines(results: list["Result"], paths: list[Path | None]) -> Iterator[str]:
+def _lines(results: list["Result"], paths: list[Path | None], nbytes: int) -> Iterator[str]:
     for result, path in zip(results, paths, strict=True):
         if result.schedule is None:
             yield f"{'interrupted' if result.was_interrupted else result.status}: {result.reason}"
@@ -126,16 +128,39 @@ def _lines(results: list["Result"], paths: list[Path | None]) -> Iterator[str]:
         gap = f"{result.gap:.1%} over the bound" if result.gap > 0 else "at the bound"
         yield (
             f"found (C,S,R) = ({result.chunks},{result.steps},{result.rounds}): "
-            f"{result.rounds_per_chunk} rounds a chunk, {gap}{f'; wrote {path}' * bool(path)}"
+            f"{_rounds(result.rounds_per_chunk)}, {gap}{f'; wrote {path}' * bool(path)}"
         )
+        if not result.schedule.proof.identical_bits:
+            yield "its ranks may get different bits, so it runs only when it is named"
     if not results:
         yield "out of time: no schedule was complete"
     elif (bounds := results[0].bounds) and bounds.steps:
-        yield f"bounds: {bounds.steps} steps, {bounds.rounds_per_chunk} rounds a chunk"
+        yield f"bounds: {bounds.steps} steps, {_rounds(bounds.rounds_per_chunk)}"
+        if bounds.rounds_cause:
+            yield f"the bottleneck is {bounds.rounds_cause}"
+        yield from _prices(results[0], nbytes)
     if results and results[0].was_interrupted and results[0].schedule:
         yield "interrupted: a longer search might have found better"
     elif len(results) > 1 and not results[0].is_optimal:
         yield "some attempts ran out of time, so there may be better points"
+
+
+def _rounds(ratio: Fraction) -> str:
+    number = str(ratio) if ratio.denominator < 1000 else f"{float(ratio):.4g}"
+    return f"{number} round{'s' * (ratio != 1)} a chunk"
+
+
+def _prices(result: "Result", nbytes: int) -> Iterator[str]:
+    if result.seconds is None:
+        return
+    line = f"{units.size(nbytes)} take {units.duration(result.seconds)}"
+    if result.bound:
+        line += f", and no schedule can beat {units.duration(result.bound.seconds)}"
+    yield line
+    if rival := result.built_in:
+        price = f"{rival.name}, takes {units.duration(rival.seconds)}"
+        verdict = ": it is as good, and needs no file" * result.built_in_is_as_good
+        yield f"the best built-in, {price}{verdict}"
 
 
 def _as_json(result: "Result", path: Path | None) -> dict[str, object]:
@@ -144,9 +169,21 @@ def _as_json(result: "Result", path: Path | None) -> dict[str, object]:
         value |= {
             "least_steps": bounds.steps,
             "least_rounds_per_chunk": str(bounds.rounds_per_chunk),
+            "steps_cause": bounds.steps_cause,
+            "rounds_cause": bounds.rounds_cause,
         }
     if result.schedule is None:
         return value | {"reason": result.reason}
+    if result.seconds is not None:
+        value["predicted_us"] = result.seconds * 1e6
+    if result.bound:
+        value |= {"bound_us": result.bound.seconds * 1e6, "bound_cause": result.bound.cause}
+    if rival := result.built_in:
+        value["built_in"] = {
+            "name": rival.name,
+            "predicted_us": rival.seconds * 1e6,
+            "as_good": result.built_in_is_as_good,
+        }
     return value | {
         "chunks": result.chunks,
         "steps": result.steps,

@@ -26,7 +26,7 @@ def partitions(network: Network) -> list[Partition]:
     drops = np.argsort(speeds[:-1] / speeds[1:], kind="stable")[:_MOST_SPEEDS]
     masks = [network.bandwidths > speeds[at] for at in drops]
     masks.append(np.minimum(network.tails, network.heads) < network.ranks)
-    found = [tuple((rank,) for rank in range(network.ranks))]
+    found: list[Partition] = [tuple((rank,) for rank in range(network.ranks))]
     for mask in masks:
         leaders = list(range(network.nodes))
 

@@ -1,20 +1,23 @@
 """The fewest steps, and the fewest rounds for each chunk, that any schedule takes.
 
-The second is a linear program. Chunks for one rank each are flows that add up on a link. A chunk
-for several ranks is a flow to each of them, and these flows may share their sends.
+The rounds are those of the slowest cut, as in `plait explain`. Where a cut may fall short, there is
+also a linear program. Chunks for one rank each are flows that add up on a link. A chunk for several
+ranks is a flow to each of them, and these flows may share their sends.
 """
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from ortools.linear_solver import pywraplp
 
-from plait.synth.problem import Leg
+from plait.cost.bounds import bottleneck
+from plait.schedule.collectives import COLLECTIVES
+from plait.synth.problem import Leg, Problem
 from plait.synth.symmetry import Permutation
 from plait.topology.widths import Pair
 
@@ -33,31 +36,57 @@ class Bounds(NamedTuple):
     """The links that set `rounds_per_chunk`, in words."""
 
 
-def bounds_of(leg: Leg, group: list[Permutation], seconds: float) -> Bounds:
-    """If the linear program takes over `seconds`, simpler counts stand in for it."""
+def as_fraction(value: float) -> Fraction:
+    """The simple fraction that `value` stands for, or else one just below it."""
+    simple = Fraction(value).limit_denominator(10_000)
+    if abs(simple - value) <= 1e-9 * value:
+        return simple
+    scale = 10 ** max(5 - math.floor(math.log10(value)), 0)
+    return Fraction(math.floor(value * scale), scale)
+
+
+def name_distance(hops: int, source: int, target: int) -> str:
+    return f"rank {target} is {hops} hop{'s' * (hops != 1)} from rank {source}"
+
+
+def bounds_of(problem: Problem, group: list[Permutation], seconds: float) -> Bounds:
+    """With chunks counted for a block. `group` is that of the first leg.
+
+    Every schedule must do what the first leg does, but none need do it first and the second after.
+    """
+    widths, collective, leg = problem.widths, problem.collective, problem.legs[0]
     steps, source, target = max(
         (leg.hops[before][rank], min(before), rank)
         for before, after in leg.pieces.values()
         for rank in after
     )
     source, target = (target, source) if leg.is_inverted else (source, target)
-    cause = f"rank {target} is {steps} hop{'s' * (steps != 1)} from rank {source}"
-    total = sum(leg.widths.links.values())
-    by_sends = Fraction(leg.least_sends, total), "all links together"
+    if len(problem.legs) > 1:
+        pieces = set(collective.pieces(widths.size, problem.root))
+        steps, source, target = max(
+            (widths.hops[a][b], a, b) for before, after in pieces for a in before for b in after
+        )
+    found, is_exact = [], False
+    if collective.name in COLLECTIVES:
+        topology = widths.topology()
+        is_exact = collective.name != "alltoall" and topology.network().is_exact
+        if cut := bottleneck(collective.name, topology, problem.root):
+            blocks = widths.size if collective.per_rank else 1
+            found.append((as_fraction(cut.seconds_a_byte * blocks * widths.unit), cut.cause))
+    if not is_exact:
+        ratio, cause = rounds_of_leg(leg, group, seconds)
+        found.append((ratio / problem.granule, cause))
+    rounds, cause = max(found, key=lambda bound: bound[0])
+    return Bounds(steps, rounds, name_distance(steps, source, target), cause)
+
+
+def rounds_of_leg(leg: Leg, group: list[Permutation], seconds: float) -> tuple[Fraction, str]:
+    """For each chunk of a piece. If the linear program takes over `seconds`, counts stand in."""
+    by_sends = Fraction(leg.least_sends, sum(leg.widths.links.values())), "all links together"
     pressures = _pressures(leg)
     by_intake = ((ratio, f"the links of rank {rank}") for rank, ratio in pressures.items())
-    every = _by_flows(leg, group, pressures, seconds), by_sends, *by_intake, *_by_switches(leg)
-    rounds, rounds_cause = max(every, key=lambda bound: bound[0])
-    return Bounds(steps, rounds, cause, rounds_cause)
-
-
-def _by_switches(leg: Leg) -> Iterator[tuple[Fraction, str]]:
-    """For each switch that separates several ranks from all others, as a host's NIC does."""
-    for name, sources, targets, width in leg.widths.switches:
-        if min(len(sources), len(targets)) > 1 and len(sources ^ targets) == leg.widths.size:
-            pieces = leg.pieces.values()
-            crossing = sum(p.before <= sources and not p.after.isdisjoint(targets) for p in pieces)
-            yield Fraction(crossing, width), name
+    every = _by_flows(leg, group, pressures, seconds), by_sends, *by_intake
+    return max(every, key=lambda bound: bound[0])
 
 
 def _pressures(leg: Leg) -> dict[int, Fraction]:
@@ -127,9 +156,7 @@ def _by_flows(
         reverse = {f"link {a}→{b}": f"link {b}→{a}" for a, b in widths.links}
         binding = [reverse.get(name, name) for name in binding]
     cause = ", ".join(binding[:6]) + " and others" * (len(binding) > 6 or len(group) > 1)
-    value = rounds.solution_value()
-    exact = Fraction(value).limit_denominator(100_000)
-    return exact if abs(exact - value) < 1e-9 * value else Fraction(value * (1 - 1e-7)), cause
+    return as_fraction(rounds.solution_value()), cause
 
 
 def _flow(solver: Any, leg: Leg, target: int, supply: Counter[frozenset[int]]) -> dict[Pair, Any]:

@@ -11,6 +11,7 @@ from ortools.sat.python import cp_model
 
 from plait.runtime.hosts import usable_cores
 from plait.schedule.timetable import Beat, Send
+from plait.synth import allreduces
 from plait.synth.encoding import Encoding, count_variables
 from plait.synth.problem import Leg, Steps
 from plait.synth.symmetry import Permutation
@@ -20,6 +21,7 @@ MAX_VARIABLES = 300_000
 """A larger model takes longer to build than it could repay."""
 
 _SHARE_OF_A_RESTRICTED_MODEL = 0.3
+_BUTTERFLY_UP_TO = 16  # ranks
 
 
 class Answer(NamedTuple):
@@ -54,6 +56,27 @@ def solve(
             best = encoding.solution(solver)
             rounds = range(rounds.start, sum(step.rounds for step in best))
         if is_plain and status in (cp_model.OPTIMAL, cp_model.INFEASIBLE):
+            return Answer(best, True)
+    return Answer(best, not rounds)
+
+
+def solve_allreduce(
+    widths: Widths, chunks: int, steps: int, rounds: range, deadline: float, *, same_bits: bool
+) -> Answer:
+    """Without legs. With `same_bits`, only where that is sure to give all ranks the same bits."""
+    best = None
+    is_in_reach = allreduces.count_variables(widths, chunks, steps) <= MAX_VARIABLES
+    butterflies = [True] * (widths.size <= _BUTTERFLY_UP_TO and widths.size.bit_count() == 1)
+    for butterfly in butterflies + [False] * (not same_bits):
+        if not rounds or not is_in_reach or time.monotonic() >= deadline:
+            continue
+        encoding = allreduces.AllreduceEncoding(widths, chunks, steps, rounds, butterfly=butterfly)
+        share = _SHARE_OF_A_RESTRICTED_MODEL if butterfly and not same_bits else 1
+        solver, status = _run(encoding.model, share * (deadline - time.monotonic()))
+        if status in (cp_model.OPTIMAL, cp_model.FEASIBLE):
+            best = encoding.solution(solver)
+            rounds = range(rounds.start, sum(step.rounds for step in best))
+        if not butterfly and status in (cp_model.OPTIMAL, cp_model.INFEASIBLE):
             return Answer(best, True)
     return Answer(best, not rounds)
 

@@ -6,6 +6,7 @@ result, one of them reduces it, and a second leg copies it to the rest.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -71,14 +72,11 @@ class Leg:
 
 class Problem:
     def __init__(self, collective: Collective, widths: Widths, root: int) -> None:
-        if collective.name in ("scan", "barrier"):
-            raise UsageError(f"plait does not synthesize {collective.name}")
-        collective.check_group(widths.size, root)
         self.collective, self.widths, self.root = collective, widths, root * collective.rooted
         self.granule = widths.size if collective.name == "allreduce" else 1
         """A block's chunks for each chunk of a leg's piece."""
-        self.paper_factor = widths.size if collective.name in ("allreduce", "alltoall") else 1
-        """The paper's C for each chunk of a leg's piece."""
+        self.paper_factor = widths.size if collective.name == "alltoall" else 1
+        """The paper's C for each chunk of a block."""
         pieces = collective.pieces(widths.size, root) * self.granule
         if collective.reduces:
             owners = [
@@ -96,21 +94,21 @@ class Problem:
         self.legs = [leg for leg in legs if leg.pieces]
         for leg in self.legs:
             leg.check_reach()
-        self.check_size(1)
 
     def most_chunks(self) -> int:
-        return MAX_SENDS // max(sum(leg.least_sends for leg in self.legs), 1)
+        """In a block."""
+        return MAX_SENDS * self.granule // max(sum(leg.least_sends for leg in self.legs), 1)
 
     def check_size(self, chunks: int) -> None:
         if chunks > self.most_chunks():
-            sends = chunks * sum(leg.least_sends for leg in self.legs)
+            sends = chunks * sum(leg.least_sends for leg in self.legs) // self.granule
             raise UsageError(f"it takes {sends:,} sends or more, and the limit is {MAX_SENDS:,}")
 
-    def timetable(self, chunks: int, solutions: Sequence[Steps]) -> Timetable:
+    def joined(self, solutions: Sequence[Steps]) -> Steps:
         """From a solution for each leg."""
-        steps: list[Beat] = []
-        for leg, solution in zip(self.legs, solutions, strict=True):
-            steps += leg.as_run(solution)
-        return Timetable(
-            self.collective, self.root, chunks * self.granule, tuple(steps), self.widths
-        )
+        runs = (leg.as_run(each) for leg, each in zip(self.legs, solutions, strict=True))
+        return tuple(itertools.chain(*runs))
+
+    def timetable(self, chunks: int, steps: Steps) -> Timetable:
+        """With `chunks` in a block."""
+        return Timetable(self.collective, self.root, chunks, steps, self.widths)

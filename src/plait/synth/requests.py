@@ -7,17 +7,20 @@ import math
 import time
 from collections.abc import Callable
 from fractions import Fraction
+from functools import cached_property
 from typing import Literal, NamedTuple
 
+from plait.cost.bounds import Bound
 from plait.cost.pricing import check_size
 from plait.errors import UsageError
 from plait.schedule import Schedule
-from plait.schedule.collectives import Collective, collective_named
-from plait.schedule.timetable import Beat, Timetable
+from plait.schedule.collectives import COLLECTIVES, Collective, collective_named
 from plait.synth import exact
 from plait.synth.bounds import Bounds
+from plait.synth.packing import OutOfTime
 from plait.synth.problem import Problem
-from plait.synth.search import Clock, Found, Search, undominated
+from plait.synth.ranking import AS_GOOD, Ranking, Rival
+from plait.synth.search import Found, Search, undominated
 from plait.topology import Topology
 from plait.topology.widths import Widths
 
@@ -25,8 +28,6 @@ TIME_LIMIT = 60.0
 NBYTES = 64 << 20
 
 _MAX_COUNT = 1 << 20
-_STEP_SECONDS = 30e-6  # a step's system calls, beside the latency of its links
-_LARGER_CUT_MUST_GAIN = 0.002
 
 Status = Literal["found", "infeasible", "out of time"]
 Progress = Callable[[str], None]
@@ -37,7 +38,7 @@ class Result(NamedTuple):
 
     status: Status
     schedule: Schedule | None
-    """Verified, link capacities included."""
+    """Verified, and if it has a timetable, link capacities included."""
     bounds: Bounds | None
     """With chunks counted for a block. None only if Ctrl-C came before they were known."""
     reason: str = ""
@@ -49,17 +50,25 @@ class Result(NamedTuple):
     """Proved, for what was left open. On a frontier: for the chunks that were tried."""
     was_interrupted: bool = False
     """Whether Ctrl-C ended the search."""
+    rounds_per_chunk: Fraction = Fraction(0)
+    """Of a block. Of pipelined trees, what the busiest link takes, which `rounds` rounds up."""
+    seconds: float | None = None
+    """Its price for `nbytes`. This and the next two are given if neither S nor R was."""
+    bound: Bound | None = None
+    """The seconds that no schedule can beat there, as `explain` gives them."""
+    built_in: Rival | None = None
+    """The name and the seconds of the quickest built-in algorithm there."""
 
     @property
-    def rounds_per_chunk(self) -> Fraction:
-        """Of a block."""
-        return Fraction(self.rounds, self.schedule.programs[0].chunks if self.schedule else 1)
+    def built_in_is_as_good(self) -> bool:
+        """Whether the schedule gains less than 2% on it."""
+        return bool(self.built_in and self.built_in.seconds < (self.seconds or 0) * AS_GOOD)
 
     @property
     def gap(self) -> float:
         """How much longer than the bound it takes, as a share of that, where latency is nothing."""
         least = self.bounds.rounds_per_chunk if self.bounds else 0
-        return float(self.rounds_per_chunk / least - 1) if least and self.schedule else 0.0
+        return max(float(self.rounds_per_chunk / least - 1), 0.0) if least else 0.0
 
 
 def synthesize(
@@ -82,12 +91,13 @@ def synthesize(
     request = _Request(collective, topology, root, time_limit, progress)
     check_size(nbytes)
     count = request.count(chunks)
-    steps, rounds = request.share("steps", steps), request.share("rounds", rounds)
-    if not request.problem.legs:
+    _check_count("steps", steps)
+    _check_count("rounds", rounds)
+    if request.is_idle:
         return request.nothing_to_send(count or 1)
     if steps is None and rounds is None:
         return request.quickest(count, nbytes)
-    return request.fixed(count or 1, steps, rounds)
+    return request.fixed(count, steps, rounds)
 
 
 def pareto(
@@ -105,9 +115,10 @@ def pareto(
     """
     request = _Request(collective, topology, root, time_limit, progress)
     count = request.count(most_chunks)
-    if not request.problem.legs:
+    if request.is_idle:
         return [request.nothing_to_send(1)]
     search = request.search
+    search.problem.check_size(count or search.problem.granule)
     request.run(lambda: search.frontier(count))
     return [request.result(each, not search.undecided) for each in undominated(search.found)]
 
@@ -123,151 +134,160 @@ class _Request:
     ) -> None:
         if not isinstance(time_limit, int | float) or not time_limit > 0:
             raise UsageError(f"the time limit must be a positive number, not {time_limit!r}")
-        deadline = time.monotonic() + time_limit
+        self._deadline = time.monotonic() + time_limit
         if not isinstance(topology, Topology):
             from plait.formats import load_topology
 
             topology = load_topology(topology)
-        self._topology = topology
+        self._collective = collective = collective_named(collective)
+        if collective.name in ("scan", "barrier"):
+            raise UsageError(f"plait does not synthesize {collective.name}")
+        collective.check_group(topology.size, root)
+        self._topology, self._root = topology, root * collective.rooted
+        self._factor = topology.size if collective.name == "alltoall" else 1
         self._progress = progress or (lambda _: None)
         self._was_interrupted = False
-        self.problem = Problem(collective_named(collective), Widths.of(topology), root)
-        self.search = Search(self.problem, deadline, self._progress)
+
+    @cached_property
+    def search(self) -> Search:
+        problem = Problem(self._collective, Widths.of(self._topology), self._root)
+        return Search(problem, self._deadline, self._progress)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no data has to move."""
+        if self._collective.name in COLLECTIVES:
+            return self._topology.size == 1
+        return not self.search.problem.legs
 
     def count(self, chunks: int | None) -> int | None:
-        """The chunks of a leg's piece."""
-        name, factor = self.problem.collective.name, self.problem.paper_factor
-        count = _divided("chunks", chunks, factor, f"{name} has as many for each of {factor} ranks")
-        self.problem.check_size(count or 1)
-        return count
-
-    def share(self, what: str, total: int | None) -> int | None:
-        """A leg's steps or rounds."""
-        why = f"{self.problem.collective.name} is made of two halves that have as many each"
-        return _divided(what, total, max(len(self.problem.legs), 1), why)
+        """The chunks of a block."""
+        _check_count("chunks", chunks)
+        if chunks and chunks % self._factor:
+            why = f"{self._collective.name} has as many for each of {self._factor} ranks"
+            raise UsageError(f"chunks must be a multiple of {self._factor}, not {chunks}: {why}")
+        return chunks and chunks // self._factor
 
     def run(self, work: Callable[[], object]) -> None:
-        self._was_interrupted = True
-        with contextlib.suppress(KeyboardInterrupt):
-            work()
-            self._was_interrupted = False
+        try:
+            with contextlib.suppress(OutOfTime):
+                if not self._was_interrupted:
+                    work()
+        except KeyboardInterrupt:
+            self._was_interrupted = True
 
     def quickest(self, count: int | None, nbytes: int) -> Result:
-        problem, topology = self.problem, self._topology
-        links = (topology.link(*pair) for pair in problem.widths.links)
-        latency = max(link.latency for link in links if link)
-        pieces = topology.size if problem.collective.per_rank else problem.granule
-        clock = Clock(latency + _STEP_SECONDS, max(nbytes, 1) / pieces / problem.widths.unit)
-        self.run(lambda: self.search.quickest(clock, count))
+        ranking = Ranking(
+            self._collective, self._topology, self._root, nbytes, self._deadline, self._progress
+        )
+        ranking.planner.check_size(count or 1)
+        self.run(lambda: ranking.bounds)
+        self.run(lambda: ranking.planner.search(count, self._deadline))
+        if not ranking.planner.plans:
+            bounds, reason = vars(ranking).get("bounds"), "no schedule was complete"
+            return Result(
+                "out of time", None, bounds, reason, was_interrupted=self._was_interrupted
+            )
+        ranking.price_plans(may_cut=count is None)
+        self.run(lambda: ranking.try_few_steps(count))
+        self.run(lambda: ranking.compare(may_adopt=count is None))
+        schedule, seconds, steps, rounds = ranking.best
+        chunks, bounds = schedule.programs[0].chunks, ranking.bounds
+        return Result(
+            "found",
+            schedule,
+            bounds,
+            chunks=chunks * self._factor,
+            steps=steps,
+            rounds=math.ceil(rounds),
+            is_optimal=rounds / chunks <= bounds.rounds_per_chunk and not self._was_interrupted,
+            was_interrupted=self._was_interrupted,
+            rounds_per_chunk=rounds / chunks,
+            seconds=seconds,
+            bound=ranking.bound,
+            built_in=ranking.rival,
+        )
 
-        def price(found: Found) -> float:
-            penalty = 1 + _LARGER_CUT_MUST_GAIN * math.log2(found.chunks)
-            return clock.time(found.steps, found.ratio) * penalty
-
-        if not self.search.found:
-            return self._failure("out of time", "no schedule was complete")
-        best = min(self.search.found, key=price)
-        return self.result(best, best.ratio == sum(b.rounds_per_chunk for b in self.search.bounds))
-
-    def fixed(self, count: int, steps: int | None, rounds: int | None) -> Result:
-        search, repeats = self.search, len(self.problem.legs)
+    def fixed(self, chunks: int | None, steps: int | None, rounds: int | None) -> Result:
+        search = self.search
+        count = chunks or search.problem.granule
+        search.problem.check_size(count)
         obstacles: list[str] = []
 
         def fitting() -> list[Found]:
             return [
                 each
                 for each in search.found
-                if each.steps <= repeats * (steps or each.steps)
-                and each.timetable.rounds <= repeats * (rounds or each.timetable.rounds)
+                if each.steps <= (steps or each.steps)
+                and each.timetable.rounds <= (rounds or each.timetable.rounds)
             ]
 
         def work() -> None:
-            obstacles.extend(self._obstacles(count, steps, rounds))
+            obstacles.extend(_obstacles(search.bounds, chunks or 1, steps, rounds))
             if obstacles:
                 return
-            least = search.least_steps
+            least = search.bounds.steps
             if search.variables(count, steps or least) > exact.MAX_VARIABLES // 10:
-                search.route(count, lambda: bool(fitting()))
+                search.pack(count, lambda: bool(steps and rounds and fitting()))
                 if fitting() and steps and rounds:
                     return
             if rounds is None:
                 assert steps is not None
-                most = count * max(leg.least_sends for leg in self.problem.legs) * steps
-                search.solve(
-                    count, steps, range(search.least_rounds(count, steps), most + steps + 1)
+                each = range(
+                    search.least_rounds(count, steps), search.most_rounds(count, steps) + 1
                 )
-                return
-            for each in [steps] if steps else range(least, rounds + 1):
-                if (
-                    search.solve(count, each, range(rounds, rounds + 1), tidy=False)
-                    or search.undecided
-                ):
-                    return
+                search.solve(count, steps, each, or_whole=chunks is None)
+            else:
+                search.fewest_steps(count, steps, rounds, or_whole=chunks is None)
 
         self.run(work)
         if obstacles:
             return self._failure("infeasible", obstacles[0])
         if found := fitting():
-            best = min(found, key=lambda f: f.timetable.rounds if rounds is None else f.steps)
+            best = min(found, key=lambda f: f.ratio if rounds is None else f.steps)
             return self.result(best, not search.undecided)
         if not search.undecided and not self._was_interrupted:
             cause = "the solver proved that the links cannot carry the chunks in time"
+            if self._collective.name != "allreduce" and len(search.problem.legs) > 1:
+                cause = f"as a reduction and then a copy, {cause}"
             return self._failure("infeasible", cause + "; the bounds allow it, so try more steps")
         if search.variables(count, steps or 1) > exact.MAX_VARIABLES:
             cause = "it is beyond the solver's reach, and the polynomial method needs more"
             return self._failure("out of time", cause)
         return self._failure("out of time", "it was neither solved nor proved infeasible")
 
-    def _obstacles(self, count: int, steps: int | None, rounds: int | None) -> list[str]:
-        repeats, found = len(self.problem.legs), []
-        for bounds in self.search.bounds:
-            if min(steps or _MAX_COUNT, rounds or _MAX_COUNT) < bounds.steps:
-                found.append(f"it takes {repeats * bounds.steps} steps, as {bounds.steps_cause}")
-            if rounds and rounds < (least := math.ceil(bounds.rounds_per_chunk * count)):
-                found.append(f"it takes {repeats * least} rounds, for {bounds.rounds_cause}")
-        if steps and rounds and rounds < steps:
-            found.append("each step takes a round or more")
-        return found
-
-    def _bounds(self) -> Bounds | None:
-        if "bounds" not in vars(self.search):
-            return None
-        each = self.search.bounds
-        ratio = sum((b.rounds_per_chunk for b in each), Fraction(0)) / self.problem.granule
-        return each[0]._replace(steps=sum(b.steps for b in each), rounds_per_chunk=ratio)
-
     def _failure(self, status: Status, reason: str) -> Result:
-        if status == "infeasible" and len(self.problem.legs) > 1:
-            reason = f"as a reduction and then a copy with equal halves, {reason}"
-        return Result(status, None, self._bounds(), reason, was_interrupted=self._was_interrupted)
+        bounds = vars(self.search).get("bounds")
+        return Result(status, None, bounds, reason, was_interrupted=self._was_interrupted)
 
     def nothing_to_send(self, count: int) -> Result:
-        problem = self.problem
-        steps: tuple[Beat, ...] = ()
-        empty = Timetable(
-            problem.collective, problem.root, count * problem.granule, steps, problem.widths
-        )
-        return self.result(Found(count, empty), True)._replace(
-            bounds=Bounds(0, Fraction(0), "", "")
-        )
+        result = self.result(Found(self.search.problem.timetable(count, ())), True)
+        return result._replace(bounds=Bounds(0, Fraction(0), "", ""))
 
     def result(self, found: Found, is_optimal: bool) -> Result:
-        chunks, timetable = found.chunks * self.problem.paper_factor, found.timetable.pruned()
-        counts = chunks, found.steps, timetable.rounds
+        timetable = found.timetable.pruned()
+        counts = found.chunks * self._factor, found.steps, timetable.rounds
         self._progress(f"verifying (C,S,R) = ({','.join(map(str, counts))})")
         schedule = Schedule.of(timetable, "_".join([timetable.collective.name, *map(str, counts)]))
         _ = schedule.proof
-        is_optimal &= not self._was_interrupted
+        was_interrupted, bounds = self._was_interrupted, vars(self.search).get("bounds")
+        is_optimal &= not was_interrupted
         return Result(
-            "found", schedule, self._bounds(), "", *counts, is_optimal, self._was_interrupted
+            "found", schedule, bounds, "", *counts, is_optimal, was_interrupted, found.ratio
         )
 
 
-def _divided(what: str, total: int | None, parts: int, why: str) -> int | None:
-    if total is None:
-        return None
-    if not isinstance(total, int) or not 1 <= total <= _MAX_COUNT:
-        raise UsageError(f"{what} must be a whole number from 1 to {_MAX_COUNT}, not {total!r}")
-    if total % parts:
-        raise UsageError(f"{what} must be a multiple of {parts}, not {total}: {why}")
-    return total // parts
+def _obstacles(bounds: Bounds, chunks: int, steps: int | None, rounds: int | None) -> list[str]:
+    found = []
+    if min(steps or _MAX_COUNT, rounds or _MAX_COUNT) < bounds.steps:
+        found.append(f"it takes {bounds.steps} steps, as {bounds.steps_cause}")
+    if rounds and rounds < (least := math.ceil(bounds.rounds_per_chunk * chunks)):
+        found.append(f"it takes {least} rounds, for {bounds.rounds_cause}")
+    if steps and rounds and rounds < steps:
+        found.append("each step takes a round or more")
+    return found
+
+
+def _check_count(what: str, count: int | None) -> None:
+    if count is not None and (not isinstance(count, int) or not 1 <= count <= _MAX_COUNT):
+        raise UsageError(f"{what} must be a whole number from 1 to {_MAX_COUNT}, not {count!r}")

@@ -1,39 +1,44 @@
-"""Which chunks, steps and rounds to try, and in what order. Counts here are those of one leg."""
+"""Which chunks, steps and rounds the exact search tries, and in what order.
+
+Chunks are those of a block, and steps and rounds those of all legs together.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
 from plait.schedule.timetable import Beat, Timetable
-from plait.synth import exact, greedy
-from plait.synth.bounds import Bounds, bounds_of
+from plait.synth import exact, timing
+from plait.synth.bounds import Bounds, bounds_of, rounds_of_leg
 from plait.synth.encoding import count_variables
-from plait.synth.problem import Problem, Steps
-from plait.synth.routing import OutOfTime
+from plait.synth.packing import OutOfTime
+from plait.synth.problem import Leg, Problem, Steps
 from plait.synth.symmetry import Permutation, group_of
 
-_CHUNKS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
-_PULLS = (0.3, 0.03, 1.0)
+_CHUNKS = (1, 2, 3, 4, 6, 8, 12)
 _WORTHWHILE = 1.02
 # What a search that has a schedule already will spend on a better one.
-_ATTEMPT_SECONDS = 2.0
+_ATTEMPT_SECONDS = 1.5
 _ATTEMPT_VARIABLES = 30_000
-_MAX_UNDECIDED = 3
-_MAX_LINKS_VISITED = 1 << 18
+_ALL_ATTEMPTS_SECONDS = 4.0
 _FRONTIER_SECONDS = 10.0
 _BOUND_SECONDS = 5.0
 
 
 class Found(NamedTuple):
-    chunks: int
     timetable: Timetable
+
+    @property
+    def chunks(self) -> int:
+        return self.timetable.chunks
 
     @property
     def steps(self) -> int:
@@ -45,7 +50,7 @@ class Found(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """The paper's price: a time for each step, and for each round of a whole piece."""
+    """The paper's price: a time for each step, and for each round of a whole block."""
 
     step: float
     round: float
@@ -58,43 +63,57 @@ class Search:
     """`found` holds every schedule so far, so that an interruption loses none."""
 
     def __init__(self, problem: Problem, deadline: float, progress: Callable[[str], None]) -> None:
+        self.problem = problem
         self.found: list[Found] = []
         self.undecided = 0
         """Attempts that ended without a proof."""
-        self._problem, self._deadline, self._progress = problem, deadline, progress
-        self._legs = list({leg.key: leg for leg in problem.legs}.values())
-        self._repeats = len(problem.legs)
+        self._deadline, self._progress = deadline, progress
+        self._answers: dict[tuple[object, int, int, range], exact.Answer] = {}
+        self._is_allreduce = problem.collective.name == "allreduce"
 
     def _share_of_time(self) -> float:
         """The seconds that symmetries may take, and bounds too. The search needs the rest."""
         return max((self._deadline - time.monotonic()) / 4, 1)
 
     @cached_property
+    def _legs(self) -> dict[object, Leg]:
+        """The different ones."""
+        return {leg.key: leg for leg in self.problem.legs}
+
+    @cached_property
     def _groups(self) -> dict[object, list[Permutation]]:
         self._progress("finding symmetries and bounds")
         deadline = time.monotonic() + self._share_of_time()
-        return {leg.key: group_of(leg, deadline) for leg in self._legs}
+        return {key: group_of(leg, deadline) for key, leg in self._legs.items()}
 
     @cached_property
-    def bounds(self) -> list[Bounds]:
-        """For each of the problem's legs."""
+    def bounds(self) -> Bounds:
+        group = self._groups[self.problem.legs[0].key]
+        return bounds_of(self.problem, group, min(self._share_of_time(), _BOUND_SECONDS))
+
+    @cached_property
+    def _ratios(self) -> dict[object, Fraction]:
+        """Each leg's fewest rounds for a chunk of a block."""
+        if len(self.problem.legs) == 1:
+            return dict.fromkeys(self._legs, self.bounds.rounds_per_chunk)
         seconds = min(self._share_of_time(), _BOUND_SECONDS)
-        bounds = {leg.key: bounds_of(leg, self._groups[leg.key], seconds) for leg in self._legs}
-        return [bounds[leg.key] for leg in self._problem.legs]
-
-    @property
-    def least_steps(self) -> int:
-        return max(bounds.steps for bounds in self.bounds)
-
-    @property
-    def least_ratio(self) -> Fraction:
-        return max(bounds.rounds_per_chunk for bounds in self.bounds)
+        return {
+            key: rounds_of_leg(leg, self._groups[key], seconds)[0] / self.problem.granule
+            for key, leg in self._legs.items()
+        }
 
     def least_rounds(self, chunks: int, steps: int) -> int:
-        return max(math.ceil(self.least_ratio * chunks), steps)
+        return max(math.ceil(self.bounds.rounds_per_chunk * chunks), steps)
+
+    def most_rounds(self, chunks: int, steps: int) -> int:
+        """More are of no use."""
+        return chunks * sum(leg.least_sends for leg in self.problem.legs) * steps + steps
 
     def variables(self, chunks: int, steps: int) -> int:
-        return max(count_variables(g, chunks, steps, len(self._groups[g.key])) for g in self._legs)
+        """Of the largest leg's model."""
+        each, steps = -(-chunks // self.problem.granule), -(-steps // len(self.problem.legs))
+        legs, groups = self._legs.items(), self._groups
+        return max(count_variables(leg, each, steps, len(groups[key])) for key, leg in legs)
 
     def solve(
         self,
@@ -104,128 +123,195 @@ class Search:
         seconds: float = math.inf,
         *,
         tidy: bool = True,
+        same_bits: bool = False,
+        or_whole: bool = False,
     ) -> Found | None:
-        """By the exact search. Without `tidy`, steps and rounds that go unused are kept."""
-        if not rounds:
-            return None
-        self._report(f"solving {self._name(chunks, steps, rounds[-1])}")
-        deadline = min(self._deadline, time.monotonic() + seconds)
-        solutions = {}
-        for leg in self._legs:
-            answer = exact.solve(leg, self._groups[leg.key], chunks, steps, rounds, deadline)
-            self.undecided += not answer.is_proved
-            if answer.steps is None:
-                return None
-            solutions[leg.key] = answer.steps
-        return self._keep(chunks, solutions, tidy=tidy)
+        """With the fewest of `rounds`. Without `tidy`, steps and rounds that go unused are kept.
 
-    def route(self, chunks: int, is_enough: Callable[[], bool] = lambda: False) -> None:
-        """By the polynomial method."""
-        has_trees = any(len(p.after) > 1 for leg in self._legs for p in leg.pieces.values())
-        least = float(self.least_ratio * chunks) + self.least_steps
-        for pull in _PULLS[: None if has_trees else 1]:
-            self._report(f"routing C={chunks * self._problem.paper_factor}")
-            with contextlib.suppress(OutOfTime):
-                timings = [
-                    greedy.solve(leg, chunks, least, pull, self._deadline) for leg in self._legs
-                ]
-                for solutions in zip(*timings, strict=True):
-                    keys = (leg.key for leg in self._legs)
-                    self._keep(chunks, dict(zip(keys, solutions, strict=True)), tidy=False)
-            if self.found and is_enough():
-                return
-
-    def _keep(self, chunks: int, solutions: dict[object, Steps], *, tidy: bool) -> Found:
-        timetable = self._problem.timetable(
-            chunks, [solutions[leg.key] for leg in self._problem.legs]
+        With `same_bits`, an allreduce must give them to all ranks. With `or_whole`, one that is not
+        made of legs has a single chunk.
+        """
+        deadline, undecided = min(self._deadline, time.monotonic() + seconds), self.undecided
+        best = self._solve_by_legs(chunks, steps, rounds, seconds, tidy=tidy)
+        if not self._is_allreduce or not rounds:
+            return best
+        if best and (or_whole or same_bits or best.timetable.rounds <= rounds[0]):
+            self.undecided += best.timetable.rounds > rounds[0]
+            return best
+        if best:
+            rounds = range(rounds.start, best.timetable.rounds)
+            deadline = min(deadline, time.monotonic() + _ATTEMPT_SECONDS)
+        if or_whole:
+            chunks = 1
+            rounds = range(steps, rounds.stop) if len(rounds) > 1 else rounds
+        self._report_solving(chunks, steps, rounds)
+        solution, is_proved = exact.solve_allreduce(
+            self.problem.widths, chunks, steps, rounds, deadline, same_bits=same_bits
         )
+        self.undecided = undecided + (not is_proved)
+        return self._keep(chunks, solution, tidy=tidy) if solution else best
+
+    def fewest_steps(self, chunks: int, steps: int | None, rounds: int, *, or_whole: bool) -> None:
+        """In just these `rounds`, and in just these `steps` if they are given."""
+        own = range(rounds, rounds + 1)
+        if steps:
+            self.solve(chunks, steps, own, tidy=False, or_whole=or_whole)
+            return
+        tries = range(self.bounds.steps, rounds + 1)
+        for each in tries:
+            if self._solve_by_legs(chunks, each, own, math.inf, tidy=False):
+                tries = range(tries.start, each)
+                break
+            if self.undecided:
+                break
+        seconds = _ATTEMPT_SECONDS if self.found else math.inf
+        if self._is_allreduce and or_whole and self.found:
+            self.undecided += bool(tries)  # one of a single chunk may take fewer
+        elif self._is_allreduce:
+            any(self.solve(chunks, s, own, seconds, tidy=False, or_whole=or_whole) for s in tries)
+
+    def _solve_by_legs(
+        self, chunks: int, steps: int, rounds: range, seconds: float, *, tidy: bool = True
+    ) -> Found | None:
+        if not rounds or chunks % self.problem.granule:
+            return None
+        self._report_solving(chunks, steps, rounds)
+        deadline = min(self._deadline, time.monotonic() + seconds)
+        solution, is_proved = self._by_legs(chunks, steps, rounds, deadline)
+        self.undecided += not is_proved
+        return self._keep(chunks, solution, tidy=tidy) if solution else None
+
+    def _report_solving(self, chunks: int, steps: int, rounds: range) -> None:
+        chunks *= self.problem.paper_factor
+        self._report(f"solving (C,S,R) = ({chunks},{steps},{rounds[-1]})")
+
+    def _by_legs(self, chunks: int, steps: int, rounds: range, deadline: float) -> exact.Answer:
+        """Two legs share the steps and rounds equally if they can, and else in any way."""
+        legs = self.problem.legs
+
+        def solve(leg: Leg, steps: int, least: int, most: int) -> exact.Answer:
+            own = range(max(least, steps, math.ceil(self._ratios[leg.key] * chunks)), most + 1)
+            key = leg.key, chunks // self.problem.granule, steps, own
+            if not own or steps < leg.least_steps:
+                return exact.Answer(None, True)
+            if key not in self._answers or not self._answers[key].is_proved:
+                share = (deadline - time.monotonic()) / len(legs)
+                group = self._groups[leg.key]
+                self._answers[key] = exact.solve(leg, group, *key[1:], time.monotonic() + share)
+            return self._answers[key]
+
+        if len(legs) == 1:
+            only, is_proved = solve(legs[0], steps, rounds[0], rounds[-1])
+            return exact.Answer(only and self.problem.joined([only]), is_proved)
+        best, is_proved, least, most = None, True, rounds[0], rounds[-1]
+        if least == most and steps % 2 == most % 2 == 0:
+            first = solve(legs[0], steps // 2, most // 2, most // 2).steps
+            if first and (second := solve(legs[1], steps // 2, most // 2, most // 2).steps):
+                return exact.Answer(self.problem.joined([first, second]), True)
+        for early in sorted(range(1, steps), key=lambda early: abs(2 * early - steps)):
+            spare = max(steps - early, math.ceil(self._ratios[legs[1].key] * chunks))
+            first, is_least = solve(legs[0], early, 0, most - spare)
+            is_proved &= is_least
+            if first and least <= most:
+                used = sum(step.rounds for step in first)
+                second, is_least = solve(legs[1], steps - early, least - used, most - used)
+                is_proved &= is_least
+                if second:
+                    best = self.problem.joined([first, second])
+                    most = sum(step.rounds for step in best) - 1
+            if least > most:
+                return exact.Answer(best, True)
+        return exact.Answer(best, is_proved)
+
+    def pack(self, chunks: int, is_enough: Callable[[], bool] = lambda: False) -> None:
+        """By the polynomial method."""
+        each, rest = divmod(chunks, self.problem.granule)
+        if rest:
+            return
+        self._report(f"packing C={chunks * self.problem.paper_factor}")
+        timings = [
+            timing.timings(leg, each, float(self._ratios[key] * chunks), self._deadline)
+            for key, leg in self._legs.items()
+        ]
+        with contextlib.suppress(OutOfTime):
+            for solutions in zip(*timings, strict=False):
+                by_key = dict(zip(self._legs, solutions, strict=True))
+                steps = self.problem.joined([by_key[leg.key] for leg in self.problem.legs])
+                self._keep(chunks, steps, tidy=False)
+                if is_enough():
+                    return
+
+    def _keep(self, chunks: int, steps: Steps, *, tidy: bool) -> Found:
+        timetable = self.problem.timetable(chunks, steps)
         if tidy:
             timetable, rounds_for = timetable.pruned(), timetable.widths.rounds_for
-            steps = (Beat(rounds_for(s.pairs()), s.sends) for s in timetable.steps if s.sends)
-            timetable = timetable._replace(steps=tuple(steps))
-        self.found.append(Found(chunks, timetable))
+            beats = (Beat(rounds_for(s.pairs()), s.sends) for s in timetable.steps if s.sends)
+            timetable = timetable._replace(steps=tuple(beats))
+        self.found.append(Found(timetable))
         return self.found[-1]
-
-    def _name(self, chunks: int, steps: int, rounds: int) -> str:
-        factor, repeats = self._problem.paper_factor, self._repeats
-        return f"(C,S,R) = ({chunks * factor},{steps * repeats},{rounds * repeats})"
 
     def _report(self, doing: str) -> None:
         if best := min(self.found, key=lambda found: found.ratio, default=None):
-            chunks = best.chunks * self._problem.paper_factor
+            chunks = best.chunks * self.problem.paper_factor
             doing += f"; most bandwidth so far ({chunks},{best.steps},{best.timetable.rounds})"
         self._progress(doing)
 
-    def _chunk_counts(self, most: int) -> list[int]:
-        counts = {*_CHUNKS, self.least_ratio.denominator}
-        return sorted(c for c in counts if c <= min(most, self._problem.most_chunks()))
+    def quicker(
+        self, clock: Clock, to_beat: Callable[[], float], chunks: int | None
+    ) -> Iterator[Found]:
+        """Schedules of few steps that could take fewer seconds, as far as a short search goes."""
+        problem = self.problem
+        self._deadline = min(self._deadline, time.monotonic() + _ALL_ATTEMPTS_SECONDS)
+        counts = [chunks] if chunks else [problem.granule * count for count in _CHUNKS]
+        fewest = sum(leg.least_steps for leg in problem.legs)
+        tries = [(c, fewest + more * len(problem.legs)) for c in counts for more in range(3)]
+        tries = [each for each in tries if self.variables(*each) <= _ATTEMPT_VARIABLES]
+        if self._is_allreduce and chunks in (None, 1):
+            tries.append((1, (problem.widths.size - 1).bit_length()))
 
-    def quickest(self, clock: Clock, chunks: int | None = None) -> None:
-        """Add schedules until none could be much quicker, or the effort is spent."""
-        counts = [chunks] if chunks else self._chunk_counts(_CHUNKS[-1])
+        def ideal(count: int, steps: int) -> float:
+            return clock.time(steps, Fraction(self.least_rounds(count, steps), count))
 
-        def best() -> float:
-            return min((clock.time(f.steps, f.ratio) for f in self.found), default=math.inf)
-
-        def ideal(count: int, steps: int = self.least_steps) -> float:
-            ratio = Fraction(self.least_rounds(count, steps), count)
-            return self._repeats * clock.time(steps, ratio)
-
-        def improve(count: int) -> None:
-            least = self.least_steps
-            many = self.least_rounds(count, least)
-            undecided = self.undecided
-            for steps in sorted({least, least + 1, least + 2, many, many + least - 1}):
-                is_small = self.variables(count, steps) <= _ATTEMPT_VARIABLES
-                if is_small and self.undecided < undecided + _MAX_UNDECIDED and self.found:
-                    spare = best() / self._repeats * (1 - 1e-9) - steps * clock.step
-                    most = min(spare / clock.round * count, 2 * many + 2 * least)
-                    rounds = range(self.least_rounds(count, steps), math.floor(most) + 1)
-                    self.solve(count, steps, rounds, _ATTEMPT_SECONDS)
-
-        def could_gain(count: int) -> bool:
-            return ideal(count) * _WORTHWHILE < best() and time.monotonic() < self._deadline
-
-        self.route(counts[0], lambda: best() < 1.1 * ideal(counts[0]))
-        in_reach = [
-            c for c in counts if self.variables(c, self.least_steps + 1) <= _ATTEMPT_VARIABLES
-        ]
-        hope = min(map(ideal, in_reach), default=0)
-        tried = [count for count in in_reach if ideal(count) < hope * _WORTHWHILE and count <= 12][
-            :1
-        ]
-        for count in tried:
-            improve(count)
-        visits = sum(len(leg.pieces) * len(leg.widths.links) for leg in self._legs)
-        for count in counts[1:]:
-            if could_gain(count) and count * visits <= _MAX_LINKS_VISITED:
-                self.route(count)
-        for count in sorted(set(in_reach) - set(tried), key=ideal):
-            if could_gain(count) and self.undecided < _MAX_UNDECIDED:
-                improve(count)
+        for count, steps in sorted(tries, key=lambda each: ideal(*each)):
+            spare = (to_beat() / _WORTHWHILE - steps * clock.step) / clock.round * count
+            least = self.least_rounds(count, steps)
+            rounds = range(least, math.floor(min(spare, 4 * least)) + 1)
+            if time.monotonic() < self._deadline and (
+                found := self.solve(count, steps, rounds, _ATTEMPT_SECONDS, same_bits=True)
+            ):
+                yield found
+                to_beat = functools.partial(min, to_beat(), clock.time(found.steps, found.ratio))
 
     def frontier(self, most_chunks: int | None) -> None:
-        """For each number of steps, the fewest rounds a chunk, until no more steps can gain."""
-        denominator = self.least_ratio.denominator
-        most_chunks = most_chunks or max(8, denominator * (denominator <= 24))
-        counts = range(1, min(most_chunks, self._problem.most_chunks()) + 1)
-        floor = min(Fraction(self.least_rounds(count, 1), count) for count in counts)
-        self.route(1)
-        for steps in itertools.count(self.least_steps):
+        """For each number of steps, the fewest rounds a chunk, until no more steps can gain.
+
+        Legs have as many steps each. An allreduce of one chunk may have fewer than they need.
+        """
+        problem, granule, repeats = self.problem, self.problem.granule, len(self.problem.legs)
+        ratios = [self._ratios[leg.key] for leg in problem.legs]
+        denominator = (max(ratios) * granule).denominator
+        most_chunks = most_chunks or granule * max(8, denominator * (denominator <= 24))
+        counts = range(granule, min(most_chunks, problem.most_chunks()) + 1, granule)
+        fewest = repeats * max(leg.least_steps for leg in problem.legs)
+
+        def least_rounds(count: int, steps: int) -> int:
+            return sum(max(math.ceil(ratio * count), steps // repeats) for ratio in ratios)
+
+        self.pack(granule if counts else 1)
+        for steps in range(self.bounds.steps, fewest) if self._is_allreduce else ():
+            self.solve(1, steps, range(steps, steps + 1), _ATTEMPT_SECONDS, same_bits=True)
+        floor = min((Fraction(least_rounds(count, 1), count) for count in counts), default=0)
+        for steps in itertools.count(fewest, repeats) if counts else ():
             # The counts that could reach the fewest rounds go first, and spare the others' proofs.
-            for count in sorted(counts, key=lambda c: Fraction(self.least_rounds(c, steps), c)):
-                least = self.least_rounds(count, steps)
+            for count in sorted(counts, key=lambda c: Fraction(least_rounds(c, steps), c)):
                 ratio = self._best_within(steps)
-                most = (
-                    math.ceil(ratio * count) - 1
-                    if ratio
-                    else count * self._problem.legs[0].least_sends + steps
-                )
-                self.solve(count, steps, range(least, most + 1), _FRONTIER_SECONDS)
+                most = math.ceil(ratio * count) - 1 if ratio else self.most_rounds(count, steps)
+                rounds = range(least_rounds(count, steps), most + 1)
+                self._solve_by_legs(count, steps, rounds, _FRONTIER_SECONDS)
             self._cut_coarser(steps)
             ratio = self._best_within(steps)
-            is_over = ratio and ratio <= max(floor, Fraction(steps + 1, counts[-1]))
-            is_beyond = self.variables(1, steps) > exact.MAX_VARIABLES
+            is_over = ratio and ratio <= max(floor, Fraction(steps + repeats, counts[-1]))
+            is_beyond = self.variables(granule, steps) > exact.MAX_VARIABLES
             if is_over or is_beyond or time.monotonic() > self._deadline:
                 self.undecided += not is_over
                 return
@@ -233,15 +319,15 @@ class Search:
     def _cut_coarser(self, steps: int) -> None:
         """Try for the same point with fewer chunks."""
         if (ratio := self._best_within(steps)) and ratio != self._best_within(steps - 1):
-            known = min(f.chunks for f in self.found if f.ratio == ratio * self._repeats)
-            for count in range(ratio.denominator, known, ratio.denominator):
+            known = min(f.chunks for f in self.found if f.ratio == ratio)
+            least = math.lcm(ratio.denominator, self.problem.granule)
+            for count in range(least, known, least):
                 rounds = range(max(steps, int(ratio * count)), int(ratio * count) + 1)
-                if self.solve(count, steps, rounds, _ATTEMPT_SECONDS):
+                if self._solve_by_legs(count, steps, rounds, _ATTEMPT_SECONDS):
                     return
 
     def _best_within(self, steps: int) -> Fraction | None:
-        ratios = (f.ratio for f in self.found if f.steps <= steps * self._repeats)
-        return min((ratio / self._repeats for ratio in ratios), default=None)
+        return min((f.ratio for f in self.found if f.steps <= steps), default=None)
 
 
 def undominated(found: Sequence[Found]) -> list[Found]:

@@ -1,40 +1,62 @@
-"""The polynomial method: route the chunks, and then pack their sends into rounds."""
+"""Turns packed trees into the steps of a timetable: few steps, or few rounds."""
 
 from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
 from plait.schedule.timetable import Beat, Send
+from plait.synth.fabric import Fabric
+from plait.synth.forest import Route
+from plait.synth.packing import Demand, check_time, passes
 from plait.synth.problem import Leg, Steps
-from plait.synth.routing import Router, Tree, check_time
+from plait.synth.trees import Parents, depths_in
 from plait.topology.widths import Pair, Widths
 
-
-def solve(leg: Leg, chunks: int, least_rounds: float, pull: float, deadline: float) -> list[Steps]:
-    """Two timings of one routing: in few rounds, and in few steps.
-
-    With a `pull` of 1 a tree has the cheapest way to each rank, and near 0 the cheapest links.
-    """
-    trees = Router(leg, chunks, least_rounds, deadline).route(pull)
-    return [_in_few_rounds(leg.widths, trees, deadline), _in_few_steps(leg.widths, trees)]
+_HOP_ROUNDS = (1.0, 8.0)  # what a level of depth is taken to cost, for few rounds and few steps
 
 
-def _in_few_steps(widths: Widths, trees: dict[int, Tree]) -> Steps:
+def timings(leg: Leg, chunks: int, least_rounds: float, deadline: float) -> Iterator[Steps]:
+    widths = leg.widths
+    fabric = Fabric.of(widths.topology())
+    demands = [Demand(n, before, frozenset(), after) for n, (before, after) in leg.pieces.items()]
+    for rounds in _HOP_ROUNDS:
+        goal, hop = least_rounds / widths.unit, rounds / widths.unit
+        *_, packing = passes(fabric, demands, chunks, goal=goal, hop=hop, deadline=deadline)
+        if steps := by_levels(widths, chunks, packing.routes):
+            yield steps
+            trees = {address: r.outward for address, r in _addressed(chunks, packing.routes)}
+            yield _in_few_rounds(widths, trees, deadline)
+
+
+def by_levels(widths: Widths, chunks: int, routes: Iterable[Route]) -> Steps | None:
+    """A step for each level of the trees. None if they use a link that has no width."""
     steps: dict[int, list[Send]] = defaultdict(list)
-    for address, tree in trees.items():
-        depths: dict[int, int] = {}
-        for far, near in tree.items():
-            depths[far] = depths.get(near, 0) + 1
-            steps[depths[far]].append(Send(address, near, far))
+    for address, (_, roots, inward, outward) in _addressed(chunks, routes):
+        depths = depths_in(inward, roots)
+        for rank, parent in inward.items():
+            steps[-depths[rank]].append(Send(address, rank, parent))
+        depths = depths_in(outward, roots)
+        for rank, parent in outward.items():
+            steps[depths[rank]].append(Send(address, parent, rank))
+    if any(send[1:] not in widths.links for sends in steps.values() for send in sends):
+        return None
     return tuple(_beat(widths, sends) for _, sends in sorted(steps.items()))
+
+
+def _addressed(chunks: int, routes: Iterable[Route]) -> Iterator[tuple[int, Route]]:
+    parts = Counter[int]()
+    for route in routes:
+        yield route.piece * chunks + parts[route.piece], route
+        parts[route.piece] += 1
 
 
 def _beat(widths: Widths, sends: list[Send]) -> Beat:
     return Beat(widths.rounds_for(send[1:] for send in sends), tuple(sends))
 
 
-def _in_few_rounds(widths: Widths, trees: dict[int, Tree], deadline: float) -> Steps:
+def _in_few_rounds(widths: Widths, trees: dict[int, Parents], deadline: float) -> Steps:
     """The chunk with the farthest to go is first, and then that behind the busiest switch."""
     following: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
     ready: dict[Pair, list[tuple[int, int]]] = defaultdict(list)

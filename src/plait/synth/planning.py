@@ -1,0 +1,309 @@
+"""How many trees to pack for a size, and how finely to cut the data among them."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.cost.bounds import bottleneck
+from plait.errors import UsageError
+from plait.schedule.collectives import COLLECTIVES, Collective
+from plait.schedule.steps import Program
+from plait.synth.fabric import Fabric
+from plait.synth.forest import Route, programs_of
+from plait.synth.packing import Demand, Packing, passes
+from plait.synth.tolls import Tolls
+from plait.topology import Topology
+
+MAX_RANKS = 2048
+MAX_STEPS = 1 << 21
+"""In the programs of all ranks."""
+
+NEAR = 1.012
+"""So near the bound, more trees are not tried."""
+
+_NEAR_ENOUGH = 1.022  # once the usual effort is spent
+_USUAL_SECONDS = 3.0
+_USUAL_STEPS = 70_000  # more take longer to verify and to price than to find
+_MOST_TREES = 128
+_FEW_ROOTS = (1, 2, 4, 8, 16)
+_DOUBLING_MUST_GAIN = 0.003
+_MESSAGE_BYTES = 128 << 10  # the engine slices longer chunks
+_LEAST_CUT_BYTES = 16 << 10  # shorter messages cost more on a real host than a link table says
+_FRAMING_BYTES = 130
+
+
+def handicap(chunks: int) -> float:
+    """A factor on the price, so that more chunks must earn their longer programs and files."""
+    return 1 + _DOUBLING_MUST_GAIN * math.log2(chunks)
+
+
+class Plan(NamedTuple):
+    packing: Packing
+    shifts: list[list[int]]
+    trees: int
+    """For each block."""
+    copies: int = 1
+    """Of each tree. Shorter messages fill a pipeline sooner."""
+
+    @property
+    def chunks(self) -> int:
+        return self.trees * self.copies
+
+    @property
+    def steps(self) -> int:
+        """In the programs of all ranks."""
+        each = sum(1 + len(route.inward) + len(route.outward) for route in self.packing.routes)
+        return each * len(self.shifts) * self.copies
+
+
+class Planner:
+    """`plans` holds the best packing for each number of trees, so an interruption loses none."""
+
+    def __init__(
+        self,
+        collective: Collective,
+        topology: Topology,
+        root: int,
+        nbytes: int,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.plans: dict[tuple[int, bool], Plan] = {}
+        self._collective, self._topology, self._root = collective, topology, root
+        self._size = size = topology.size
+        self._blocks = size if collective.per_rank else 1
+        self._block_bytes = max(nbytes / self._blocks, 1)
+        self._progress = progress
+        self._said = -math.inf
+        self._is_symmetric = collective.name in COLLECTIVES and not collective.rooted
+        if size > MAX_RANKS:
+            raise UsageError(f"{topology!r} is too large for synthesis: the limit is {MAX_RANKS}")
+
+    def check_size(self, chunks: int) -> None:
+        _check_steps(chunks * self._least_steps)
+
+    @cached_property
+    def _least_steps(self) -> int:
+        """For one chunk of each block."""
+        collective, size = self._collective, self._size
+        if collective.name not in COLLECTIVES:
+            return sum(len(before | after) for before, after in collective.pieces(size, 0))
+        is_path = collective.name in ("alltoall", "gather", "scatter")
+        each = 2 if is_path else size + (size - 1) * (collective.name == "allreduce")
+        return math.prod([each, *(size for _ in collective.per_rank)])
+
+    @cached_property
+    def _plain(self) -> Fabric:
+        return Fabric.of(self._topology)
+
+    @cached_property
+    def _fabric(self) -> Fabric:
+        return Fabric.of(self._topology, symmetric=True) if self._is_symmetric else self._plain
+
+    @cached_property
+    def farthest(self) -> tuple[int, int, int]:
+        """The most hops that a chunk must make, and from which rank to which."""
+        collective, size, paths = self._collective, self._size, Tolls(self._plain).forward
+        sources = self._fabric.stand_ins if self._is_symmetric else {self._root}
+        if collective.name in ("reduce", "gather"):
+            hops = Tolls(self._plain).backward.hops_from(frozenset(sources))
+            return int(hops.max()), int(hops.argmax()), self._root
+        rows = ((paths.hops_from(frozenset([source]))[:size], source) for source in sources)
+        return max((int(hops.max()), source, int(hops.argmax())) for hops, source in rows)
+
+    def search(self, chunks: int | None, deadline: float) -> None:
+        """Add plans until more trees could gain little. `chunks` fixes those of a block."""
+        self._began, self._deadline = time.monotonic(), deadline
+        granule = self._size if self._collective.name == "allreduce" else 1
+        if chunks:
+            self._pack(chunks, self._fabric if chunks % granule == 0 else self._plain)
+            return
+        if granule * self._least_steps <= MAX_STEPS:
+            self._refine(granule)
+        if granule > 1:  # an allreduce needs no tree for each rank
+            for trees in (each for each in _FEW_ROOTS if each < granule):
+                if self.plans and self._is_done(trees, self._ideal(trees)):
+                    continue
+                self._pack(trees, self._plain)
+
+    def _refine(self, granule: int) -> None:
+        most = min(_MOST_TREES, _USUAL_STEPS // (granule * self._least_steps))
+        counts = [granule * count for count in range(2, most + 1)]
+        fabric, trees, idle = self._fabric, granule, 0
+        last = self._pack(trees, fabric)
+        while idle < 2 and (gap := self._gap()) > self._tolerance():
+            best = self._best_time()
+            if last.packing.busiest > self._goal(trees) * NEAR:
+                counts = [count for count in counts if count >= 2 * trees]
+            counts = [
+                count
+                for count in counts
+                if count > trees
+                and not self._is_done(count, self._ideal(count))
+                and last.steps * count <= 2 * _USUAL_STEPS * trees
+            ]
+            if not counts:
+                break
+            # The fewest trees whose whole chunks could fill the bottleneck nearly.
+            near = max(1 + (min(gap, 1.1) - 1) / 10, min(map(self._rounding, counts)) * 1.004)
+            trees = next(count for count in counts if self._rounding(count) <= near)
+            last = self._pack(trees, fabric)
+            idle = idle + 1 if self._best_time() >= best else 0
+
+    def _tolerance(self) -> float:
+        return NEAR if time.monotonic() < self._began + _USUAL_SECONDS else _NEAR_ENOUGH
+
+    def _best_time(self) -> float:
+        return min(self.score(plan) for plan in self.shortlist())
+
+    def _is_done(self, trees: int, seconds: float) -> bool:
+        return seconds * handicap(trees) >= self._best_time()
+
+    def _ideal(self, trees: int) -> float:
+        """Seconds, with the shortest chain that any plan has had."""
+        plans = self.plans.values()
+        chunk = self._block_bytes / trees
+        message = min(chunk, _LEAST_CUT_BYTES)
+        wire = self._goal(trees) * chunk * (1 + _FRAMING_BYTES / min(chunk, _MESSAGE_BYTES))
+        return wire + min(each.packing.latency + each.packing.chain * message for each in plans) / 2
+
+    def _gap(self) -> float:
+        """Of the best plan's busiest link, as a factor."""
+        least = min(plan.packing.busiest / plan.trees for plan in self.plans.values())
+        return least / self._bound if self._bound else math.inf
+
+    @cached_property
+    def _bound(self) -> float:
+        """The seconds for each byte of a block."""
+        if self._collective.name not in COLLECTIVES:
+            return 0.0
+        cut = bottleneck(self._collective.name, self._topology, self._root)
+        return cut.seconds_a_byte * self._blocks if cut else 0.0
+
+    def _rounding(self, trees: int) -> float:
+        return self._goal(trees) / trees / self._bound if self._bound else 1.0
+
+    def _goal(self, trees: int) -> float:
+        """The least `busiest`, if each link of the bottleneck carries whole chunks."""
+        seconds = self._bound * trees
+        cut = seconds and bottleneck(self._collective.name, self._topology, self._root)
+        if not cut:
+            return 0.0
+        bandwidths = self._topology.network().bandwidths[list(cut.edges)]
+        carried = np.floor(bandwidths * seconds * (1 + 1e-9))
+        missing = math.ceil(bandwidths.sum() * seconds * (1 - 1e-9) - carried.sum())
+        further = ((carried + 1 + more) / bandwidths for more in range(min(missing, 64)))
+        times = heapq.nsmallest(missing, (each for row in further for each in row.tolist()))
+        return float(max([seconds, *times]))
+
+    def _pack(self, trees: int, fabric: Fabric) -> Plan:
+        name, size = self._collective.name, self._size
+        if name == "allreduce":
+            each = 1 if trees % size else trees // size
+            roots = self._central(trees) if trees % size else sorted(fabric.stand_ins)
+            others = frozenset(range(size))
+            demands = [Demand(0, frozenset([r]), others - {r}, others - {r}) for r in roots]
+        else:
+            each, demands = trees, list(self._demands(fabric))
+        chunk = self._block_bytes / trees
+        finite = fabric.bandwidths[fabric.bandwidths < math.inf]
+        message = min(chunk, _MESSAGE_BYTES if self._blocks > 1 else 4 * _LEAST_CUT_BYTES)
+        hop = float(fabric.latencies.mean() + message * np.mean(1 / finite)) + self._overhead
+        doing = f"packing {trees} tree{'s' * (trees != 1)} a block"
+        key, shifts = (trees, len(fabric.shifts) > 1), fabric.shifts.tolist()
+        self._say(doing, at_once=True)
+        for packing in passes(
+            fabric,
+            demands,
+            each,
+            goal=self._goal(trees),
+            hop=hop / chunk,
+            deadline=self._deadline,
+            progress=lambda where: self._say(f"{doing}, {where}"),
+        ):
+            self.plans[key] = plan = Plan(packing, shifts, trees)
+            is_near = packing.busiest <= self._bound * trees * _NEAR_ENOUGH
+            is_shallow = packing.depth * hop < (NEAR - 1) * packing.busiest * chunk
+            if is_near and is_shallow and self._tolerance() > NEAR:
+                break
+        return plan
+
+    def _say(self, doing: str, *, at_once: bool = False) -> None:
+        if at_once or time.monotonic() > self._said + 1:
+            self._said = time.monotonic()
+            so_far = self.plans and self._bound
+            self._progress(doing + (f"; {1 / self._gap():.1%} of the bound" if so_far else ""))
+
+    def _central(self, count: int) -> list[int]:
+        """Roots for an allreduce: first those that are nearest to all others."""
+        paths, size = Tolls(self._plain).forward, self._size
+        ranks = sorted(range(size), key=lambda rank: paths.hops_from(frozenset([rank])).max())
+        return [ranks[number % size] for number in range(count)]
+
+    def _demands(self, fabric: Fabric) -> Iterator[Demand]:
+        collective, size, stand_ins = self._collective, self._size, fabric.stand_ins
+        if collective.name == "alltoall":  # in turns, so that no rank is everyone's first
+            pairs = ((s, (s + offset) % size) for offset in range(size) for s in sorted(stand_ins))
+            for source, target in pairs:
+                own = frozenset([source])
+                yield Demand(target * size + source, own, frozenset(), frozenset([target]) - own)
+            return
+        for number, (before, after) in enumerate(collective.pieces(size, self._root)):
+            owners = sorted(after & before or after)
+            roots = frozenset([owners[number % len(owners)]]) if collective.reduces else before
+            if roots <= stand_ins:
+                yield Demand(number, roots, before - roots, after - roots)
+
+    @property
+    def _overhead(self) -> float:
+        processor, topology = self._topology.processor, self._topology
+        is_shared = topology.host_count == 1 and topology.shared_memory
+        return 2 * (processor.shm_overhead if is_shared else processor.tcp_overhead)
+
+    def score(self, plan: Plan) -> float:
+        """A rough price, for choosing the few plans that the cost model sees."""
+        packing, chunk = plan.packing, self._block_bytes / plan.chunks
+        message = min(chunk, _MESSAGE_BYTES)
+        wire = packing.busiest * plan.copies * chunk * (1 + _FRAMING_BYTES / message)
+        core = plan.steps / self._size * chunk / message * self._overhead
+        fill = packing.latency + packing.chain * message + packing.depth * self._overhead
+        return (max(wire, core) + fill) * handicap(plan.chunks)
+
+    def shortlist(self, *, may_cut: bool = True) -> list[Plan]:
+        """Each plan with its best number of copies, the most promising first."""
+
+        def cuts(plan: Plan) -> Iterator[Plan]:
+            yield plan
+            while may_cut and (plan := plan._replace(copies=2 * plan.copies)).steps <= _USUAL_STEPS:
+                if self._block_bytes / plan.chunks < _LEAST_CUT_BYTES:
+                    return
+                yield plan
+
+        plans = (min(cuts(plan), key=self.score) for plan in self.plans.values())
+        return sorted(plans, key=self.score)
+
+    def routes(self, plan: Plan) -> Iterator[Route]:
+        size, per_rank = self._size, len(self._collective.per_rank)
+        for route in plan.packing.routes * plan.copies:
+            yield route
+            for places in plan.shifts[1:]:
+                target, source = divmod(route.piece, size)
+                pieces = 0, places[source], places[target] * size + places[source]
+                yield route.moved(pieces[per_rank], places)
+
+    def programs(self, plan: Plan) -> list[Program]:
+        _check_steps(plan.steps)
+        return programs_of(self._collective, self._size, self._root, plan.chunks, self.routes(plan))
+
+
+def _check_steps(steps: int) -> None:
+    if steps > MAX_STEPS:
+        raise UsageError(
+            f"its programs take {steps:,} steps or more, and the limit is {MAX_STEPS:,}"
+        )

@@ -1,0 +1,231 @@
+"""The quickest schedule for a size: packed trees, or few steps where latency counts."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
+
+from plait.cost.bounds import Bound, bottleneck, lower_bound
+from plait.cost.candidate import BuiltIn
+from plait.cost.candidates import candidates, objection
+from plait.cost.model import Profile
+from plait.cost.pricing import price_of
+from plait.schedule import Schedule
+from plait.schedule.agreement import without_last_lane
+from plait.schedule.collectives import COLLECTIVES, Collective
+from plait.synth import timing
+from plait.synth.bounds import Bounds, as_fraction, name_distance
+from plait.synth.planning import Plan, Planner, handicap
+from plait.synth.problem import Problem
+from plait.synth.search import Clock, Found, Search
+from plait.topology import Topology
+from plait.topology.widths import Pair, Widths
+
+AS_GOOD = 1.02
+"""A schedule must be this many times as quick as a built-in to be worth its file."""
+
+_WIDTHS_UP_TO = 64  # ranks
+_ADOPTED_UP_TO = 256
+_BALANCING_ERROR = 1e-4
+_PRICED_STEPS = 40_000  # of further plans, beside the most promising
+_PROMISING = 1.15
+_FEW_STEPS_FROM = 1.05  # times what the busiest link takes
+
+
+class Offer(NamedTuple):
+    schedule: Schedule
+    seconds: float
+    steps: int
+    rounds: Fraction
+
+
+class Rival(NamedTuple):
+    """The quickest built-in algorithm."""
+
+    name: str
+    seconds: float
+
+
+class Ranking:
+    """`offers` holds every schedule that has been verified and priced."""
+
+    def __init__(
+        self,
+        collective: Collective,
+        topology: Topology,
+        root: int,
+        nbytes: int,
+        deadline: float,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.offers: list[Offer] = []
+        self.rival: Rival | None = None
+        self.planner = Planner(collective, topology, root, nbytes, progress)
+        self._collective, self._topology, self._root = collective, topology, root
+        self._nbytes, self._deadline, self._progress = nbytes, deadline, progress
+        self._is_standard = collective.name in COLLECTIVES
+
+    @property
+    def best(self) -> Offer:
+        return min(self.offers, key=lambda o: o.seconds * handicap(o.schedule.programs[0].chunks))
+
+    @cached_property
+    def _search(self) -> Search:
+        problem = Problem(self._collective, Widths.of(self._topology), self._root)
+        return Search(problem, self._deadline, self._progress)
+
+    @cached_property
+    def _unit(self) -> float:
+        """The bandwidth at which a chunk takes one round."""
+        topology = self._topology
+        if topology.size <= _WIDTHS_UP_TO or not self._is_standard:
+            return self._search.problem.widths.unit
+        return topology.unit or float(topology.network(cores=True).bandwidths.min())
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        """For the topology's own bandwidths, which its widths may round."""
+        collective, topology = self._collective, self._topology
+        self._progress("finding the bottleneck")
+        if not self._is_standard:
+            return self._search.bounds
+        cut = bottleneck(collective.name, topology, self._root)
+        blocks = topology.size if collective.per_rank else 1
+        rounds = as_fraction(cut.seconds_a_byte * blocks * self._unit) if cut else Fraction(0)
+        steps, source, target = self.planner.farthest
+        return Bounds(steps, rounds, name_distance(steps, source, target), cut.cause if cut else "")
+
+    @cached_property
+    def bound(self) -> Bound | None:
+        if not self._is_standard:
+            return None
+        return lower_bound(self._collective.name, self._topology, self._nbytes, self._root)
+
+    def price_plans(self, *, may_cut: bool) -> None:
+        plans, spare = self.planner.shortlist(may_cut=may_cut), _PRICED_STEPS
+        for plan in plans[:1]:
+            self._offer_plan(plan)
+        for plan in plans[1:]:
+            is_promising = self.planner.score(plan) < _PROMISING * self.planner.score(plans[0])
+            if is_promising and plan.steps <= spare and time.monotonic() < self._deadline:
+                spare -= plan.steps
+                self._offer_plan(plan)
+
+    def try_few_steps(self, chunks: int | None) -> None:
+        """A timetable sends what crosses a link in a step as one message, and has no lanes."""
+        topology, collective = self._topology, self._collective
+        blocks = topology.size if collective.per_rank else 1
+        best, block_bytes = self.best, max(self._nbytes / blocks, 1)
+        wire = best.rounds / best.schedule.programs[0].chunks * block_bytes / self._unit
+        if topology.size > _WIDTHS_UP_TO or best.seconds < _FEW_STEPS_FROM * wire:
+            return
+        search = self._search
+        problem = search.problem
+        for plan in sorted(self.planner.plans.values(), key=lambda plan: plan.trees)[:2]:
+            steps = timing.by_levels(problem.widths, plan.trees, self.planner.routes(plan))
+            if steps and plan.steps <= _PRICED_STEPS:
+                self._offer_found(Found(problem.timetable(plan.trees, steps)))
+        links = (topology.link(*pair) for pair in problem.widths.links)
+        latency = max(link.latency for link in links if link)
+        clock = Clock(latency + 2 * topology.processor.tcp_overhead, block_bytes / self._unit)
+        for found in search.quicker(clock, lambda: self.best.seconds, chunks):
+            self._offer_found(found)
+
+    def compare(self, *, may_adopt: bool) -> None:
+        """Find the `rival`. If it is quicker, and keeps to the links, it is offered too."""
+        name, topology = self._collective.name, self._topology
+        priced: list[tuple[float, int, BuiltIn]] = []
+        for each in candidates(name, topology, self._root) if self._is_standard else ():
+            if isinstance(each, BuiltIn) and not objection(each, must_round_once=False):
+                self._progress(f"pricing the built-in {each.name}")
+                priced.append((self._seconds(Profile(each, topology)), len(priced), each))
+        if not priced:
+            return
+        seconds, _, quickest = min(priced)
+        self.rival = Rival(quickest.name, seconds)
+        if may_adopt and topology.size <= _ADOPTED_UP_TO:
+            for seconds, _, each in sorted(priced):
+                if seconds * AS_GOOD < self.best.seconds:
+                    self._offer_built_in(each)
+
+    def _offer_built_in(self, built_in: BuiltIn) -> None:
+        programs = [built_in.runnable(rank) for rank in range(built_in.size)]
+        if built_in.algorithm.needs_agreement:
+            programs = list(map(without_last_lane, programs))
+        pairs = {
+            (program.rank, peer.rank)
+            for program in programs
+            for lane in itertools.chain(*program.phases)
+            for step in program.unroll(lane)
+            for peer in step.to
+        }
+        if all(self._topology.link(*pair) for pair in pairs):
+            name = f"{built_in.collective}_as_{built_in.name}"
+            self._offer(Schedule(name, self._collective, programs, self._root))
+
+    def _offer_plan(self, plan: Plan) -> None:
+        rounds = as_fraction(plan.packing.busiest * plan.copies * self._unit)
+        name = self._announce(plan.chunks, plan.packing.depth, math.ceil(rounds))
+        with _without_collector():
+            schedule = Schedule(name, self._collective, self.planner.programs(plan), self._root)
+            schedule.wiring = self._wiring(plan)
+            self._offer(schedule, plan.packing.depth, rounds)
+
+    def _wiring(self, plan: Plan) -> dict[Pair, int] | None:
+        """For laying it on the same links under other numbers. Switches' ports are no pairs."""
+        if self._topology.size > _WIDTHS_UP_TO or self._topology.switches:
+            return None
+        widths, routes = self._search.problem.widths.links, list(self.planner.routes(plan))
+        pairs = {pair for route in routes for pair in route.inward.items()}
+        pairs |= {pair[::-1] for route in routes for pair in route.outward.items()}
+        return {pair: widths[pair] for pair in sorted(pairs) if pair in widths}
+
+    def _offer_found(self, found: Found) -> None:
+        timetable = found.timetable.pruned()
+        name = self._announce(timetable.chunks, found.steps, timetable.rounds)
+        schedule = Schedule.of(timetable, name)
+        if schedule.proof.identical_bits:  # a job would not choose any other
+            self._offer(schedule, found.steps, Fraction(timetable.rounds))
+
+    def _announce(self, chunks: int, steps: int, rounds: int) -> str:
+        factor = self._topology.size if self._collective.name == "alltoall" else 1
+        counts = [str(each) for each in (chunks * factor, steps, rounds)]
+        self._progress(f"verifying and pricing (C,S,R) = ({','.join(counts)})")
+        return "_".join([self._collective.name, *counts])
+
+    def _offer(self, schedule: Schedule, steps: int = 0, rounds: Fraction | None = None) -> None:
+        """Steps and rounds that are not given are the cost model's."""
+        _ = schedule.proof
+        profile = Profile(schedule, self._topology)
+        if schedule.timetable is None:  # switches can split a chunk, which the packing does not
+            loads = (load.chunks / wire.bandwidth for wire, load in profile.wires().items())
+            priced = as_fraction(max(loads, default=0) * self._unit)
+            least = self.bounds.rounds_per_chunk * profile.chunks
+            if rounds is None or (self._topology.switches and priced < rounds):
+                rounds = least if priced < least * (1 + _BALANCING_ERROR) else priced
+        offer = Offer(
+            schedule, self._seconds(profile), steps or profile.rounds, rounds or Fraction(0)
+        )
+        self.offers.append(offer)
+
+    def _seconds(self, profile: Profile) -> float:
+        return price_of(profile, self._nbytes, Bound(0, "")).seconds
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """It would go through millions of steps again and again, and free none."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
