@@ -8,6 +8,7 @@ from support.errors import raises
 from support.forests import KINDS, forest
 
 import plait
+from plait.schedule import Schedule
 
 
 def cases(size, count):
@@ -35,6 +36,40 @@ def test_slices_that_fill_the_links_give_the_right_result(launch, transport):
                 assert np.array_equal(x, ramp + 1.5)
 
     launch(4, transport).run(work)
+
+
+def test_a_lane_runs_a_window_ahead_of_a_late_peer_and_no_further(launch, transport):
+    def there_and_back(p):
+        if p.rank == 0:
+            p.send(p.input, 1)
+            p.lane(1)
+            p.recv(1, p.output)
+        else:
+            p.reduce(0, p.input, into=p.output, to=0)
+
+    def work(g):
+        def sent():
+            return sum(g.stats()["bytes_sent"].values())
+
+        schedule, x = Schedule.build(there_and_back, "allreduce", 2), np.ones(1000)
+        aside = g.split(0)
+        aside.barrier()
+        if g.rank == 0:
+            window = sent() + 4 * 64
+            request = g.allreduce(x, algorithm=schedule, async_op=True)
+            while sent() < window:
+                time.sleep(0.001)
+            aside.barrier()
+            assert sent() == window
+            aside.barrier()
+            request.wait()
+        else:
+            aside.barrier()
+            aside.barrier()
+            g.allreduce(x, algorithm=schedule)
+        assert (x == 2).all()
+
+    launch(2, transport, slice_bytes=64).run(work)
 
 
 def test_a_mismatch_raises_although_lanes_have_run_ahead(launch, transport):
