@@ -58,4 +58,5 @@ NB_MODULE(_engine, module) {
   plait::bind_operations(module);
   plait::bind_multicast(module);
   plait::bind_fast_path(module);
+  plait::bind_mpi(module);
 }

@@ -91,5 +91,6 @@ void bind_pickles(nb::module_& module);
 void bind_objects(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_fast_path(nb::module_& module);
+void bind_mpi(nb::module_& module);
 
 }  // namespace plait

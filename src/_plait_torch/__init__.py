@@ -14,7 +14,7 @@ from typing import Any
 from _plait_torch import patches
 
 NAME = "plait"
-REPLACEABLE = ("gloo",)
+REPLACEABLE = ("gloo", "mpi4py")
 """What PLAIT_REPLACE may list."""
 
 _CREATOR = "plait.torch.backend.creation:create"

@@ -10,6 +10,7 @@ import typer
 
 import _plait_torch
 from plait.errors import UsageError
+from plait.launch import replacing
 from plait.launch.nodes import find_node
 from plait.launch.running import run_ranks
 from plait.runtime.settings import resolve
@@ -58,7 +59,7 @@ def run(
         bool, typer.Option("--keep-going", help="Let the others go on when a rank fails.")
     ] = False,
     replace: Annotated[
-        str, typer.Option(metavar="gloo", help="Run torch's Gloo groups on plait: PLAIT_REPLACE.")
+        str, typer.Option(metavar="gloo,mpi4py", help="Run these libraries' calls on plait.")
     ] = "",
     respawn: Annotated[
         bool, typer.Option("--respawn", help="Start a failed rank again, to rejoin the others.")
@@ -99,9 +100,11 @@ def _ask_to_replace(listed: str) -> None:
         names = _plait_torch.replaced(listed)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    if names and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+    if "gloo" in names and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         raise UsageError("cannot replace Gloo: TORCH_DEVICE_BACKEND_AUTOLOAD keeps plait unloaded")
     os.environ["PLAIT_REPLACE"] = listed
+    if "mpi4py" in names:
+        os.environ["PYTHONPATH"] = replacing.python_path()
 
 
 def _notice(text: str) -> None:

@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 _MODULE = "mpi4py.MPI"
 _FAULT = (
     "this job has several ranks, but mpi4py's COMM_WORLD holds only this process, because MPI did "
-    "not start it. To use both libraries, start the program with mpiexec. If a world of one is "
-    "meant, set MPI.COMM_WORLD = MPI.COMM_SELF"
+    "not start it. To use both libraries, start the program with mpiexec. To run mpi4py's calls "
+    "on plait, use `plait run --replace mpi4py`. If a world of one is meant, "
+    "set MPI.COMM_WORLD = MPI.COMM_SELF"
 )
 
 
@@ -34,6 +35,8 @@ def guard() -> None:
     if (mpi := sys.modules.get(_MODULE)) is None:
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
+    elif not _is_mpi4py(mpi):
+        return
     elif _is_alone(mpi):
         if holders := _holders(mpi.COMM_WORLD):
             raise UsageError(f"init: {_FAULT} (the variable {holders[0][1]!r} holds COMM_WORLD)")
@@ -41,6 +44,11 @@ def guard() -> None:
         _replace_world(mpi)
     else:
         _guard_once_started(mpi)
+
+
+def _is_mpi4py(module: ModuleType) -> bool:
+    """False for plait.mpi in its place, and for the empty module that is there while it loads."""
+    return module.__name__ == _MODULE and hasattr(module, "__file__")
 
 
 def _is_alone(mpi: Any) -> bool:
@@ -126,7 +134,7 @@ class _Finder:
 
             def load_and_guard(module: ModuleType) -> None:
                 load(module)
-                if module.__name__ == _MODULE:
+                if _is_mpi4py(module):
                     _guard_once_started(module)
 
             loader.exec_module = load_and_guard

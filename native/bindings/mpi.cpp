@@ -1,0 +1,265 @@
+// The blocking collectives of plait.mpi on plain buffers, without any Python. Any other call, and
+// every mistake, goes to the function in collectives.py, which defines the behaviour.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/fast_calls.hpp"
+
+// After Python.h.
+#include <structmember.h>
+
+namespace plait {
+namespace {
+
+// One of a Python class's `__slots__`.
+class ClassSlot {
+ public:
+  ClassSlot() = default;
+  ClassSlot(nb::handle owner, const char* name)
+      : owner_(reinterpret_cast<PyTypeObject*>(owner.inc_ref().ptr())) {
+    const nb::object slot = owner.attr(name);
+    if (!Py_IS_TYPE(slot.ptr(), &PyMemberDescr_Type)) throw nb::type_error("expected a slot");
+    offset_ = reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset;
+  }
+
+  // Null if the object is null, or of another class.
+  [[nodiscard]] PyObject* of(PyObject* object) const {
+    if (object == nullptr || owner_ == nullptr || !PyObject_TypeCheck(object, owner_))
+      return nullptr;
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset_);
+  }
+
+ private:
+  PyTypeObject* owner_ = nullptr;
+  Py_ssize_t offset_ = 0;
+};
+
+struct MpiClasses {
+  ClassSlot group_of_comm;
+  ClassSlot communicator_of_group;
+  ClassSlot element_of_datatype;
+  ClassSlot name_of_op;
+  PyObject* in_place = nullptr;
+} mpi_classes;
+
+nb::object flat_view(PyArrayObject* array, PyArray_Descr* element, npy_intp count) {
+  if (PyArray_NDIM(array) == 1 && PyArray_DESCR(array) == element && PyArray_DIM(array, 0) == count)
+    return nb::borrow(reinterpret_cast<PyObject*>(array));
+  Py_INCREF(element);
+  nb::object view = nb::steal(
+      PyArray_NewFromDescr(&PyArray_Type, element, 1, &count, nullptr, PyArray_DATA(array),
+                           PyArray_FLAGS(array) & NPY_ARRAY_WRITEABLE, nullptr));
+  if (!view.is_valid() ||
+      PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(view.ptr()), Py_NewRef(array)) != 0) {
+    throw nb::python_error();
+  }
+  return view;
+}
+
+// The elements of `array`, `[array, datatype]` or `[array, count, datatype]` as a flat array that
+// is not empty, if they are contiguous and of a predefined type. A count is that of one block.
+nb::object plain_buffer(PyObject* spec, bool writable, size_t blocks) {
+  if (spec == nullptr) return {};
+  std::span<PyObject* const> items(&spec, 1);
+  if (PyTuple_CheckExact(spec) || PyList_CheckExact(spec)) {
+    items = {PySequence_Fast_ITEMS(spec), static_cast<size_t>(PySequence_Fast_GET_SIZE(spec))};
+    if (items.size() != 2 && items.size() != 3) return {};
+  }
+  if (!PyArray_CheckExact(items.front())) return {};
+  auto* array = reinterpret_cast<PyArrayObject*>(items.front());
+  if (!PyArray_CHKFLAGS(array, NPY_ARRAY_C_CONTIGUOUS | (writable ? NPY_ARRAY_WRITEABLE : 0)) ||
+      !PyArray_ISNUMBER(array) || !PyArray_ISNOTSWAPPED(array)) {
+    return {};
+  }
+  PyArray_Descr* element = PyArray_DESCR(array);
+  npy_intp count = PyArray_NDIM(array) == 1 ? PyArray_DIM(array, 0) : PyArray_SIZE(array);
+  if (items.size() > 1) {
+    PyObject* given = mpi_classes.element_of_datatype.of(items.back());
+    if (given == nullptr || given == Py_None) return {};
+    element = reinterpret_cast<PyArray_Descr*>(given);
+    if (element != PyArray_DESCR(array)) {
+      const npy_intp bytes = count * PyArray_ITEMSIZE(array);
+      count = bytes / PyDataType_ELSIZE(element);
+      if (count * PyDataType_ELSIZE(element) != bytes) return {};
+    }
+  }
+  if (items.size() == 3) {
+    uint32_t each = 0;
+    if (!read_below(items[1], UINT32_MAX, each) || std::cmp_greater(each * blocks, count))
+      return {};
+    count = static_cast<npy_intp>(each * blocks);
+  }
+  return count > 0 ? flat_view(array, element, count) : nb::object();
+}
+
+constexpr size_t max_parameters = 4;
+
+struct MpiMethod {
+  PyObject base;
+  vectorcallfunc call;
+  PyObject* attributes;
+  PyObject* general;
+  Kind kind;
+  size_t parameter_count;
+  std::array<PyObject*, max_parameters> parameters;  // their interned names, the buffers' first
+};
+
+using MpiArguments = std::array<PyObject*, max_parameters>;
+
+bool bind_arguments(const MpiMethod& method, std::span<PyObject* const> positional,
+                    PyObject* keywords, MpiArguments& arguments) {
+  if (positional.size() > method.parameter_count) return false;
+  for (size_t i = 0; i < positional.size(); ++i) arguments[i] = positional[i];
+  const auto names = std::span(method.parameters).first(method.parameter_count);
+  PyObject* const* values = positional.data() + positional.size();
+  for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
+    const auto name = std::ranges::find(names, PyTuple_GET_ITEM(keywords, i));
+    if (name == names.end() || std::exchange(arguments[name - names.begin()], values[i]) != nullptr)
+      return false;
+  }
+  return true;
+}
+
+bool read_op_and_root(const MpiMethod& method, const MpiArguments& arguments,
+                      const Communicator& communicator, Options& options) {
+  for (size_t i = method.kind == Kind::broadcast ? 1 : 2; i < method.parameter_count; ++i) {
+    if (arguments[i] == nullptr) continue;
+    PyObject* name = method.parameters[i];
+    PyObject* value = name == words.op ? mpi_classes.name_of_op.of(arguments[i]) : arguments[i];
+    if (value == nullptr || !read_option(method.kind, communicator, name, value, options))
+      return false;
+  }
+  return true;
+}
+
+nb::object try_mpi_buffers(const Callee& callee, Kind kind, PyObject* sendbuf, PyObject* recvbuf,
+                           Options& options) {
+  const size_t size = callee.communicator().size();
+  const bool is_off_root = is_rooted(kind) && callee.communicator().rank() != options.root;
+  const bool is_whole = kind == Kind::allreduce || kind == Kind::reduce || kind == Kind::scan;
+  nb::object input;
+  nb::object output;
+  if (kind == Kind::broadcast) {
+    input = plain_buffer(sendbuf, true, 1);
+  } else if (recvbuf == nullptr || sendbuf == nullptr) {
+    return {};
+  } else if (is_off_root && kind == Kind::scatter) {
+    input = output = plain_buffer(recvbuf, true, 1);
+  } else if (is_off_root) {
+    input = plain_buffer(sendbuf, false, 1);
+  } else if (is_whole && sendbuf == mpi_classes.in_place) {
+    input = plain_buffer(recvbuf, true, 1);
+  } else {
+    const bool gathers = kind == Kind::allgather || kind == Kind::gather;
+    output = plain_buffer(recvbuf, true, gathers || kind == Kind::alltoall ? size : 1);
+    if (output.is_valid()) input = plain_buffer(sendbuf, false, is_whole || gathers ? 1 : size);
+  }
+  if (!input.is_valid()) return {};
+  options.out = output.ptr();
+  return try_collective(callee, kind, input.ptr(), options);
+}
+
+// Whether it has run the call.
+bool try_mpi_call(const MpiMethod& method, std::span<PyObject* const> positional,
+                  PyObject* keywords) {
+  if (positional.empty()) return false;
+  // Another thread may free the communicator while this one waits.
+  const nb::object group = nb::borrow(mpi_classes.group_of_comm.of(positional[0]));
+  PyObject* handle = mpi_classes.communicator_of_group.of(group.ptr());
+  MpiArguments arguments{};
+  if (handle == nullptr || !bind_arguments(method, positional.subspan(1), keywords, arguments))
+    return false;
+  const Callee callee{group.ptr(), handle, *nb::inst_ptr<PythonCommunicator>(handle)};
+  Options options{.timeout = callee.owner.timeout()};
+  if (method.kind == Kind::barrier) return try_barrier(callee, options).is_valid();
+  return read_op_and_root(method, arguments, callee.communicator(), options) &&
+         try_mpi_buffers(callee, method.kind, arguments[0], arguments[1], options).is_valid();
+}
+
+// Raises what `comm._report` makes of the error.
+void report_mpi_error(PyObject* comm, const nb::python_error& error) {
+  const nb::object reported =
+      nb::steal(PyObject_CallMethod(comm, "_report", "O", error.value().ptr()));
+  if (reported.is_valid()) PyErr_SetObject(reported.type().ptr(), reported.ptr());
+}
+
+PyObject* call_mpi_method(PyObject* self, PyObject* const* arguments, size_t flagged_count,
+                          PyObject* keywords) {
+  const auto& method = *reinterpret_cast<MpiMethod*>(self);
+  try {
+    const auto count = static_cast<size_t>(PyVectorcall_NARGS(flagged_count));
+    if (try_mpi_call(method, {arguments, count}, keywords)) Py_RETURN_NONE;
+  } catch (const nb::python_error& error) {
+    report_mpi_error(arguments[0], error);
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  return PyObject_Vectorcall(method.general, arguments, flagged_count, keywords);
+}
+
+PyObject* bind_mpi_method(PyObject* self, PyObject* instance, PyObject* /*type*/) {
+  return instance == nullptr || instance == Py_None ? Py_NewRef(self)
+                                                    : PyMethod_New(self, instance);
+}
+
+// Its instances live as long as their class, which is never freed, so it has no destructor.
+PyTypeObject* make_mpi_method_type() {
+  static std::array members{
+      PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(MpiMethod, call), READONLY, nullptr},
+      PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(MpiMethod, attributes), READONLY, nullptr},
+      PyMemberDef{}};
+  static std::array properties{
+      PyGetSetDef{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, PyGetSetDef{}};
+  std::array slots{PyType_Slot{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                   PyType_Slot{Py_tp_descr_get, reinterpret_cast<void*>(bind_mpi_method)},
+                   PyType_Slot{Py_tp_members, members.data()},
+                   PyType_Slot{Py_tp_getset, properties.data()}, PyType_Slot{}};
+  PyType_Spec spec{"plait._engine.MpiMethod", sizeof(MpiMethod), 0,
+                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
+                       Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                   slots.data()};
+  PyObject* type = PyType_FromSpec(&spec);
+  if (type == nullptr) throw nb::python_error();
+  return reinterpret_cast<PyTypeObject*>(type);
+}
+
+}  // namespace
+
+void bind_mpi(nb::module_& module) {
+  module.def("mpi_classes", [](nb::handle comm, nb::handle group, nb::handle datatype,
+                               nb::handle op, nb::handle in_place) {
+    mpi_classes = {{comm, "_group"},
+                   {group, "_communicator"},
+                   {datatype, "_element"},
+                   {op, "_name"},
+                   in_place.inc_ref().ptr()};
+  });
+  module.def(
+      "mpi_plain",
+      [](nb::handle spec, bool writable, size_t blocks) {
+        const nb::object array = plain_buffer(spec.ptr(), writable, blocks);
+        const bool is_shared_evenly =
+            array.is_valid() &&
+            PyArray_DIM(reinterpret_cast<PyArrayObject*>(array.ptr()), 0) % blocks == 0;
+        return is_shared_evenly ? array : nb::none();
+      },
+      nb::arg().none(), nb::arg(), nb::arg());
+  module.def("mpi_method", [type = make_mpi_method_type()](
+                               uint8_t kind, const std::vector<std::string>& parameters,
+                               nb::handle general) {
+    nb::object made = nb::steal(PyType_GenericAlloc(type, 0));
+    if (!made.is_valid()) throw nb::python_error();
+    auto& method = *reinterpret_cast<MpiMethod*>(made.ptr());
+    method.call = call_mpi_method;
+    method.general = general.inc_ref().ptr();
+    method.kind = Kind{kind};
+    for (const std::string& name : parameters)
+      method.parameters.at(method.parameter_count++) = PyUnicode_InternFromString(name.c_str());
+    return made;
+  });
+}
+
+}  // namespace plait
