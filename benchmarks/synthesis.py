@@ -1,14 +1,17 @@
 """Time the synthesis of the rows of Cai et al. (PPoPP 2021), on relabelled topologies too.
 
     python benchmarks/synthesis.py [--relabel SEED] [--large]
+    python benchmarks/synthesis.py --tables TOPOLOGY ... [--op OP ...]
 
 The Gigabyte Z52 is a ring of eight. Times include the bounds and the verifier, but no import.
 """
 
 import argparse
 import random
+import resource
 import time
 
+from plait.formats import load_topology
 from plait.synth import synthesize
 from plait.topology import Topology
 
@@ -54,11 +57,33 @@ def time_rows(table: dict[tuple[str, str], str], expected: str, seed: int | None
     return slowest
 
 
+def time_tables(names: list[str], collectives: list[str]) -> None:
+    """The share of the bound at 16 GiB. Times include the verifier and the prices."""
+    for name in names:
+        for collective in collectives:
+            start = time.perf_counter()
+            topology = load_topology(name)
+            result = synthesize(collective, topology, nbytes=16 << 30)
+            seconds = time.perf_counter() - start
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+            print(
+                f"{topology.name} {collective}: {(16 << 30) / result.seconds / 1e9:.1f} GB/s, "
+                f"{result.bound.seconds / result.seconds:.1%} of the bound, C = {result.chunks}, "
+                f"in {seconds:.1f} s; peak so far {peak:.2f} GB",
+                flush=True,
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--relabel", type=int, metavar="SEED", help="shuffle the ranks first")
     parser.add_argument("--large", action="store_true", help="time allgather on two tori instead")
+    parser.add_argument("--tables", nargs="+", metavar="TOPOLOGY", help="names or files instead")
+    parser.add_argument("--op", nargs="+", default=["allgather", "reduce_scatter"])
     options = parser.parse_args()
+    if options.tables:
+        time_tables(options.tables, options.op)
+        return
     if not options.large:
         times = time_rows(ROWS, "found", options.relabel)
         print(f"slowest: {max(times, time_rows(INFEASIBLE, 'infeasible', options.relabel)):.2f} s")

@@ -22,7 +22,7 @@ from plait.schedule.agreement import without_last_lane
 from plait.schedule.collectives import COLLECTIVES, Collective
 from plait.synth import timing
 from plait.synth.bounds import Bounds, as_fraction, name_distance
-from plait.synth.planning import Plan, Planner, handicap
+from plait.synth.planning import NEAR, Plan, Planner, handicap
 from plait.synth.problem import Problem
 from plait.synth.search import Clock, Found, Search
 from plait.topology import Topology
@@ -109,14 +109,25 @@ class Ranking:
         return lower_bound(self._collective.name, self._topology, self._nbytes, self._root)
 
     def price_plans(self, *, may_cut: bool) -> None:
-        plans, spare = self.planner.shortlist(may_cut=may_cut), _PRICED_STEPS
-        for plan in plans[:1]:
-            self._offer_plan(plan)
+        planner = self.planner
+        plans, spare = planner.shortlist(may_cut=may_cut), _PRICED_STEPS
+        first = plans[0]
+        seconds = self._offer_plan(first)
         for plan in plans[1:]:
-            is_promising = self.planner.score(plan) < _PROMISING * self.planner.score(plans[0])
+            is_promising = planner.score(plan) < _PROMISING * planner.score(first)
             if is_promising and plan.steps <= spare and time.monotonic() < self._deadline:
                 spare -= plan.steps
                 self._offer_plan(plan)
+        # Where the window of slices is too short for the latency, more chunks put more in flight.
+        plan, spare = first, 2 * _PRICED_STEPS
+        while (
+            may_cut and seconds > NEAR * planner.score(first) and time.monotonic() < self._deadline
+        ):
+            plan = plan._replace(copies=2 * plan.copies)
+            if (spare := spare - plan.steps) < 0 or seconds < NEAR * (
+                seconds := self._offer_plan(plan)
+            ):
+                return
 
     def try_few_steps(self, chunks: int | None) -> None:
         """A timetable sends what crosses a link in a step as one message, and has no lanes."""
@@ -170,13 +181,14 @@ class Ranking:
             name = f"{built_in.collective}_as_{built_in.name}"
             self._offer(Schedule(name, self._collective, programs, self._root))
 
-    def _offer_plan(self, plan: Plan) -> None:
+    def _offer_plan(self, plan: Plan) -> float:
         rounds = as_fraction(plan.packing.busiest * plan.copies * self._unit)
         name = self._announce(plan.chunks, plan.packing.depth, math.ceil(rounds))
         with _without_collector():
             schedule = Schedule(name, self._collective, self.planner.programs(plan), self._root)
             schedule.wiring = self._wiring(plan)
             self._offer(schedule, plan.packing.depth, rounds)
+        return self.offers[-1].seconds
 
     def _wiring(self, plan: Plan) -> dict[Pair, int] | None:
         """For laying it on the same links under other numbers. Switches' ports are no pairs."""
