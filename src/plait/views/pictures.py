@@ -150,7 +150,7 @@ def _draw_journey(
         ylim=(schedule.size * 1.02 - 0.5, -0.5 - schedule.size * 0.02),
     )
     panel.yaxis.get_major_locator().set_params(integer=True)
-    panel.legend(loc="best" if len(hops) < 256 else "upper right", fontsize=8)
+    panel.legend(loc="lower left" if 2 * origin.rank < schedule.size else "upper left", fontsize=8)
 
 
 def _draw_rounds(panel: Any, rounds: Values) -> None:
