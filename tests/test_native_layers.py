@@ -15,7 +15,7 @@ LAYERS = [
     ["engine/collective", "engine/p2p"],
     ["engine/core"],
     ["control"],
-    ["transport/shm", "transport/tcp", "transport/multicast"],
+    ["transport/shm", "transport/tcp", "transport/fabric", "transport/multicast"],
     ["transport"],
     ["memory", "crypto"],
     ["kernels"],

@@ -27,6 +27,9 @@ constexpr Duration usual_silence = 3s;
 // apart.
 constexpr unsigned checks_before_redial = 6;
 constexpr unsigned checks_before_giving_up = 20;
+// With several rails, a control connection is watched for this long after a message.
+constexpr Duration stall_watch = 5s;
+constexpr Duration rail_pause = 2s;
 
 }  // namespace
 
@@ -72,6 +75,8 @@ void ConnectionManager::serve_peers(Time now) {
   bool has_unsent = false;
   for (auto& [peer, state] : peers_) {
     if (checks_hosts) check_host(peer, state, now);
+    if (has_several_rails(peer) && now < state.posted_at + stall_watch)
+      leave_stalled_rail(peer, state);
     state.is_gone ? state.outbox.clear() : dial_and_write(peer, state, now);
     has_unsent = has_unsent || !state.outbox.empty();
   }
@@ -100,11 +105,26 @@ void ConnectionManager::check_host(uint32_t peer, PeerState& state, Time now) {
   }
 }
 
+bool ConnectionManager::has_several_rails(uint32_t peer) const {
+  return !setup_.addresses[peer].local && setup_.addresses[peer].tcp.size() > 1;
+}
+
+void ConnectionManager::leave_stalled_rail(uint32_t peer, PeerState& state) {
+  Connection* control = find(peer, Purpose::control);
+  if (control == nullptr || !has_stalled(control->stream.socket())) return;
+  state.control_rail = control->handshake.rail() + 1;
+  state.posted_at = Clock::now();
+  reset_on_close(control->stream.socket());  // a clean end would say that this process ended
+  redial(*control);
+}
+
 // Prefers the oldest, so that all messages to a peer take one connection.
-ConnectionManager::Connection* ConnectionManager::find(uint32_t peer,
-                                                       std::optional<Purpose> purpose) {
+ConnectionManager::Connection* ConnectionManager::find(uint32_t peer, Purpose purpose,
+                                                       std::optional<uint32_t> rail) {
   const auto found = std::ranges::find_if(connections_, [&](const Connection& connection) {
-    return connection.leads_to(peer) && (!purpose || connection.handshake.purpose() == purpose);
+    const Handshake& handshake = connection.handshake;
+    return connection.leads_to(peer) && handshake.purpose() == purpose &&
+           (!rail || handshake.rail() == rail);
   });
   return found == connections_.end() ? nullptr : &*found;
 }
@@ -114,13 +134,17 @@ void ConnectionManager::dial_and_write(uint32_t peer, PeerState& state, Time now
   if (now >= state.retry_at) {
     state.retry_at = {};
     const bool is_local = static_cast<bool>(setup_.addresses[peer].local);
-    const bool needs_link = state.wants_link && !state.is_linked;
-    if (needs_link && !is_local && find(peer, Purpose::data) == nullptr) {
-      start_dial(peer, Purpose::data);
+    const auto rails = static_cast<uint32_t>(is_local ? 0 : setup_.addresses[peer].tcp.size());
+    if (state.wants_link && now >= state.retry_rails_at) {
+      state.retry_rails_at = {};
+      for (uint32_t rail = 0; rail < rails; ++rail) {
+        if (!state.linked[rail] && find(peer, Purpose::data, rail) == nullptr)
+          start_dial(peer, Purpose::data, rail);
+      }
     }
-    if ((state.is_watched || (needs_link && is_local)) && control == nullptr) {
-      start_dial(peer, Purpose::control);
-    }
+    const bool needs_local_link = is_local && state.wants_link && state.linked.none();
+    if ((state.is_watched || needs_local_link) && control == nullptr)
+      start_dial(peer, Purpose::control, state.control_rail % std::max(rails, 1U));
   }
   if (control != nullptr && control->is_open()) state.outbox.write_to(control->stream);
 }
@@ -128,12 +152,19 @@ void ConnectionManager::dial_and_write(uint32_t peer, PeerState& state, Time now
 void ConnectionManager::poll_once(Time now) {
   Time wake_at = accept_at_ > now ? accept_at_ : Time::max();
   for (const auto& [peer, state] : peers_) {
-    if (state.retry_at != Time{} && !state.is_gone) wake_at = std::min(wake_at, state.retry_at);
+    if (state.is_gone) continue;
+    if (state.retry_at != Time{}) wake_at = std::min(wake_at, state.retry_at);
+    if (state.retry_rails_at > now) wake_at = std::min(wake_at, state.retry_rails_at);
+    if (has_several_rails(peer) && now < state.posted_at + stall_watch)
+      wake_at = std::min(wake_at, now + long_pause);
   }
   const short accepting = accept_at_ > now ? 0 : POLLIN;
   std::vector<pollfd> polled{{control_.doorbell_fd(), POLLIN, 0},
                              {setup_.listeners.local.get(), accepting, 0},
                              {setup_.listeners.tcp.get(), accepting, 0}};
+  const size_t first_other_nic = polled.size();
+  for (const Fd& listener : setup_.listeners.other_nics)
+    polled.push_back({listener.get(), accepting, 0});
   const size_t first_connection = polled.size();
   for (const Connection& connection : connections_) {
     const bool writing = connection.stream.unsent() > 0 && connection.stream.is_writable();
@@ -159,28 +190,32 @@ void ConnectionManager::poll_once(Time now) {
   }
   if (polled[1].revents != 0) accept_all(setup_.listeners.local, true);
   if (polled[2].revents != 0) accept_all(setup_.listeners.tcp, false);
+  for (size_t i = first_other_nic; i < first_connection; ++i) {
+    if (polled[i].revents != 0) accept_all(setup_.listeners.other_nics[i - first_other_nic], false);
+  }
 }
 
-void ConnectionManager::start_dial(uint32_t peer, Purpose purpose) {
+void ConnectionManager::start_dial(uint32_t peer, Purpose purpose, uint32_t rail) {
   const PeerAddress& address = setup_.addresses[peer];
   const bool is_local = static_cast<bool>(address.local);
-  Fd socket = dial(is_local ? address.local : address.tcp);
+  const auto [to, from] = is_local ? PeerAddress::Route{address.local} : address.tcp.at(rail);
+  Fd socket = dial(to, from);
   int error = socket ? 0 : errno;
   control_.record_new_socket(error);
   if ((error == EMFILE || error == ENFILE) && purpose == Purpose::control &&
       control_.free_spare_descriptor()) {
-    socket = dial(is_local ? address.local : address.tcp);
+    socket = dial(to, from);
     error = socket ? 0 : errno;
   }
   if (!socket) {
-    on_dial_failed(peer, is_local, error);
+    on_dial_failed(peer, purpose, is_local, error);
   } else if (is_local && !peer_is_same_user(socket)) {
     give_up(peer, "it belongs to another user, and the ranks of one machine must have the same");
   } else {
     const Carrier by_tcp = address.is_encrypted ? Carrier::tls : Carrier::clear_tcp;
     Stream stream(std::move(socket));
     const Handshake handshake = Handshake::dialler(setup_.self, stream, peer, purpose,
-                                                   is_local ? Carrier::unix_socket : by_tcp);
+                                                   is_local ? Carrier::unix_socket : by_tcp, rail);
     connections_.push_back({.stream = std::move(stream),
                             .handshake = handshake,
                             .is_local = is_local,
@@ -188,12 +223,19 @@ void ConnectionManager::start_dial(uint32_t peer, Purpose purpose) {
   }
 }
 
-void ConnectionManager::on_dial_failed(uint32_t peer, bool is_local, int error) {
+void ConnectionManager::on_dial_failed(uint32_t peer, Purpose purpose, bool is_local, int error) {
   PeerState& state = peers_[peer];
   PeerAddress& address = setup_.addresses[peer];
   const bool hang_up = error == 0 || error == ECONNRESET || error == EPIPE;
+  if (purpose == Purpose::data && has_several_rails(peer)) {
+    // One rail says nothing of the peer's life. A control connection will.
+    state.retry_rails_at = Clock::now() + (state.linked.any() ? rail_pause : long_pause);
+    if (error == ECONNREFUSED || hang_up) state.is_watched = true;
+    return;
+  }
+  if (!hang_up && error != ECONNREFUSED) ++state.control_rail;
   state.retry_at = Clock::now() + (hang_up || error == EAGAIN ? short_pause : long_pause);
-  if (error == ECONNREFUSED && is_local && address.tcp && !state.is_linked) {
+  if (error == ECONNREFUSED && is_local && !address.tcp.empty() && state.linked.none()) {
     address.local = {};  // it only looked like this host
     state.retry_at = Clock::now();
   } else if (error == ECONNREFUSED || (hang_up && ++state.hang_ups > max_hang_ups)) {
@@ -234,18 +276,19 @@ void ConnectionManager::read_handshake(Connection& connection) {
   if (handshake.state() == HandshakeState::introduced) {
     // If both ends dial for data at once, the lower rank's connection is the one that stays.
     const uint32_t peer = handshake.peer();
-    const bool own_wins = setup_.self.rank < peer && find(peer, Purpose::data) != nullptr;
-    handshake.answer(
-        connection.stream,
-        handshake.purpose() == Purpose::control || !(peers_[peer].is_linked || own_wins),
-        setup_.handles);
+    const uint32_t rail = handshake.rail();
+    const bool own_wins = setup_.self.rank < peer && find(peer, Purpose::data, rail) != nullptr;
+    const bool is_free = rail < setup_.addresses[peer].tcp.size() && !peers_[peer].linked[rail];
+    handshake.answer(connection.stream,
+                     handshake.purpose() == Purpose::control || (is_free && !own_wins),
+                     setup_.handles);
   }
   if (handshake.state() == HandshakeState::accepted) {
     // Descriptors must be attached to a byte.
     if (connection.is_local && handshake.dialling() &&
         !connection.stream.write(std::byte{}, setup_.handles)) {
       connection.is_finished = true;
-      on_dial_failed(handshake.peer(), true, 0);
+      on_dial_failed(handshake.peer(), handshake.purpose(), true, 0);
     } else {
       establish(connection);
     }
@@ -265,7 +308,7 @@ void ConnectionManager::on_handshake_failed(Connection& connection) {
   if (!handshake.dialling()) return;
   if (!handshake.has_said_hello()) {
     peers_[handshake.peer()].fails_tls = true;
-    on_dial_failed(handshake.peer(), false, 0);
+    on_dial_failed(handshake.peer(), handshake.purpose(), false, 0);
   } else if (handshake.purpose() == Purpose::data) {
     hand_over(connection);  // the peer may have made its link, so this one is made too, and fails
   } else {
@@ -291,16 +334,18 @@ void ConnectionManager::establish(Connection& connection) {
   }
 }
 
-// The first connection to a peer makes its link.
 void ConnectionManager::hand_over(Connection& connection) {
   PeerConnection parts{.handles = std::move(connection.handles)};
   if (connection.is_local) {
     parts.pid = pid_of_peer(connection.stream.socket());
   } else {
     parts.stream = std::move(connection.stream);
+    parts.rail = connection.handshake.rail();
   }
   const uint32_t peer = connection.handshake.peer();
-  if (std::exchange(peers_[peer].is_linked, true)) return;
+  auto is_linked = peers_[peer].linked[parts.rail];
+  if (is_linked) return;
+  is_linked = true;
   client_.on_connection(peer, connection.is_local, std::move(parts));
 }
 
@@ -336,10 +381,10 @@ void ConnectionManager::on_hang_up(Connection& connection) {
     return;
   }
   connection.is_finished = true;
-  if (was_open && (peers_[peer].is_linked || !connection.awaits_handles)) {
+  if (was_open && (peers_[peer].linked.any() || !connection.awaits_handles)) {
     suspect(peer);
   } else if (connection.handshake.dialling()) {
-    on_dial_failed(peer, connection.is_local, error);
+    on_dial_failed(peer, connection.handshake.purpose(), connection.is_local, error);
   }
 }
 
@@ -355,7 +400,14 @@ void ConnectionManager::suspect(uint32_t peer) {
   PeerState& state = peers_[peer];
   state.is_watched = true;
   state.retry_at = Clock::now() + short_pause;
-  if (find(peer, std::nullopt) != nullptr) return;
+  const auto may_hold_news = [&](const Connection& connection) {
+    const Handshake& handshake = connection.handshake;
+    // A dial on a lost rail would go on for minutes.
+    const bool is_unanswered = has_several_rails(peer) && handshake.purpose() == Purpose::data &&
+                               handshake.dialling() && !handshake.has_said_hello();
+    return connection.leads_to(peer) && !is_unanswered;
+  };
+  if (std::ranges::any_of(connections_, may_hold_news)) return;
   give_up(peer, state.fails_tls && state.hang_ups > max_hang_ups
                     ? "no TLS handshake with it succeeds: the network alters bytes, or another "
                       "program has its port"

@@ -2,10 +2,11 @@
 // deaths. All its state is the thread's own.
 //
 // Nothing connects until it is needed. Between ranks of one host, one Unix connection hands over
-// the shared memory and then carries control messages. Between hosts, control and data have a TCP
-// connection each.
+// the shared memory and then carries control messages. Between hosts, control has a TCP connection,
+// which moves to another rail if its own stalls, and data has one on each rail.
 #pragma once
 
+#include <bitset>
 #include <list>
 
 #include "control/control_plane.hpp"
@@ -17,8 +18,13 @@
 namespace plait {
 
 struct PeerAddress {
-  SocketAddress local;  // empty unless the peer seems to be on this host
-  SocketAddress tcp;
+  struct Route {
+    SocketAddress to;
+    SocketAddress from;  // empty to leave it to the kernel
+  };
+
+  SocketAddress local;       // empty unless the peer seems to be on this host
+  std::vector<Route> tcp;    // one a rail
   bool is_encrypted = true;  // or else TLS only proves the key
 };
 
@@ -27,6 +33,7 @@ class ConnectionManager {
   // Called on the control thread, with no lock held.
   class Client {
    public:
+    // Once a peer, or between hosts once a rail.
     virtual void on_connection(uint32_t peer, bool is_local, PeerConnection connection) = 0;
     virtual void on_message(uint32_t peer, const ControlMessage& message) = 0;
     // Comes after all that the peer sent on any connection but that of its data. `fault` is empty
@@ -77,13 +84,15 @@ class ConnectionManager {
   struct PeerState {
     bool is_watched = false;
     bool wants_link = false;
-    bool is_linked = false;
+    std::bitset<max_rails> linked;
+    uint32_t control_rail = 0;
     bool is_gone = false;
     unsigned hang_ups = 0;
     bool fails_tls = false;      // since a connection was last made
     unsigned silent_checks = 0;  // in a row, of its host
     Time posted_at;
     Time retry_at;
+    Time retry_rails_at;  // those that have failed while others may serve
     Outbox outbox;
   };
 
@@ -93,10 +102,12 @@ class ConnectionManager {
   void check_host(uint32_t peer, PeerState& state, Time now);
   void dial_and_write(uint32_t peer, PeerState& state, Time now);
   void poll_once(Time now);
-  Connection* find(uint32_t peer, std::optional<Purpose> purpose);
+  Connection* find(uint32_t peer, Purpose purpose, std::optional<uint32_t> rail = {});
+  [[nodiscard]] bool has_several_rails(uint32_t peer) const;
+  void leave_stalled_rail(uint32_t peer, PeerState& state);
 
-  void start_dial(uint32_t peer, Purpose purpose);
-  void on_dial_failed(uint32_t peer, bool is_local, int error);
+  void start_dial(uint32_t peer, Purpose purpose, uint32_t rail);
+  void on_dial_failed(uint32_t peer, Purpose purpose, bool is_local, int error);
   void accept_all(const Fd& listener, bool is_local);
   void read_handshake(Connection& connection);
   void on_handshake_failed(Connection& connection);

@@ -2,11 +2,13 @@
 
 #include <bit>
 
+#include "transport/rails.hpp"
+
 namespace plait {
 namespace {
 
 // Changes with the wire format, and with the byte order.
-constexpr auto rank_protocol = std::bit_cast<std::array<char, 8>>(uint64_t{0x0003'7469'616c'70ff});
+constexpr auto rank_protocol = std::bit_cast<std::array<char, 8>>(uint64_t{0x0004'7469'616c'70ff});
 constexpr std::string_view rank_key_name = "plait rank";
 
 }  // namespace
@@ -21,9 +23,9 @@ Handshake Handshake::listener(const Identity& self, Stream& stream, bool is_loca
 }
 
 Handshake Handshake::dialler(const Identity& self, Stream& stream, uint32_t peer, Purpose purpose,
-                             Carrier carrier) {
+                             Carrier carrier, uint32_t rail) {
   Handshake handshake(self, true);
-  handshake.hello_ = {rank_protocol, self.rank, peer, purpose, carrier, {}};
+  handshake.hello_ = {rank_protocol, self.rank, peer, purpose, carrier, rail, {}};
   if (carrier == Carrier::unix_socket) {
     handshake.hello_.key = self.key;
     handshake.has_said_hello_ = true;
@@ -50,7 +52,7 @@ void Handshake::read_hello(Stream& stream) {
                            : hello_.carrier == Carrier::unix_socket && hello_.key == self_->key;
   const bool is_valid = has_key && hello_.protocol == rank_protocol && hello_.to == self_->rank &&
                         hello_.from < self_->size && hello_.from != self_->rank &&
-                        hello_.purpose <= Purpose::data;
+                        hello_.purpose <= Purpose::data && hello_.rail < max_rails;
   state_ = is_valid ? State::introduced : State::failed;
 }
 

@@ -28,7 +28,7 @@ class Handshake {
 
   static Handshake listener(const Identity& self, Stream& stream, bool is_local);
   static Handshake dialler(const Identity& self, Stream& stream, uint32_t peer, Purpose purpose,
-                           Carrier carrier);
+                           Carrier carrier, uint32_t rail = 0);
 
   // Reads what has come, and no more than is the handshake's.
   void advance(Stream& stream, Handles& handles);
@@ -40,6 +40,7 @@ class Handshake {
   // The dialler knows these from the start; the listener, once the dialler is introduced.
   [[nodiscard]] uint32_t peer() const { return dialling_ ? hello_.to : hello_.from; }
   [[nodiscard]] Purpose purpose() const { return hello_.purpose; }
+  [[nodiscard]] uint32_t rail() const { return hello_.rail; }
   // Whether the listener may have heard the dialler.
   [[nodiscard]] bool has_said_hello() const { return has_said_hello_; }
 
@@ -50,6 +51,7 @@ class Handshake {
     uint32_t to;
     Purpose purpose;
     Carrier carrier;
+    uint32_t rail;
     Key key;
   };
 

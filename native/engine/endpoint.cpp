@@ -8,13 +8,14 @@ namespace {
 using namespace std::chrono_literals;
 
 Engine::Setup engine_setup(const Membership& membership) {
-  Engine::Setup setup{.rank = membership.rank,
-                      .reads_peer_memory = membership.reads_peer_memory,
-                      .splits_copies = !membership.sharing.is_crowded,
-                      .network = network_transports().at(membership.network)(),
-                      .threads = membership.threads,
-                      .traces = membership.traces,
-                      .advice = membership.advice};
+  Engine::Setup setup{
+      .rank = membership.rank,
+      .reads_peer_memory = membership.reads_peer_memory,
+      .splits_copies = !membership.sharing.is_crowded,
+      .network = network_transports().at(membership.network)(membership.network_setup),
+      .threads = membership.threads,
+      .traces = membership.traces,
+      .advice = membership.advice};
   for (const PeerInfo& info : membership.peers) {
     const auto number = static_cast<uint32_t>(setup.peers.size());
     setup.peers.emplace_back(
@@ -43,13 +44,25 @@ Endpoint::Endpoint(Listeners listeners, const Membership& membership)
     return;
   }
   ConnectionManager::Setup setup{.self = {membership.key, membership.rank, size}};
+  const NetworkSetup& network = membership.network_setup;
+  const bool connects_each_rail = loop_.access(nullptr, std::mem_fn(&Engine::connects_each_rail));
   for (const PeerInfo& info : membership.peers) {
+    const auto rails = network.rails_to(static_cast<uint32_t>(setup.addresses.size()));
     PeerAddress& address = setup.addresses.emplace_back();
-    if (!info.ip.empty()) address.tcp = SocketAddress::tcp(info.ip, info.port);
+    for (const Rail& rail : connects_each_rail ? rails : rails.first(0)) {
+      if (rail.peer_ip.empty()) continue;
+      address.tcp.push_back({SocketAddress::tcp(rail.peer_ip, rail.peer_port),
+                             SocketAddress::tcp(network.nics.at(rail.own_nic).ip, 0)});
+    }
+    if (address.tcp.empty() && !info.ip.empty())
+      address.tcp.push_back({SocketAddress::tcp(info.ip, info.port)});
     address.is_encrypted = info.is_encrypted;
     if (!info.socket_name.empty()) address.local = SocketAddress::abstract(info.socket_name);
   }
-  if (setup.addresses[membership.rank].tcp) setup.listeners.tcp = std::move(listeners.tcp);
+  if (!setup.addresses[membership.rank].tcp.empty()) {
+    setup.listeners.tcp = std::move(listeners.tcp);
+    setup.listeners.other_nics = std::move(listeners.other_nics);
+  }
   if (const ShmTransport* shared_memory =
           loop_.access(nullptr, std::mem_fn(&Engine::shared_memory))) {
     setup.listeners.local = std::move(listeners.local);

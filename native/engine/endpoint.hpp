@@ -26,6 +26,7 @@ struct Membership {
   std::string network = "tcp";  // of `network_transports`
   size_t threads = 1;
   std::string advice;  // the last line of a long wait's warning
+  NetworkSetup network_setup;
 };
 
 // Either name may be empty. Peers learn the addresses before the endpoint exists.

@@ -109,7 +109,7 @@ std::byte* SharedHeap::reserve_in(Extent& extent, size_t bytes) {
     if (start + bytes > end) continue;
     if (start + bytes < end) extent.free_ranges[start + bytes] = end;
     start > begin ? void(extent.free_ranges[begin] = start) : void(extent.free_ranges.erase(begin));
-    allocations_[extent.data + start] = {bytes, &extent, true};
+    allocations_[extent.data + start] = {bytes, &extent, true, ++last_serial_};
     ++extent.allocations;
     ++allocation_count_;
     return extent.data + start;
@@ -143,6 +143,7 @@ bool SharedHeap::free(void* data) noexcept {
   const auto node = allocations_.extract(static_cast<std::byte*>(data));
   if (node.empty()) return false;
   --allocation_count_;
+  ++frees_;
   try {
     release(node.key(), node.mapped());
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): only its address range is lost
@@ -161,9 +162,11 @@ void SharedHeap::release(std::byte* data, const Allocation& allocation) {
   if (--extent.allocations == 0 && !extent.has_fenced) {
     munmap(extent.data, extent.bytes);
     extents_.erase(uint64_t{extent.offset});
-  } else if (!allocation.is_reachable) {
-    madvise(data, allocation.bytes, MADV_DONTNEED);
-  } else {
+    return;
+  }
+  // Also for RDMA libraries: their caches of registrations notice this call, but not a hole.
+  madvise(data, allocation.bytes, MADV_DONTNEED);
+  if (allocation.is_reachable) {
     auto& ranges = extent.free_ranges;
     if (const auto after = ranges.extract(end)) end = after.mapped();
     const auto next = ranges.lower_bound(begin);
@@ -193,6 +196,22 @@ std::optional<uint64_t> SharedHeap::offset_of(const std::byte* data, size_t byte
   const auto& [start, allocation] = *found;
   if (!allocation.is_reachable || data + bytes > start + allocation.bytes) return std::nullopt;
   return allocation.extent->offset + (data - allocation.extent->data);
+}
+
+std::optional<SharedHeap::Array> SharedHeap::array_at(const std::byte* data, size_t bytes) {
+  if (is_empty()) return std::nullopt;
+  const MutexLock lock(mutex_);
+  const auto found = find(data);
+  if (found == allocations_.end()) return std::nullopt;
+  const auto& [start, allocation] = *found;
+  if (!allocation.is_reachable || data + bytes > start + allocation.bytes) return std::nullopt;
+  return Array{{start, allocation.bytes}, allocation.serial};
+}
+
+bool SharedHeap::holds(const std::byte* data, uint64_t serial) {
+  const MutexLock lock(mutex_);
+  const auto found = find(data);
+  return found != allocations_.end() && found->second.serial == serial;
 }
 
 void SharedHeap::fence_off(std::byte* pages, size_t bytes) noexcept {

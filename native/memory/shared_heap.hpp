@@ -36,6 +36,18 @@ class SharedHeap {
   [[nodiscard]] std::optional<uint64_t> offset_of(const std::byte* data, size_t bytes)
       PLAIT_EXCLUDES(mutex_);
 
+  // For a NIC's registrations. No two allocations ever have the same serial number.
+  struct Array {
+    std::span<const std::byte> memory;
+    uint64_t serial;
+  };
+  // The allocation, as for `offset_of`.
+  [[nodiscard]] std::optional<Array> array_at(const std::byte* data, size_t bytes)
+      PLAIT_EXCLUDES(mutex_);
+  [[nodiscard]] bool holds(const std::byte* data, uint64_t serial) PLAIT_EXCLUDES(mutex_);
+  // How many allocations have been freed.
+  [[nodiscard]] uint64_t frees() const { return frees_.load(std::memory_order_relaxed); }
+
   // Puts private copies in the place of these whole pages, so that no peer can write them any more.
   // Their allocation is ordinary memory from then on.
   void fence_off(std::byte* pages, size_t bytes) noexcept PLAIT_EXCLUDES(mutex_);
@@ -57,6 +69,7 @@ class SharedHeap {
     size_t bytes;
     Extent* extent;
     bool is_reachable;
+    uint64_t serial;
   };
 
   SharedHeap() = default;
@@ -77,6 +90,8 @@ class SharedHeap {
   std::map<uint64_t, Extent> extents_ PLAIT_GUARDED_BY(mutex_);  // by offset
   std::map<std::byte*, Allocation> allocations_ PLAIT_GUARDED_BY(mutex_);
   std::atomic<size_t> allocation_count_ = 0;
+  uint64_t last_serial_ PLAIT_GUARDED_BY(mutex_) = 0;
+  std::atomic<uint64_t> frees_ = 0;
 };
 
 }  // namespace plait

@@ -110,8 +110,13 @@ Fd accept_from(const Fd& listener) {
   return Fd::open([&] { return accept4(listener.get(), nullptr, nullptr, socket_flags); });
 }
 
-Fd dial(const SocketAddress& address) {
+Fd dial(const SocketAddress& address, const SocketAddress& from) {
   Fd dialled = open_socket(address);
+  if (dialled && from) {
+    const int on = 1;
+    setsockopt(dialled.get(), IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &on, sizeof on);
+    if (bind(dialled.get(), generic(from), from.length) != 0) return {};
+  }
   if (dialled && connect(dialled.get(), generic(address), address.length) != 0 &&
       errno != EINPROGRESS) {
     return {};
@@ -129,6 +134,15 @@ Duration silence_of_peer(const Fd& socket) {
   if (getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &state, &length) != 0) return {};
   if (state.tcpi_state != TCP_ESTABLISHED) return Duration::max();
   return std::chrono::milliseconds(std::min(state.tcpi_last_ack_recv, state.tcpi_last_data_recv));
+}
+
+// Without a route nothing is sent, and so nothing is retransmitted. The kernel then counts probes.
+bool has_stalled(const Fd& socket) {
+  tcp_info state{};
+  socklen_t length = sizeof state;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &state, &length);
+  return state.tcpi_retransmits >= (state.tcpi_state == TCP_SYN_SENT ? 1 : 2) ||
+         state.tcpi_probes >= 2;
 }
 
 void reset_on_close(const Fd& socket) {

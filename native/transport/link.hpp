@@ -9,6 +9,7 @@
 
 #include "kernels/kernels.hpp"
 #include "transport/frame.hpp"
+#include "transport/rails.hpp"
 
 namespace plait {
 
@@ -79,14 +80,17 @@ class Link {
   // Whether the peer could free some room here by emptying its end of the link.
   virtual bool holds_room() { return has_backlog(); }
   // Whether all that was sent will reach the peer even if this process ends.
-  [[nodiscard]] virtual bool is_safe_to_close() const { return true; }
+  virtual bool is_safe_to_close() { return true; }
   // What a sleeper must poll to learn that calls refused since it last asked can go on.
-  virtual std::optional<pollfd> take_poll_request() { return std::nullopt; }
+  virtual void append_poll_requests(std::vector<pollfd>& /*polled*/) {}
   virtual void on_peer_gone() {}
   // The peer has waited long. If that is because sent bytes were altered, this lets it find out.
   virtual void expose_loss() {}
   // It is disconnected because what arrived at one end was not what the other had sent.
   [[nodiscard]] virtual bool is_corrupt() const { return false; }
+  // News for the user about the way to the peer, or nothing.
+  virtual std::string take_warning() { return {}; }
+  virtual void count(NetworkCounts& /*counts*/) const {}
 
   // Nothing more will arrive. `fault` has the cause unless the peer simply went away.
   [[nodiscard]] bool is_disconnected() const { return is_disconnected_; }

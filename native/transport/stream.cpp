@@ -40,7 +40,10 @@ bool is_transient(int error) { return error == EAGAIN || error == EINTR || error
 }  // namespace
 
 size_t Stream::after_read(ssize_t count) {
-  if (count > 0) return count;
+  if (count > 0) {
+    received_ += count;
+    return count;
+  }
   if (count < 0 && is_transient(errno)) return 0;
   if (count < 0 && error_ == 0) error_ = errno;
   at_end_ = true;
@@ -205,10 +208,23 @@ bool Stream::is_reset() const {
   return poll(&state, 1, 0) > 0;
 }
 
-bool Stream::is_all_acknowledged() const {
+uint64_t Stream::acknowledged() const {
   int unacknowledged = 0;
   ioctl(socket_.get(), SIOCOUTQ, &unacknowledged);
-  return unacknowledged == 0;
+  return sent_ - std::min<uint64_t>(unacknowledged, sent_);
+}
+
+// Closing a socket with unread input resets it, which discards what the peer has not acknowledged.
+bool Stream::is_safe_to_close() const {
+  return !is_writable_ || is_reset() || acknowledged() == written();
+}
+
+void Stream::append_poll_requests(std::vector<pollfd>& polled, bool awaits_input,
+                                  bool flushes) const {
+  short events = 0;
+  if (awaits_input && !at_end_) events |= POLLIN;
+  if (flushes && is_writable_ && unsent() > 0) events |= POLLOUT;
+  if (events != 0) polled.push_back({socket_.get(), events, 0});
 }
 
 }  // namespace plait

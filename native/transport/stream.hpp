@@ -2,9 +2,11 @@
 // go through one.
 #pragma once
 
+#include <poll.h>
 #include <sys/uio.h>
 
 #include <array>
+#include <vector>
 
 #include "crypto/tls.hpp"
 
@@ -39,6 +41,10 @@ class Stream {
   // These count the socket's bytes, from any start.
   [[nodiscard]] uint64_t sent() const { return sent_; }
   [[nodiscard]] size_t unsent() const { return (tls_ ? tls_->outgoing() : unsent_).size(); }
+  [[nodiscard]] uint64_t written() const { return sent() + unsent(); }
+  // By the peer's kernel.
+  [[nodiscard]] uint64_t acknowledged() const;
+  [[nodiscard]] uint64_t received() const { return received_; }
 
   // The same, with file descriptors attached to the byte. The write returns whether it was taken.
   size_t read(std::span<std::byte> into, Handles& handles);
@@ -52,7 +58,10 @@ class Stream {
   // The first errno; zero if the peer only closed its end.
   [[nodiscard]] int error() const { return error_; }
   [[nodiscard]] bool is_reset() const;
-  [[nodiscard]] bool is_all_acknowledged() const;
+  // As those of `Link`.
+  [[nodiscard]] bool is_safe_to_close() const;
+  void append_poll_requests(std::vector<pollfd>& polled, bool awaits_input,
+                            bool flushes = true) const;
 
   void stop_writing() { is_writable_ = false; }
   [[nodiscard]] const Fd& socket() const { return socket_; }
@@ -71,6 +80,7 @@ class Stream {
   ByteQueue unsent_;
   ByteQueue unread_;
   uint64_t sent_ = 0;
+  uint64_t received_ = 0;
   bool needs_filler_ = false;
   bool at_end_ = false;
   bool is_writable_ = true;

@@ -16,7 +16,9 @@ from support.network import INTERFACE
 import plait
 from plait.cost import explain
 from plait.runtime import hosts
+from plait.runtime.nics import Nic
 from plait.runtime.settings import Settings
+from plait.runtime.tuning_inputs import assumed_topology, with_cards_of
 from plait.topology import Topology
 from plait.topology.parts import GIGABIT
 from plait.utils import cards
@@ -148,12 +150,12 @@ def test_sysfs_is_read_where_it_shows_this_namespace():
 def test_a_bonds_connection_and_a_host_that_reports_nothing():
     own = hosts.PeerInfo.of_this_process("", "127.0.0.1", 0)
     peers = [
-        own._replace(machine=str(host), card_mbit=card, stream_mbit=stream)
+        own._replace(machine=str(host), nics=(Nic("eth0", "", 0, card, stream),))
         for host, (card, stream) in enumerate([(50_000, 25_000), (100_000, 100_000), (0, 0)])
     ]
-    topology = hosts.assumed_topology(hosts.decode_peers(map(type(own).encode, peers)), Settings())
+    topology = assumed_topology(hosts.decode_peers(map(type(own).encode, peers)), Settings())
     assert (topology.card, topology.remote.bandwidth) == (50 * GIGABIT, 25 * GIGABIT)
-    assert hosts.with_cards_of(peers[1:], topology.restricted([1, 2])).card == 100 * GIGABIT
+    assert with_cards_of(peers[1:], topology.restricted([1, 2])).card == 100 * GIGABIT
 
 
 @pytest.mark.parametrize("speed", ["", "0", "fast", "1e400", "1@2"])

@@ -10,6 +10,7 @@ from plait.launch import processes
 from plait.runtime import cgroups, hosts
 from plait.runtime.cgroups import Quota
 from plait.runtime.settings import Settings
+from plait.runtime.tuning_inputs import assumed_topology
 
 
 @pytest.fixture
@@ -99,7 +100,7 @@ def test_ranks_under_quotas(cards, throttled, threads, cores):
     assert hosts.decode_peers(each.encode() for each in cards) == cards
     assert hosts.is_throttled(cards[0], cards) == hosts.is_crowded(cards[0], cards) == throttled
     assert hosts.most_threads(cards[0], cards) == threads
-    assert list(hosts.assumed_topology(cards, Settings()).cores) == cores
+    assert list(assumed_topology(cards, Settings()).cores) == cores
 
 
 def test_ranks_with_too_few_cores_to_use_up_their_quota_are_only_crowded():

@@ -29,6 +29,7 @@ TRANSPORTS = {
     "shm": {},
     "staged": {"peer_memory": "off"},
     "tcp": {"transport": "tcp"},
+    "fabric": {"transport": "tcp", "network": "libfabric"},
     "mixed": {},
 }
 

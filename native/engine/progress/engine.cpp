@@ -21,6 +21,7 @@ Engine::Engine(Setup setup, ControlPlane& control, PassiveWaiters& passive_waite
       trace_(setup.traces ? std::make_unique<Trace>() : nullptr),
       shared_memory_(make_shared_memory(setup, threads_)),
       network_(std::move(setup.network)),
+      driven_network_(network_->needs_progress() ? network_.get() : nullptr),
       peers_(std::move(setup.peers), [&control](uint32_t peer) { control.request_link(peer); }),
       completions_(passive_waiters, trace_.get()),
       demux_(peers_.all().size(), communicators_,
@@ -38,6 +39,8 @@ Engine::Engine(Setup setup, ControlPlane& control, PassiveWaiters& passive_waite
 
 void Engine::shut_down() {
   is_shut_down_ = true;
+  network_->before_closing();
+  driven_network_ = nullptr;
   peers_.close();
   demux_.clear();
   shared_memory_.reset();
@@ -184,6 +187,12 @@ bool Engine::progress() {
   if (messages_.is_active() && (!moved || ++passes_without_messages_ % 16 == 0)) {
     moved = messages_.progress() || moved;
   }
+  if (driven_network_ != nullptr) [[unlikely]] {
+    // A call that has just ended is not kept waiting for a look at what is new.
+    const bool is_over = moved && !has_work();
+    moved =
+        drive_network(is_over ? Transport::Polling::never : Transport::Polling::if_wanted) || moved;
+  }
   moved = moved || (shared_memory_ && shared_memory_->help_neighbours());
   wake_neighbours();
   return demux_.take_has_diverted() || moved;
@@ -191,10 +200,10 @@ bool Engine::progress() {
 
 Time Engine::take_poll_requests(std::vector<pollfd>& polled) {
   for (const Peer& peer : peers_.all()) {
-    if (peer.link() == nullptr) continue;
-    if (const auto request = peer.link()->take_poll_request()) polled.push_back(*request);
+    if (peer.link() != nullptr) peer.link()->append_poll_requests(polled);
   }
-  Time wake_at = Time::max();
+  Time wake_at =
+      driven_network_ != nullptr ? driven_network_->prepare_to_sleep(polled) : Time::max();
   for (const CollectiveQueue* queue : collectives_.busy()) {
     const MulticastChannel* multicast = queue->run().multicast();
     if (multicast == nullptr || queue->run().is_disputed()) continue;
@@ -206,6 +215,10 @@ Time Engine::take_poll_requests(std::vector<pollfd>& polled) {
 
 void Engine::on_connection(uint32_t peer, bool is_local, PeerConnection connection) {
   Transport& transport = is_local ? *shared_memory_ : *network_;
+  if (Link* link = peers_.at(peer).link()) {
+    transport.add_connection(*link, peer, std::move(connection));
+    return;
+  }
   try {
     peers_.at(peer).attach(transport.open_link(peer, std::move(connection)));
   } catch (const std::exception&) {
@@ -220,6 +233,26 @@ void Engine::on_corrupt(uint32_t peer) {
   }
 }
 
+std::vector<std::string> Engine::take_warnings() {
+  std::vector<std::string> warnings = watchdog_.take_warnings();
+  for (const Peer& peer : peers_.all()) {
+    const std::string news = peer.link() != nullptr ? peer.link()->take_warning() : "";
+    if (news.empty()) continue;
+    warnings.push_back("the link to rank " + std::to_string(peer.number()) + " (" + peer.label() +
+                       "): " + news);
+  }
+  return warnings;
+}
+
+NetworkCounts Engine::network_counts() const {
+  NetworkCounts counts;
+  if (network_) network_->count(counts);
+  for (const Peer& peer : peers_.all()) {
+    if (peer.link() != nullptr) peer.link()->count(counts);
+  }
+  return counts;
+}
+
 std::string Engine::report() const {
   return write_report(peers_, communicators_, collectives_, messages_, responder_, watchdog_);
 }
@@ -228,7 +261,11 @@ void Engine::on_message(uint32_t peer, const ControlMessage& message) {
   Peer& sender = peers_.at(peer);
   if (const auto* query = std::get_if<Query>(&message.header)) {
     if (query->doubts_link != 0) peers_.expose_loss(sender);
+    // The peer may be waiting for no more than this. Each poll takes a few events.
+    for (int polls = 0; polls < 16 && drive_network(Transport::Polling::always); ++polls) {
+    }
     responder_.on_query(sender, *query);
+    drive_network(Transport::Polling::never);
   } else if (const auto* status = std::get_if<Status>(&message.header)) {
     watchdog_.on_status(sender, *status, message.text);
   } else if (const auto* statement = std::get_if<Statement>(&message.header)) {

@@ -68,12 +68,12 @@ class Engine {
   void fail_unstarted(Operation& operation) noexcept;
 
   [[nodiscard]] bool has_work() const {
-    return !collectives_.busy().empty() || messages_.is_active() || peers_.has_backlog();
+    return !collectives_.busy().empty() || messages_.is_active() || has_backlog();
   }
   // Returns whether anything moved.
   bool progress();
   Time review(Time now) { return watchdog_.review(now); }
-  std::vector<std::string> take_warnings() { return watchdog_.take_warnings(); }
+  std::vector<std::string> take_warnings();
   // Appends what a sleeper must poll, and returns when it must wake at the latest.
   Time take_poll_requests(std::vector<pollfd>& polled);
 
@@ -89,12 +89,16 @@ class Engine {
   void ask_peers_for_room() { notifier_.ask_for_room({}); }
   void say_goodbye(bool is_normal) { notifier_.say_goodbye(is_normal); }
   [[nodiscard]] std::string report() const;
+  [[nodiscard]] NetworkCounts network_counts() const;
+  [[nodiscard]] bool connects_each_rail() const { return network_->connects_each_rail(); }
   Trace take_trace() { return trace_ ? std::exchange(*trace_, {}) : Trace{}; }
 
   // For the policy of waiting.
   [[nodiscard]] const CollectiveScheduler& collectives() const { return collectives_; }
   [[nodiscard]] bool has_messages() const { return messages_.is_active(); }
-  [[nodiscard]] bool has_backlog() const { return peers_.has_backlog(); }
+  [[nodiscard]] bool has_backlog() const {
+    return peers_.has_backlog() || (driven_network_ != nullptr && driven_network_->has_backlog());
+  }
   // Null unless this rank has neighbours.
   [[nodiscard]] ShmTransport* shared_memory() const { return shared_memory_.get(); }
   [[nodiscard]] bool is_on_one_host() const {
@@ -105,6 +109,9 @@ class Engine {
   }
 
  private:
+  bool drive_network(Transport::Polling polling) {
+    return driven_network_ != nullptr && driven_network_->progress(polling);
+  }
   bool admit(Operation& operation);
   void fail(Operation& operation, const Failure& failure);
 
@@ -117,6 +124,7 @@ class Engine {
   std::unique_ptr<Trace> trace_;
   std::unique_ptr<ShmTransport> shared_memory_;
   std::unique_ptr<Transport> network_;
+  Transport* driven_network_;  // the same, if it needs progress
   PeerTable peers_;
   CommunicatorTable communicators_;
   Completions completions_;

@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "kernels/kernels.hpp"
-#include "transport/transport.hpp"
 
 namespace plait {
 namespace {
@@ -21,7 +20,8 @@ constexpr size_t buffer_bytes = max_frame_bytes + 2 * header_read_ahead;
 
 }  // namespace
 
-size_t TcpLink::receive(std::byte* into, size_t bytes) {
+template <class AnyStream>
+size_t StreamLink<AnyStream>::receive(std::byte* into, size_t bytes) {
   if (is_disconnected()) return 0;
   const size_t received = stream_.read({into, bytes});
   if (stream_.at_end()) disconnect();
@@ -29,7 +29,8 @@ size_t TcpLink::receive(std::byte* into, size_t bytes) {
   return received;
 }
 
-bool TcpLink::buffer_at_least(size_t bytes, size_t read_ahead) {
+template <class AnyStream>
+bool StreamLink<AnyStream>::buffer_at_least(size_t bytes, size_t read_ahead) {
   if (buffered() >= bytes) return true;
   std::byte* buffer = buffer_.reserve(buffer_bytes);
   if (begin_ > header_read_ahead || buffered() == 0) {
@@ -41,7 +42,8 @@ bool TcpLink::buffer_at_least(size_t bytes, size_t read_ahead) {
   return buffered() >= bytes;
 }
 
-const Frame* TcpLink::peek() {
+template <class AnyStream>
+const Frame* StreamLink<AnyStream>::peek() {
   if (has_frame_) return &frame_;
   while (to_discard_ > 0) {
     if (!buffer_at_least(1, header_read_ahead)) return nullptr;
@@ -65,14 +67,16 @@ const Frame* TcpLink::peek() {
   return &frame_;
 }
 
-bool TcpLink::load() {
+template <class AnyStream>
+bool StreamLink<AnyStream>::load() {
   const size_t bytes = frame_.header.bytes;
   if (fetched_ > 0 || !buffer_at_least(bytes, bytes + framing_bytes)) return false;
   frame_.data = buffer_.data() + begin_;
   return true;
 }
 
-bool TcpLink::fetch(std::byte* into, CopyMethod /*method*/) {
+template <class AnyStream>
+bool StreamLink<AnyStream>::fetch(std::byte* into, CopyMethod /*method*/) {
   const size_t bytes = frame_.header.bytes;
   const size_t buffered_part = std::min(buffered(), bytes - fetched_);
   copy_cached(into + fetched_, buffer_.data() + begin_, buffered_part);
@@ -87,7 +91,8 @@ bool TcpLink::fetch(std::byte* into, CopyMethod /*method*/) {
   return fetched_ == bytes;
 }
 
-void TcpLink::pop() {
+template <class AnyStream>
+void StreamLink<AnyStream>::pop() {
   const size_t unread = frame_.header.bytes + tail_ - std::exchange(fetched_, 0);
   const size_t buffered_part = std::min(buffered(), unread);
   begin_ += buffered_part;
@@ -95,12 +100,14 @@ void TcpLink::pop() {
   has_frame_ = false;
 }
 
-bool TcpLink::has_room(const FrameHeader& header) {
+template <class AnyStream>
+bool StreamLink<AnyStream>::has_room(const FrameHeader& header) {
   return std::ranges::none_of(
       backlog_, [&](const Queued& queued) { return queued.header.same_flow(header); });
 }
 
-Ticket TcpLink::send(const FrameHeader& header, const std::byte* payload) {
+template <class AnyStream>
+Ticket StreamLink<AnyStream>::send(const FrameHeader& header, const std::byte* payload) {
   struct {
     WireHeader wire;
     std::array<std::byte, WireHeader::stride> lead{};
@@ -112,41 +119,33 @@ Ticket TcpLink::send(const FrameHeader& header, const std::byte* payload) {
   backlog_.reserve(std::bit_ceil(backlog_.size() + 1));  // nothing may throw after the write
   stream_.write(parts);
   if (stream_.unsent() == 0 && stream_.is_writable()) return 0;
-  backlog_.push_back(
-      {header, stream_.is_writable() ? stream_.sent() + stream_.unsent() : UINT64_MAX});
+  backlog_.push_back({header, stream_.is_writable() ? stream_.written() : UINT64_MAX});
   return ++queued_;
 }
 
-bool TcpLink::flush() {
+template <class AnyStream>
+bool StreamLink<AnyStream>::flush() {
   const bool moved = stream_.flush();
   const auto is_sent = [this](const Queued& queued) { return queued.end <= stream_.sent(); };
   return std::erase_if(backlog_, is_sent) > 0 || moved;
 }
 
-// Closing a socket with unread input resets it, which discards what the peer has not acknowledged.
-bool TcpLink::is_safe_to_close() const {
-  return !stream_.is_writable() || stream_.is_reset() ||
-         (stream_.unsent() == 0 && stream_.is_all_acknowledged());
+template <class AnyStream>
+std::string StreamLink<AnyStream>::take_warning() {
+  if constexpr (std::is_same_v<AnyStream, StripedStream>) return stream_.take_warning();
+  return {};
 }
 
-std::optional<pollfd> TcpLink::take_poll_request() {
-  short events = 0;
-  if (std::exchange(awaits_input_, false) && !is_disconnected()) events |= POLLIN;
-  if (has_backlog()) events |= POLLOUT;
-  if (events == 0) return std::nullopt;
-  return pollfd{stream_.socket().get(), events, 0};
-}
-
-namespace {
-
-class TcpTransport final : public Transport {
- public:
-  std::unique_ptr<Link> open_link(uint32_t /*peer*/, PeerConnection connection) override {
-    return std::make_unique<TcpLink>(std::move(connection.stream));
+template <class AnyStream>
+void StreamLink<AnyStream>::count(NetworkCounts& counts) const {
+  if constexpr (std::is_same_v<AnyStream, StripedStream>) {
+    stream_.count(counts);
+  } else {
+    counts.received[nic_] += stream_.received();
   }
-};
+}
 
-const Registration<TcpTransport> tcp_registration("tcp");
+template class StreamLink<Stream>;
+template class StreamLink<StripedStream>;
 
-}  // namespace
 }  // namespace plait

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "transport/link.hpp"
-#include "transport/stream.hpp"
+#include "transport/tcp/striped_stream.hpp"
 
 namespace plait {
 
@@ -21,9 +21,13 @@ struct WireHeader {
   [[nodiscard]] size_t tail() const { return -(sizeof(WireHeader) + lead + frame.bytes) % stride; }
 };
 
-class TcpLink final : public Link {
+template <class AnyStream>
+class StreamLink final : public Link {
  public:
-  explicit TcpLink(Stream stream) : Link(Medium::network), stream_(std::move(stream)) {}
+  // `nic` is that of a plain stream.
+  explicit StreamLink(AnyStream stream, uint32_t nic = 0)
+      : Link(Medium::network), stream_(std::move(stream)), nic_(nic) {}
+  AnyStream& stream() { return stream_; }
 
   const Frame* peek() override;
   bool load() override;
@@ -38,11 +42,15 @@ class TcpLink final : public Link {
   [[nodiscard]] bool has_backlog() const override {
     return (!backlog_.empty() || stream_.unsent() > 0) && stream_.is_writable();
   }
-  [[nodiscard]] bool is_safe_to_close() const override;
-  std::optional<pollfd> take_poll_request() override;
+  bool is_safe_to_close() override { return stream_.is_safe_to_close(); }
+  void append_poll_requests(std::vector<pollfd>& polled) override {
+    stream_.append_poll_requests(polled, std::exchange(awaits_input_, false) && !is_disconnected());
+  }
   void on_peer_gone() override { stream_.stop_writing(); }
   void expose_loss() override { stream_.write_filler(); }
   [[nodiscard]] bool is_corrupt() const override { return stream_.is_corrupt(); }
+  std::string take_warning() override;
+  void count(NetworkCounts& counts) const override;
 
  private:
   // A frame of which the socket has not taken all.
@@ -55,7 +63,8 @@ class TcpLink final : public Link {
   bool buffer_at_least(size_t bytes, size_t read_ahead);
   [[nodiscard]] size_t buffered() const { return end_ - begin_; }
 
-  Stream stream_;
+  AnyStream stream_;
+  const uint32_t nic_;
 
   Workspace buffer_;
   size_t begin_ = 0;
@@ -70,5 +79,10 @@ class TcpLink final : public Link {
   std::vector<Queued> backlog_;
   Ticket queued_ = 0;
 };
+
+using TcpLink = StreamLink<Stream>;
+using StripedLink = StreamLink<StripedStream>;
+extern template class StreamLink<Stream>;
+extern template class StreamLink<StripedStream>;
 
 }  // namespace plait

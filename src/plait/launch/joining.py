@@ -12,7 +12,7 @@ from plait.errors import Error, UsageError
 from plait.launch import addresses, elastic, environment, launchers, lone_mpi, rendezvous
 from plait.launch import store as stores
 from plait.launch.roster import Hello, Table, name_ranks
-from plait.runtime import hosts, keys
+from plait.runtime import hosts, keys, network
 from plait.runtime.endpoint import Endpoint
 from plait.runtime.settings import TABLE, Settings, resolve, warn_of_misspellings
 from plait.runtime.tuning_inputs import TuningFiles
@@ -131,7 +131,7 @@ class _Applicant:
         self.is_in_store = False
         self.spans_hosts = False
         """Set once a meeting has shown that loopback will not do."""
-        self.own_address = settings.interface and interfaces.address_of(settings.interface)
+        self.own_address = network.named_address(settings)
         self._tuning_files = TuningFiles.load(settings, size)
         self._endpoint: Endpoint | None = None
         self._address = ""

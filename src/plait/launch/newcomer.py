@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from plait.errors import Error, MismatchError, PeerError, Timeout
 from plait.launch import admission, bulletin, wire
 from plait.launch.admission import Roster
-from plait.runtime import outsider
+from plait.runtime import network, outsider
 from plait.runtime.channel import Channel
 from plait.runtime.endpoint import Endpoint
 from plait.runtime.group import Group
 from plait.runtime.settings import Settings, resolve
 from plait.runtime.tuning_inputs import TuningFiles
-from plait.utils import interfaces, logs
+from plait.utils import logs
 
 # A silent sponsor is given up before the other members give up on this newcomer.
 _ROSTER_SECONDS = 4 * admission.OFFER_SECONDS
@@ -32,7 +32,7 @@ class Newcomer:
         self._started = time.monotonic()
         self._deadline = self._started + timeout
         self._warning_after = _WAIT_SECONDS
-        self._own_ip = settings.interface and interfaces.address_of(settings.interface)
+        self._own_ip = network.named_address(settings)
         self._schedules = TuningFiles.load(settings._replace(topology=""), 0).schedules
         self._setback = _NOT_ASKED
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from plait import _engine
-from plait.runtime import hosts
+from plait.runtime import hosts, network
 from plait.runtime.cpu_cache import CpuCache
 from plait.runtime.cpu_measurement import CpuProfile
 from plait.runtime.door import Door, Tenant
@@ -28,16 +28,23 @@ class Endpoint:
             logs.print_from(settings.log)
         self._settings = settings
         socket_name = f"plait-{os.urandom(16).hex()}" if settings.shares_memory else ""
-        self._listeners = _engine.Listeners(socket_name, address)
+        nics = network.choose_nics(settings, address)
+        # With libfabric, TCP carries only control.
+        ips = [address] if nics[0].provider else [nic.ip for nic in nics]
+        self._listeners = _engine.Listeners(socket_name, ips)
+        ports = self._listeners.ports
+        if not nics[0].provider:
+            nics = [nic._replace(port=port) for nic, port in zip(nics, ports, strict=True)]
         self._engine: _engine.Endpoint | None = None
         self._cache: CpuCache | None = None
         if settings.shares_memory and size > 1:
             self._cache = CpuCache(peer_memory=settings.peer_memory == "auto")
         self._tenant = Tenant(door or Door(address, settings.secret))
-        own = hosts.PeerInfo.of_this_process(
-            socket_name, address, self._listeners.port, self._profile.cpu
-        )
-        self.peer_info = own._replace(door=self._tenant.door.open() if size > 1 else "").encode()
+        own = hosts.PeerInfo.of_this_process(socket_name, address, ports[0], self._profile.cpu)
+        self.peer_info = own._replace(
+            nics=tuple(nics),
+            door=self._tenant.door.open() if size > 1 else "",
+        ).encode()
 
     @property
     def _profile(self) -> CpuProfile:
@@ -58,8 +65,10 @@ class Endpoint:
             self._settings = self._settings._replace(transport="tcp")
         shares_memory = self._settings.shares_memory
         needs_tcp = not shares_memory or not hosts.on_one_host(everyone)
-        if needs_tcp and size > 1:  # here, so that its absence is an error of init
+        uses_network = needs_tcp and size > 1
+        if uses_network:  # here, so that its absence is an error of init
             logs.debug("rank %d uses %s", rank, _engine.load_openssl())
+            network.review(self._settings, rank, everyone)
         crowded = hosts.is_crowded(own, everyone)
         # Threads that wait for each other's core would only slow a call.
         threads = min(self._settings.threads, hosts.most_threads(own, everyone))
@@ -90,6 +99,8 @@ class Endpoint:
             throttled=hosts.is_throttled(own, everyone),
             trace=bool(self._settings.trace),
             network=self._settings.network,
+            nics=[(nic.name, nic.ip, nic.provider) for nic in own.nics if uses_network],
+            rails=network.rails_of(rank, everyone),
             threads=threads,
             advice=f"\n  To see every rank, run on host {own.hostname}: plait status {own.door}",
         )
@@ -99,6 +110,10 @@ class Endpoint:
             *(rank, size, len({peer.host for peer in everyone})),
             *(f"{own.ip} port {own.port}" if needs_tcp else "unused", crowded, threads),
         )
+        if uses_network and (own.nics[0].provider or len(own.nics) > 1):
+            by = own.nics[0].provider and f"libfabric's {own.nics[0].provider}, not encrypted"
+            names = ", ".join(nic.name for nic in own.nics)
+            logs.info("rank %d sends data on %s, by %s", rank, names, by or "TCP")
         job = Job(
             self._engine, self._settings, files, rank, everyone, profile.cpu, key, self._tenant
         )

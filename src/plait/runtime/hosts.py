@@ -6,19 +6,19 @@ import resource
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+from plait import _engine
 from plait.cost.tuning import GENERIC_CPU, Cpu
 from plait.errors import Error
 from plait.runtime.cgroups import Quota, cpu_limit, cpu_quotas
+from plait.runtime.nics import Nic
 from plait.runtime.settings import Settings
-from plait.topology.parts import ETHERNET, GIGABIT, LOOPBACK, SHARED_MEMORY, USUAL_CONTENTION
-from plait.topology.topology import Topology, renumbered
-from plait.utils.interfaces import addresses, is_loopback
+from plait.utils.interfaces import is_loopback
 
 _CLOCK_REALTIME_COARSE, _CLOCK_MONOTONIC_COARSE = 5, 6
-_USUAL_MBIT = 10_000
 
 
 def this_host() -> tuple[str, int]:
@@ -67,15 +67,6 @@ def _network_namespace() -> int:
         return 0
 
 
-def _speed_at(ip: str) -> tuple[int, int]:
-    if is_loopback(ip):
-        return 0, 0
-    from plait.utils import cards
-
-    holder = next((address.interface for address in addresses() if address.ip == ip), None)
-    return cards.speed_of(holder) if holder else (0, 0)
-
-
 class PeerInfo(NamedTuple):
     """A rank's host, resources and addresses. All ranks exchange theirs at start-up."""
 
@@ -97,9 +88,8 @@ class PeerInfo(NamedTuple):
     stages_slowly: bool = GENERIC_CPU.stages_slowly
     stages_cached_slowly: bool = GENERIC_CPU.stages_cached_slowly
     """These three are from its cache, as it was before the ranks met."""
-    card_mbit: int = 0
-    stream_mbit: int = 0
-    """The speed of the card that has `ip`, in all and for one connection; 0 if it is unknown."""
+    nics: tuple[Nic, ...] = ()
+    """Those that carry its data."""
     door: str = ""
     """Its `Group.address`."""
 
@@ -108,33 +98,37 @@ class PeerInfo(NamedTuple):
         cls, socket_name: str, ip: str, port: int, cpu: Cpu = GENERIC_CPU
     ) -> "PeerInfo":
         booted = _boot_time()
-        place = os.uname().nodename, os.getpid(), _boot_id() or booted, _network_namespace()
-        cores = sum(1 << core for core in os.sched_getaffinity(0))
         file_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
-        file_limit = sys.maxsize if file_limit == resource.RLIM_INFINITY else file_limit
-        limits = cpu_quotas(), file_limit, cpu.cached_message_bytes
-        staging = cpu.stages_slowly, cpu.stages_cached_slowly
-        return cls(*place, cores, socket_name, ip, port, booted, *limits, *staging, *_speed_at(ip))
+        return cls(
+            hostname=os.uname().nodename,
+            pid=os.getpid(),
+            machine=_boot_id() or booted,
+            network=_network_namespace(),
+            cores=sum(1 << core for core in os.sched_getaffinity(0)),
+            socket_name=socket_name,
+            ip=ip,
+            port=port,
+            boot_time=booted,
+            quotas=cpu_quotas(),
+            file_limit=sys.maxsize if file_limit == resource.RLIM_INFINITY else file_limit,
+            cached_message_bytes=cpu.cached_message_bytes,
+            stages_slowly=cpu.stages_slowly,
+            stages_cached_slowly=cpu.stages_cached_slowly,
+        )
 
     def encode(self) -> bytes:
-        quotas = " ".join(f"{group:x}:{cores}" for group, cores in self.quotas)
-        plain = (quotas if name == "quotas" else getattr(self, name) for name in self._fields)
-        fields = (f"{field:x}" if isinstance(field, int) else str(field) for field in plain)
-        return "\0".join(fields).encode(errors="replace")
+        fields = self._asdict() | {
+            "quotas": " ".join(f"{group:x}:{cores}" for group, cores in self.quotas),
+            "nics": "\n".join(nic.encode() for nic in self.nics),
+        }
+        texts = (f"{each:x}" if isinstance(each, int) else each for each in fields.values())
+        return "\0".join(texts).encode(errors="replace")
 
     @classmethod
     def decode(cls, data: bytes) -> "PeerInfo":
         try:
-            *fields, card, stream, door = data.decode().split("\0")
-            *fields, booted, quotas, file_limit, message_bytes, slowly, cached_slowly = fields
-            hostname, pid, machine, network, cores, name, ip, port = fields
-            place = hostname, int(pid, 16), machine, int(network, 16), int(cores, 16)
-            cgroups = tuple(map(_decode_quota, quotas.split()))
-            limits = cgroups, int(file_limit, 16), int(message_bytes, 16)
-            staging = bool(int(slowly, 16)), bool(int(cached_slowly, 16))
-            speed = int(card, 16) & 0xFFFF_FFFF, int(stream, 16) & 0xFFFF_FFFF
-            where = name, ip, int(port, 16) & 0xFFFF
-            return cls(*place, *where, booted, *limits, *staging, *speed, door)
+            texts = zip(cls._fields, data.decode().split("\0"), strict=True)
+            return cls._make(_DECODERS.get(name, str)(text) for name, text in texts)
         except ValueError:
             raise Error("init: a rank sent an address that cannot be read") from None
 
@@ -149,6 +143,17 @@ def _decode_quota(text: str) -> Quota:
     if not 0 < float(cores) < math.inf:
         raise ValueError(text)
     return Quota(int(group, 16), float(cores))
+
+
+_DECODERS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(
+        ("pid", "network", "cores", "file_limit", "cached_message_bytes"), partial(int, base=16)
+    ),
+    **dict.fromkeys(("stages_slowly", "stages_cached_slowly"), lambda text: bool(int(text))),
+    "port": lambda text: int(text, 16) & 0xFFFF,
+    "quotas": lambda text: tuple(map(_decode_quota, text.split())),
+    "nics": lambda text: tuple(map(Nic.decode, text.splitlines()))[: _engine.MAX_RAILS],
+}
 
 
 def decode_peers(encoded: Iterable[bytes]) -> list[PeerInfo]:
@@ -167,36 +172,6 @@ def on_one_host(peers: Sequence[PeerInfo]) -> bool:
 def is_encrypted(own: PeerInfo, peer: PeerInfo, settings: Settings) -> bool:
     """Whether a connection that this rank dials is. The kernel keeps its own addresses at home."""
     return settings.encrypt != "off" and not is_loopback(peer.ip) and peer.ip != own.ip
-
-
-def assumed_topology(peers: Sequence[PeerInfo], settings: Settings) -> Topology:
-    """Without calibration: a typical processor, and the cards that the hosts report."""
-    machines: dict[str, list[PeerInfo]] = {}
-    for peer in peers:
-        machines.setdefault(peer.machine, []).append(peer)
-    alone = on_one_host(peers)
-    places = [peer.host if alone else (*peer.host, peer.ip) for peer in peers]
-    topology = Topology(
-        renumbered(places),
-        machines=renumbered(peer.machine for peer in peers),
-        cores=[_cores_of_machine(ranks) for ranks in machines.values()],
-        local=SHARED_MEMORY if settings.shares_memory else LOOPBACK,
-        card_contention=USUAL_CONTENTION,
-        shared_memory=settings.shares_memory,
-    )
-    return with_cards_of(peers, topology)
-
-
-def with_cards_of(peers: Sequence[PeerInfo], topology: Topology) -> Topology:
-    """A collective goes at the pace of its slowest host, so all are taken to have that card."""
-    known = [peer for peer in peers if peer.card_mbit] if topology.host_count > 1 else []
-    card = min((peer.card_mbit for peer in known), default=_USUAL_MBIT)
-    stream = min((peer.stream_mbit or card for peer in known), default=card)
-    return topology.replace(
-        name=f"cards of {card / 1000:g} Gbit/s" if known else "assumed",
-        card=card / 1000 * GIGABIT,
-        remote=ETHERNET._replace(bandwidth=stream / 1000 * GIGABIT) if stream < card else ETHERNET,
-    )
 
 
 def is_crowded(own: PeerInfo, peers: Sequence[PeerInfo]) -> bool:
@@ -272,7 +247,7 @@ def _share(peer: PeerInfo, sharers: Counter[int]) -> float:
     return min((quota.cores / sharers[quota.group] for quota in peer.quotas), default=math.inf)
 
 
-def _cores_of_machine(ranks: Sequence[PeerInfo]) -> int:
+def cores_of_machine(ranks: Sequence[PeerInfo]) -> int:
     sharers = _count_sharers(ranks)
     allowed = round(sum(_share(peer, sharers) for peer in ranks), 6)
     return max(1, math.ceil(min(_count_cores(ranks), allowed)))

@@ -15,7 +15,13 @@ from plait.errors import Error
 from plait.runtime import hosts, keys
 from plait.runtime.door import Tenant
 from plait.runtime.settings import Settings
-from plait.runtime.tuning_inputs import TuningFiles, agreed_cpu, assumed_topology, platform_of
+from plait.runtime.tuning_inputs import (
+    TuningFiles,
+    agreed_cpu,
+    assumed_topology,
+    platform_of,
+    with_cards_of,
+)
 from plait.topology import Topology
 from plait.utils import logs
 
@@ -66,7 +72,7 @@ class Job:
         peers = [self.peers[member] for member in members]
         topology = self._topology.restricted(members)
         if self.files.topology is None and len(members) < len(self.peers):
-            topology = hosts.with_cards_of(peers, topology)
+            topology = with_cards_of(peers, topology)
         communicator = _engine.Communicator(
             self._endpoint, identity, rank, members, self.settings.timeout
         )
@@ -88,7 +94,15 @@ class Job:
         else:
             reason = self.multicast.obstacle([self.peers[member] for member in members])
         multicast = {"active": not reason, "reason": reason, **counters}
-        return calls | {"multicast": multicast}
+        received, zero_copy_bytes, registrations = self._endpoint.network_counts()
+        nics = self.peers[self._rank].nics
+        network = {
+            "provider": nics[0].provider,
+            "received": {nic.name: count for nic, count in zip(nics, received, strict=False)},
+            "zero_copy_bytes": zero_copy_bytes,
+            "registrations": registrations,
+        }
+        return calls | {"multicast": multicast, "network": network}
 
     def assumed_topology(self, members: Sequence[int]) -> Topology:
         peers = [self.peers[member] for member in members]

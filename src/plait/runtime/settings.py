@@ -84,7 +84,7 @@ TABLE = (
     Setting(
         "network",
         _one_of(*_engine.NETWORKS),
-        "The transport between ranks that share no memory.",
+        "Between ranks that share no memory: `libfabric` uses RDMA, and does not encrypt.",
         must_agree=True,
     ),
     Setting(
@@ -123,7 +123,7 @@ TABLE = (
     Setting(
         "interface",
         str,
-        "The network interface to listen on, if not the one that reaches the store.",
+        "The network interface, if not the one that reaches the store; or several, with commas.",
     ),
     Setting("timeout", seconds, "Seconds allowed for start-up, and by default for each call."),
     Setting("secret", str, "The job's key, in place of the key file and the job's id."),

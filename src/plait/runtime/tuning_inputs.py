@@ -2,20 +2,64 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from plait import _engine
 from plait.cost.tuning import Cpu, Platform
 from plait.errors import UsageError
-from plait.runtime import hosts
+from plait.runtime import hosts, nics
 from plait.runtime.settings import Settings
 from plait.schedule import Schedule
-from plait.topology import Topology
+from plait.topology import Link, Topology
+from plait.topology.parts import ETHERNET, GIGABIT, LOOPBACK, SHARED_MEMORY, USUAL_CONTENTION
+from plait.topology.topology import renumbered
+
+_USUAL_MBIT = 10_000
+# Round figures for a network that the kernel is no part of. `plait calibrate` measures them.
+_RDMA = Link(latency=3e-6)
+_RDMA_COSTS: dict[str, Any] = {"tcp_overhead": 0.5e-6, "tcp_rate": 50e9}
 
 
 def assumed_topology(peers: Sequence[hosts.PeerInfo], settings: Settings) -> Topology:
-    """The topology of a job that is given none."""
-    return hosts.assumed_topology(peers, settings)
+    """The topology of a job that is given none: a typical processor, and the hosts' NICs."""
+    machines: dict[str, list[hosts.PeerInfo]] = {}
+    for peer in peers:
+        machines.setdefault(peer.machine, []).append(peer)
+    alone = hosts.on_one_host(peers)
+    places = [peer.host if alone else (*peer.host, peer.ip) for peer in peers]
+    topology = Topology(
+        renumbered(places),
+        machines=renumbered(peer.machine for peer in peers),
+        cores=[hosts.cores_of_machine(ranks) for ranks in machines.values()],
+        local=SHARED_MEMORY if settings.shares_memory else LOOPBACK,
+        card_contention=USUAL_CONTENTION,
+        shared_memory=settings.shares_memory,
+    )
+    return with_cards_of(peers, topology)
+
+
+def with_cards_of(peers: Sequence[hosts.PeerInfo], topology: Topology) -> Topology:
+    """A collective goes at the pace of its slowest host, so all are taken to have its rails."""
+    of_hosts = list(dict(zip(topology.hosts, (peer.nics for peer in peers), strict=True)).values())
+    pairs = zip(of_hosts, of_hosts[1:] + of_hosts[:1], strict=True) if len(of_hosts) > 1 else ()
+    speeds = [nics.speed_between(own, other) for own, other in pairs if own and other]
+    known = [speed for speed in speeds if speed.total]
+    card = min((speed.total for speed in known), default=_USUAL_MBIT)
+    stream = min((speed.stream for speed in known), default=card)
+    name = f"cards of {card / 1000:g} Gbit/s" if known else "assumed"
+    if known and (rails := min(speed.rails for speed in known)) > 1:
+        name = f"{rails} cards a host, {card / 1000:g} Gbit/s in all"
+    remote, processor = ETHERNET, topology.processor
+    if provider := next((nic.provider for nic in of_hosts[0]), ""):
+        name += f", by libfabric's {provider}"
+    if nics.is_rdma(provider) and len(of_hosts) > 1:
+        remote, processor = _RDMA, processor._replace(**_RDMA_COSTS)
+    return topology.replace(
+        name=name,
+        card=card / 1000 * GIGABIT,
+        remote=remote._replace(bandwidth=stream / 1000 * GIGABIT) if stream < card else remote,
+        processor=processor,
+    )
 
 
 def grown_topology(

@@ -8,7 +8,7 @@ from plait.errors import UsageError
 PORTS = range(20_000, 32_768)
 """Where a port must follow from a job's name or key: below those that Linux hands out."""
 
-_SIOCGIFADDR = 0x8915
+_SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B
 
 
 class Address(NamedTuple):
@@ -50,24 +50,36 @@ def address_of(interface: str) -> str:
     )
 
 
-def _ipv4_of(interface: str) -> str:
+def prefix_of(interface: str, ip: str) -> int:
+    """How many of the address's bits name its subnet; 0 if that is unknown."""
+    packed = socket.inet_pton(family(ip), ip).hex()
+    if family(ip) == socket.AF_INET6:
+        return next((int(row[2], 16) for row in _ipv6_table() if row[0] == packed), 0)
+    mask = _ipv4_of(interface, _SIOCGIFNETMASK)
+    return int.from_bytes(socket.inet_aton(mask)).bit_count() if mask else 0
+
+
+def _ipv4_of(interface: str, what: int = _SIOCGIFADDR) -> str:
     import fcntl
 
     try:
         with socket.socket() as probe:
             request = interface.encode().ljust(40, b"\0")
-            return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24])
+            return socket.inet_ntoa(fcntl.ioctl(probe, what, request)[20:24])
     except OSError:
         return ""
 
 
-def _ipv6_addresses() -> list[Address]:
+def _ipv6_table() -> list[list[str]]:
     from pathlib import Path
 
     table = Path("/proc/self/net/if_inet6")  # `subset=pid` hides /proc/net
-    rows = [line.split() for line in table.read_text().splitlines()] if table.exists() else []
+    return [line.split() for line in table.read_text().splitlines()] if table.exists() else []
+
+
+def _ipv6_addresses() -> list[Address]:
     return [
         Address(row[-1], int(row[1], 16), socket.inet_ntop(socket.AF_INET6, bytes.fromhex(row[0])))
-        for row in rows
+        for row in _ipv6_table()
         if not row[0].startswith("fe80")
     ]

@@ -87,7 +87,7 @@ def process_group(
 def _meet(store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> Backend:
     interface = None
     if name == "gloo" and not os.environ.get("PLAIT_INTERFACE"):
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "")
     group = init(store=store, rank=rank, size=size, timeout=timeout, interface=interface)
     accelerators = group.allreduce(np.array([torch.accelerator.device_count()]), op="max")
     backend = Backend(group, name, has_accelerator=bool(accelerators[0]))
