@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import corpus
-from support.job import Job
+from support.job import ON_TWO_HOSTS, Job
 from support.network import Network, NotPermitted
 
 
@@ -76,17 +76,17 @@ def network():
 
 @pytest.fixture
 def launch(request):
-    """Start a `Job` that ends with the test. Transport "mixed" spreads it over two hosts."""
+    """Start a `Job` that ends with the test. Some transports spread it over two hosts."""
     with contextlib.ExitStack() as jobs:
 
         def start(size, transport="shm", **options):
-            if transport == "mixed":
+            if transport in ON_TWO_HOSTS:
                 options["network"] = request.getfixturevalue("network")
             return jobs.enter_context(Job(size, transport, **options))
 
         yield start
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture(params=["shm", "tcp", "fabric"])
 def transport(request):
     return request.param

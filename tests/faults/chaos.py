@@ -29,7 +29,7 @@ if __name__ == "__main__":
 
 from support.arrays import LAYOUTS, REDUCTIONS, SHARED_LAYOUTS
 from support.cases import COLLECTIVES, Call, Case, block_for, check, forms
-from support.job import PRELOADED, Hang
+from support.job import PRELOADED, TRANSPORTS, Hang
 from support.network import Network
 from support.pool import Pool, PooledJob
 from support.process import signal_after
@@ -150,7 +150,9 @@ def draw_plan(seed):
     victim = draw.randrange(size)
     return Plan(
         size,
-        transport=draw.choice(["shm", "staged", "tcp", "mixed"]),
+        transport=draw.choice(
+            os.environ.get("PLAIT_TEST_TRANSPORTS", ",".join(TRANSPORTS)).split(",")
+        ),
         slice_bytes=slice_bytes,
         fault=fault,
         victim=victim,

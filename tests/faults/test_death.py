@@ -38,7 +38,7 @@ def test_a_rank_killed_amid_collectives_is_named_by_all(launch, transport, size,
     job.results(job.without(victim))
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp", "mixed"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "mixed", "fabric-rails"])
 def test_a_death_before_the_first_collective(launch, transport):
     def work(g):
         with raises(plait.PeerError, "exited", ranks=[3]):

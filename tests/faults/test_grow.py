@@ -48,7 +48,7 @@ def assert_group_is(job, processes):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize("transport", ["shm", "tcp", "mixed"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "mixed", "fabric-rails"])
 def test_a_newcomer_gets_the_last_rank(launch, transport, size):
     job = launch(size, transport, spares=1)
     admit(job, range(size), [size], address_of(job, size - 1))

@@ -80,7 +80,9 @@ def test_every_kind_of_difference(launch, transport, size, odd, count):
     launch(size, transport).run(work)
 
 
-@pytest.mark.parametrize(("transport", "size"), [("shm", 3), ("tcp", 5), ("mixed", 4)])
+@pytest.mark.parametrize(
+    ("transport", "size"), [("shm", 3), ("tcp", 5), ("mixed", 4), ("fabric", 3)]
+)
 def test_no_algorithm_lets_a_rank_return_from_a_mismatch(launch, transport, size):
     def work(g):
         for turn, (name, rows) in enumerate(product(COLLECTIVES, [0, 4, 50_000])):

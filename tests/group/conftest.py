@@ -5,7 +5,8 @@ from support.job import PATIENCE
 
 LOCAL = ["shm", "staged", "tcp"]
 SHAPES = [("shm", 1), *((name, size) for name in LOCAL for size in (2, 3, 5)), ("mixed", 4)]
-FEW_SHAPES = [("shm", 1), ("shm", 2), ("staged", 3), ("tcp", 3), ("mixed", 4)]
+SHAPES += [("fabric", 3), ("rails", 3), ("fabric-rails", 4)]
+FEW_SHAPES = [("shm", 1), ("shm", 2), ("staged", 3), ("tcp", 3), ("mixed", 4), ("fabric", 2)]
 SLICED = [
     ("shm", 1, 16),
     ("shm", 2, 16),
@@ -16,10 +17,11 @@ SLICED = [
     ("tcp", 2, 16),
     ("tcp", 5, 64),
     ("mixed", 4, 64),
+    ("fabric", 3, 64),
 ]
 if os.environ.get("PLAIT_TEST_SANITIZER"):  # it is slow, so each transport gets one shape
-    SHAPES = [("shm", 2), ("staged", 3), ("mixed", 4)]
-    FEW_SHAPES = [("shm", 2), ("mixed", 4)]
+    SHAPES = [("shm", 2), ("staged", 3), ("mixed", 4), ("rails", 3), ("fabric-rails", 4)]
+    FEW_SHAPES = [("shm", 2), ("mixed", 4), ("fabric", 2)]
     SLICED = [("shm", 3, 64), ("tcp", 2, 16)]
 
 

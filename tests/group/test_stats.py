@@ -1,5 +1,8 @@
+import math
+
 import numpy as np
 from support.cases import COLLECTIVES, Case, check
+from support.job import ON_TWO_HOSTS
 
 import plait.algorithms
 
@@ -28,17 +31,16 @@ def test_bytes_are_counted_under_the_transport_that_carried_them(every_job):
             elif g.rank == peer:
                 g.recv(x, 0)
             key = "bytes_received" if g.rank else "bytes_sent"
-            moved = {name: g.stats()[key][name] - before[key][name] for name in ("shm", "tcp")}
+            moved = {name: g.stats()[key][name] - before[key][name] for name in ("shm", network)}
             if g.rank in (0, peer):
                 assert count <= moved.pop(carriers[peer]) < count + 10_000
             assert max(moved.values()) < 10_000
             g.barrier()
 
-    local = "tcp" if every_job.transport == "tcp" else "shm"
-    carriers = {
-        peer: "tcp" if every_job.transport == "mixed" and peer >= 2 else local
-        for peer in range(1, every_job.size)
-    }
+    network = every_job.settings.get("network", "tcp")
+    local = network if every_job.settings.get("transport") == "tcp" else "shm"
+    first_away = (every_job.size + 1) // 2 if every_job.transport in ON_TWO_HOSTS else math.inf
+    carriers = {peer: network if peer >= first_away else local for peer in range(1, every_job.size)}
     every_job.run(work, carriers)
 
 
@@ -47,6 +49,7 @@ def test_a_ring_allreduce_moves_what_the_textbook_says(launch, transport):
         x = np.ones(3 * 2**18, "float32")
         g.allreduce(x, algorithm="ring")
         for key in ("bytes_sent", "bytes_received"):
-            assert 1 <= g.stats()[key][transport] / (x.nbytes * 4 // 3) < 1.02
+            moved = g.stats()[key][transport.replace("fabric", "libfabric")]
+            assert 1 <= moved / (x.nbytes * 4 // 3) < 1.02
 
     launch(3, transport).run(work)

@@ -21,9 +21,11 @@ import cloudpickle
 
 import plait
 import plait.runtime.settings
+from support.network import CABLES
 
 # It only tells a hang from an answer, and a group's own timeout lies far beyond it.
 PATIENCE = 90 if os.environ.get("PLAIT_TEST_SANITIZER") else 30
+PATIENCE = int(os.environ.get("PLAIT_TEST_PATIENCE", PATIENCE))
 
 TRANSPORTS = {
     "shm": {},
@@ -31,7 +33,10 @@ TRANSPORTS = {
     "tcp": {"transport": "tcp"},
     "fabric": {"transport": "tcp", "network": "libfabric"},
     "mixed": {},
+    "rails": {"interface": ",".join(CABLES)},
+    "fabric-rails": {"interface": ",".join(CABLES), "network": "libfabric"},
 }
+ON_TWO_HOSTS = ["mixed", "rails", "fabric-rails"]
 
 # The server does not take over `sys.path`. Idle threads of OpenBLAS would spin in every process.
 _PATH = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[1])]
@@ -128,6 +133,8 @@ class Job:
         self.transport = transport
         self.settings = TRANSPORTS[transport] | settings
         self._processes, self._connections = [], []
+        if transport.endswith("rails"):
+            network.add_second_cable()
         context = multiprocessing.get_context(start)
         with contextlib.ExitStack() as self._cleanup:
             self.port = port or self._cleanup.enter_context(reserved_port())

@@ -1,4 +1,4 @@
-"""Two throw-away hosts: network namespaces joined by one cable, which no packet can leave."""
+"""Two throw-away hosts: network namespaces joined by a cable or two, which no packet can leave."""
 
 import ctypes
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 INTERFACE = "cable"
+CABLES = INTERFACE, "second"
 
 
 class NotPermitted(Exception):
@@ -48,6 +49,7 @@ class Host(NamedTuple):
 class Network:
     def __init__(self):
         self._holders = []
+        self._has_second_cable = False
         self._home = tempfile.TemporaryDirectory(prefix="plait-home-")
         try:
             first = self._add_host(["unshare", "--map-root-user"], "10.77.0.1")
@@ -71,9 +73,22 @@ class Network:
             raise NotPermitted(holder.stderr.read().strip())
         return Host(holder.pid, address, self._home.name)
 
-    def unplug(self):
+    def add_second_cable(self):
+        if not self._has_second_cable:
+            name, far = CABLES[1], self.hosts[1].holder
+            self.hosts[0].ip(f"link add {name} type veth peer name {name} netns {far}")
+            for number, host in enumerate(self.hosts, 1):
+                host.ip(f"address add 10.77.1.{number}/24 dev {name}")
+                host.ip(f"link set {name} up")
+            # The kernel may take a second to call a link running, and libfabric lists no other.
+            is_up = "[ $(ip -brief link | grep -c ' UP ') -ge 2 ]"
+            for host in self.hosts:
+                host.run("timeout", "10", "sh", "-c", f"until {is_up}; do sleep 0.02; done")
+        self._has_second_cable = True
+
+    def unplug(self, cable=INTERFACE):
         """The second host drops off: packets to it vanish, and no connection is reset."""
-        self.hosts[1].ip(f"link set {INTERFACE} down")
+        self.hosts[1].ip(f"link set {cable} down")
 
     def close(self):
         for holder in self._holders:

@@ -3,7 +3,7 @@
 import collections
 import os
 
-from support.job import Job, end
+from support.job import ON_TWO_HOSTS, Job, end
 
 
 class Pool:
@@ -26,7 +26,7 @@ class PooledJob(Job):
 
     def __init__(self, pool, size, transport, **options):
         self._pool, self._hosts, self._handed_on = pool, [], set()
-        place = {"network": pool.network, "port": 29500} if transport == "mixed" else {}
+        place = {"network": pool.network, "port": 29500} if transport in ON_TWO_HOSTS else {}
         super().__init__(size, transport, **place, **options)
 
     def _start_process(self, context, environment, host):

@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import os
+import sys
 
 import plait.launch.growing
 import plait.launch.newcomer
@@ -27,5 +29,9 @@ for settings, size, collective in itertools.product(USUAL, range(2, 6), COLLECTI
     price(collective, [_OWN] * size, settings)
 
 plait.launch.wire.client("")  # OpenSSL is slow to start
+
+# MPICH brings a recent libfabric, which loads quickly. New interpreters get the system's.
+if os.environ.get("PLAIT_TEST_LIBFABRIC") != "system":
+    plait._engine.load_libfabric([f"{sys.prefix}/lib/mpich/libfabric.so.1"])
 
 gc.freeze()  # or each rank's collections would copy the pages of all this
