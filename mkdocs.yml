@@ -45,11 +45,16 @@ nav:
   - Moving to plait: moving.md
   - Guides:
       - collectives.md
+      - messages.md
+      - objects.md
       - shared-arrays.md
       - launching.md
       - torch.md
+      - mpi.md
+      - interop.md
       - faults.md
       - clusters.md
+      - networks.md
       - adasum.md
       - resharding.md
       - autosharding.md

@@ -10,7 +10,7 @@ import pytest
 from support.cases import Call, Case, assert_usable
 from support.commands import run_python
 from support.errors import raises
-from support.job import reserved_port
+from support.job import TRANSPORTS, reserved_port
 
 import plait
 
@@ -65,9 +65,10 @@ def test_a_forked_child_does_not_hide_its_parents_death(launch, transport, tmp_p
 def test_exiting_without_close_gives_status_zero(transport):
     with reserved_port() as port:
         script = Path(__file__).with_name("exit_without_close.py")
-        setting = {"shm": "auto", "tcp": "tcp"}[transport]
-        finished = run_python(script, "24", MASTER_PORT=str(port), PLAIT_TRANSPORT=setting)
-    assert finished.stdout.split() == ["0"] * 48, finished.stderr
+        settings = {f"PLAIT_{name.upper()}": value for name, value in TRANSPORTS[transport].items()}
+        times = 4 if transport == "fabric" else 24  # it is slow to load
+        finished = run_python(script, str(times), MASTER_PORT=str(port), **settings)
+    assert finished.stdout.split() == ["0"] * 2 * times, finished.stderr
 
 
 def test_two_jobs_at_once_never_meet(launch, transport):

@@ -33,6 +33,10 @@ class Library(Protocol):
     def describe(self) -> str:
         """Name what ran the last call."""
 
+    def describe_network(self) -> str:
+        """Name what carries the data between hosts, unless that is TCP on one NIC."""
+        return ""
+
     def bound_us(self, op: str, nbytes: int) -> float | None:
         """The time that no algorithm can beat, if the library knows it."""
         return None
@@ -87,6 +91,9 @@ class Plait(Library):
 
     def describe(self) -> str:
         return str(self._group.stats()["algorithm"])
+
+    def describe_network(self) -> str:
+        return self._group._job.describe_network(self._group._members)
 
     def close(self) -> None:
         self._group.close()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from plait.bench.plan import require
 from plait.errors import UsageError
+from plait.runtime import fabric
 from plait.runtime.hosts import usable_cores
 from plait.runtime.settings import resolve
 from plait.utils.extras import require_extra
@@ -70,8 +71,15 @@ def _mpi_launch(folder: Path | None, ranks: int) -> Launch:
     version = subprocess.run(
         [mpiexec, "--version"], capture_output=True, text=True, env=os.environ | variables
     ).stdout
-    tcp, crowded = not resolve({}).shares_memory, ranks > usable_cores()
+    settings = resolve({})
+    tcp, crowded = not settings.shares_memory, ranks > usable_cores()
     flags, tuning = _mpi_options(version, folder or Path(sys.prefix), tcp=tcp, crowded=crowded)
+    if tcp and settings.network == "libfabric":  # the MPIs get plait's provider
+        provider = fabric.devices()[0].provider.partition(";")[0]
+        tuning |= {"FI_PROVIDER": provider, "FI_TCP_IFACE": "lo"}
+        flags = flags.replace(
+            "pml ob1", f"pml cm --mca mtl ofi --mca mtl_ofi_provider_include {provider}"
+        )
     variables |= {name: os.environ.get(name, value) for name, value in tuning.items()}
     return Launch("mpi", [mpiexec, *flags.split(), "-n", str(ranks)], variables)
 

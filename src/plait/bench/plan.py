@@ -102,6 +102,7 @@ class Row(msgspec.Struct):
     bound_share: float | None = None
     arrays: str = "ordinary"
     limit_us: float | None = None
+    network: str = ""
     against: dict[str, PeerRow] = {}
 
     def set_times(self, time_us: float, p99_us: float) -> None:

@@ -55,7 +55,8 @@ def _table(rows: list[Row], peers: list[str]) -> str:
     for row, cells in zip(rows, body, strict=True):
         if row.op != op:
             op = row.op
-            lines.append(f"# {op}, {row.ranks} ranks, {row.arrays} arrays")
+            way = printable(f", by {row.network}" if row.network else "")
+            lines.append(f"# {op}, {row.ranks} ranks, {row.arrays} arrays{way}")
             lines += [line("#", titles) for titles in head]
         lines.append(line(" ", cells))
     return "\n".join([*lines, *_summary(rows, peers)])

@@ -73,6 +73,7 @@ class _Case:
         operator = self._plan.operator if COLLECTIVES[self._op].reduces else None
         what = self._op, self._bytes, self._count, self._plan.dtype, operator
         row = Row(*what, library.size, algorithm, wrong, arrays=self._plan.arrays)
+        row.network = library.describe_network()
         row.bound_us = library.bound_us(self._op, self._bytes)
         if not wrong:
             median = np.median(slowest_us[: len(means)])

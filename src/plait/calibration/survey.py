@@ -16,6 +16,7 @@ from plait.calibration.fitting import Timing, fit
 from plait.calibration.wiring import evened, wired
 from plait.formats import topology_file
 from plait.runtime.group import Group
+from plait.runtime.nics import is_rdma
 from plait.schedule.collectives import collective_named
 from plait.topology import Link, Topology
 
@@ -59,7 +60,11 @@ class _Survey:
     def __init__(self, group: Group, progress: Progress | None) -> None:
         self._group = group
         self._progress = progress
-        self._topology = group._job.assumed_topology(group._members).replace(name="calibrated")
+        job, members = group._job, group._members
+        way = job.describe_network(members)
+        name = f"calibrated, by {way}" if way else "calibrated"
+        self._topology = job.assumed_topology(members).replace(name=name)
+        self._is_rdma = is_rdma(job.peers[members[0]].nics[0].provider)
         hosts = self._topology.hosts
         self._leaders = [hosts.index(host) for host in range(self._topology.host_count)]
         fullest = max(range(len(self._leaders)), key=hosts.count)
@@ -108,6 +113,8 @@ class _Survey:
         with group.subgroup([group.rank]) as alone:
             if group.rank == 0:
                 processor = memory.of_one_core(alone, topology.processor)
+                if self._is_rdma:  # no socket copies the data
+                    processor = processor._replace(tcp_rate=topology.processor.tcp_rate)
                 self._topology = topology.replace(processor=processor)
             self._tick("one core")
             self._adopt(0)

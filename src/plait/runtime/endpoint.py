@@ -110,10 +110,9 @@ class Endpoint:
             *(rank, size, len({peer.host for peer in everyone})),
             *(f"{own.ip} port {own.port}" if needs_tcp else "unused", crowded, threads),
         )
-        if uses_network and (own.nics[0].provider or len(own.nics) > 1):
-            by = own.nics[0].provider and f"libfabric's {own.nics[0].provider}, not encrypted"
-            names = ", ".join(nic.name for nic in own.nics)
-            logs.info("rank %d sends data on %s, by %s", rank, names, by or "TCP")
+        if uses_network and (way := network.describe(own.nics)):
+            caveat = ", which is not encrypted" if own.nics[0].provider else ""
+            logs.info("rank %d sends data by %s%s", rank, way, caveat)
         job = Job(
             self._engine, self._settings, files, rank, everyone, profile.cpu, key, self._tenant
         )

@@ -12,7 +12,7 @@ from plait.calls.dispatch import Dispatcher
 from plait.calls.programs import RankConfig
 from plait.cost.tuning import Cpu
 from plait.errors import Error
-from plait.runtime import hosts, keys
+from plait.runtime import hosts, keys, network
 from plait.runtime.door import Tenant
 from plait.runtime.settings import Settings
 from plait.runtime.tuning_inputs import (
@@ -96,13 +96,19 @@ class Job:
         multicast = {"active": not reason, "reason": reason, **counters}
         received, zero_copy_bytes, registrations = self._endpoint.network_counts()
         nics = self.peers[self._rank].nics
-        network = {
+        counts = {
             "provider": nics[0].provider,
             "received": {nic.name: count for nic, count in zip(nics, received, strict=False)},
             "zero_copy_bytes": zero_copy_bytes,
             "registrations": registrations,
         }
-        return calls | {"multicast": multicast, "network": network}
+        return calls | {"multicast": multicast, "network": counts}
+
+    def describe_network(self, members: Sequence[int]) -> str:
+        """As `network.describe`, for the first of these ranks. Empty if they need no network."""
+        peers = [self.peers[member] for member in members]
+        is_unused = self.settings.shares_memory and hosts.on_one_host(peers)
+        return "" if is_unused else network.describe(peers[0].nics)
 
     def assumed_topology(self, members: Sequence[int]) -> Topology:
         peers = [self.peers[member] for member in members]

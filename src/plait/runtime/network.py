@@ -31,6 +31,14 @@ def choose_nics(settings: Settings, address: str) -> list[Nic]:
     return fabric.choose(nics.named(settings), address)
 
 
+def describe(own: Sequence[Nic]) -> str:
+    """Empty for the usual: TCP on one NIC."""
+    if not own[0].provider and len(own) == 1:
+        return ""
+    way = f"libfabric's {own[0].provider}" if own[0].provider else "TCP"
+    return f"{way} on " + " and ".join(nic.name for nic in own)
+
+
 def rails_of(rank: int, peers: Sequence[PeerInfo]) -> list[list[tuple[int, float, str, int]]]:
     """For the engine: to each peer, this rank's NIC, the speed, and the peer's address and port."""
     own = peers[rank]

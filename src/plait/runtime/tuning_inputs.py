@@ -143,5 +143,9 @@ class TuningFiles(NamedTuple):
             from plait.formats.topology_file import digest
 
             topology = f"{self.topology.size} ranks, hash {digest(self.topology)}"
+            if self.topology.switches:  # versions may settle ties between routings differently
+                from importlib.metadata import version
+
+                topology += f", priced with SciPy {version('scipy')}"
         digests = hash(tuple(schedule.digest for schedule in self.schedules)) & 0xFFFF_FFFF
         return {"topology": topology, "schedules": f"{len(self.schedules)}, hash {digests:x}"}
