@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -10,7 +11,8 @@ import threading
 import traceback
 from typing import Any, NoReturn
 
-from plait import errors
+from plait import _engine, errors
+from plait.calls.dispatch import _FULL_PRECISION
 from plait.mpi.constants import ERR_OTHER
 from plait.mpi.errors import invalid, translated
 from plait.runtime.group import Group
@@ -36,6 +38,12 @@ class Context:
         """A duplicate, on which the program's own receives cannot take a message."""
         self.private_side: Any = None
         self.private_tags = 0
+
+    @functools.cached_property
+    def own_broadcast(self) -> _engine.Program:
+        """The first round of this rank's `broadcast_object`."""
+        group, slot = self.group, _engine.OBJECT_SLOT_BYTES
+        return group._calls._routed("broadcast", _FULL_PRECISION, group.rank, None, slot).program
 
     def duplicate(self, group: Group) -> Context:
         """With the same sides and topology, on another group of the same ranks."""

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from pickle import loads
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import plait
+from plait import _engine
+from plait.calls.dispatch import KIND
+from plait.calls.pickles import decode
 from plait.mpi.base import Base
 from plait.mpi.collectives import checked_root
 from plait.mpi.operators import PROD, SUM, Binary, Op
-from plait.mpi.pickling import copied, pickle, sendable
+from plait.mpi.pickling import pickle, sendable
 
 _LONG_BYTES = 1 << 15
+_BROADCAST = KIND["broadcast"]
 
 
 class _LongArray(NamedTuple):
@@ -51,9 +56,18 @@ class Objects(Base):
     def bcast(self, obj: Any, root: int = 0) -> Any:
         group = self._group
         try:
-            if root == group.rank:
-                return copied(group.broadcast_object(sendable(obj), root=root))
-            return group.broadcast_object(root=self._root(root))
+            if type(root) is not int or not 0 <= root < group.size:
+                root = self._root(root)
+            if root != group.rank:
+                return group.broadcast_object(None, root=root)
+            # Pickled here, so that the root's own copy needs no second pickle.
+            try:
+                message = _engine.encode_object(sendable(obj) if pickle._is_custom else obj)
+            except Exception:
+                return group.broadcast_object(sendable(obj), root=root)  # which tells all why
+            program, handle = self._live.own_broadcast, group._communicator
+            _engine.run_on_objects(group, handle, _BROADCAST, program, [message], None, root, 0.0)
+            return loads(message) if type(message) is bytes else decode(np.concatenate(message))
         except plait.Error as error:
             raise self._report(error) from error.__cause__
 

@@ -13,7 +13,6 @@ from plait.calls.operands import Array
 from plait.mpi.buffers import buffer
 
 _USUAL_THRESHOLD = 1 << 18
-_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 class Pickle:
@@ -80,14 +79,3 @@ def sendable(obj: Any) -> Any:
 def snapshot(obj: Any) -> Array:
     """A message that later changes to the object do not reach."""
     return np.frombuffer(standard.dumps(sendable(obj), 5), np.uint8)
-
-
-def copied(obj: Any) -> Any:
-    """What another rank would receive of something `sendable`."""
-    if type(obj) in _IMMUTABLE:
-        return obj
-    buffers: list[standard.PickleBuffer] = []
-    data = standard.dumps(obj, 5, buffer_callback=buffers.append)
-    if not buffers:
-        return standard.loads(data)
-    return standard.loads(data, buffers=[np.array(each.raw()) for each in buffers])
