@@ -1,9 +1,10 @@
-// The blocking collectives of plait.mpi on plain buffers, without any Python. Any other call, and
+// The collectives of plait.mpi on plain buffers, without any Python. Any other call, and
 // every mistake, goes to the function in collectives.py, which defines the behaviour.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/fast_calls.hpp"
+#include "bindings/mpi_exchange.hpp"
 
 // After Python.h.
 #include <structmember.h>
@@ -56,40 +57,71 @@ nb::object flat_view(PyArrayObject* array, PyArray_Descr* element, npy_intp coun
   return view;
 }
 
-// The elements of `array`, `[array, datatype]` or `[array, count, datatype]` as a flat array that
-// is not empty, if they are contiguous and of a predefined type. A count is that of one block.
-nb::object plain_buffer(PyObject* spec, bool writable, size_t blocks) {
-  if (spec == nullptr) return {};
-  std::span<PyObject* const> items(&spec, 1);
-  if (PyTuple_CheckExact(spec) || PyList_CheckExact(spec)) {
-    items = {PySequence_Fast_ITEMS(spec), static_cast<size_t>(PySequence_Fast_GET_SIZE(spec))};
-    if (items.size() != 2 && items.size() != 3) return {};
-  }
-  if (!PyArray_CheckExact(items.front())) return {};
-  auto* array = reinterpret_cast<PyArrayObject*>(items.front());
+// Nothing unless it is exactly a list or a tuple.
+std::span<PyObject* const> items_in(PyObject* spec) {
+  if (!PyTuple_CheckExact(spec) && !PyList_CheckExact(spec)) return {};
+  return {PySequence_Fast_ITEMS(spec), static_cast<size_t>(PySequence_Fast_GET_SIZE(spec))};
+}
+
+// The first `wanted` elements, or all, as a flat array that is not empty. Nothing unless the array
+// is contiguous, and the datatype predefined or null.
+nb::object plain_elements(PyObject* given, PyObject* datatype, bool writable,
+                          std::optional<size_t> wanted) {
+  if (!PyArray_CheckExact(given)) return {};
+  auto* array = reinterpret_cast<PyArrayObject*>(given);
   if (!PyArray_CHKFLAGS(array, NPY_ARRAY_C_CONTIGUOUS | (writable ? NPY_ARRAY_WRITEABLE : 0)) ||
       !PyArray_ISNUMBER(array) || !PyArray_ISNOTSWAPPED(array)) {
     return {};
   }
   PyArray_Descr* element = PyArray_DESCR(array);
   npy_intp count = PyArray_NDIM(array) == 1 ? PyArray_DIM(array, 0) : PyArray_SIZE(array);
-  if (items.size() > 1) {
-    PyObject* given = mpi_classes.element_of_datatype.of(items.back());
-    if (given == nullptr || given == Py_None) return {};
-    element = reinterpret_cast<PyArray_Descr*>(given);
+  if (datatype != nullptr) {
+    PyObject* named = mpi_classes.element_of_datatype.of(datatype);
+    if (named == nullptr || named == Py_None) return {};
+    element = reinterpret_cast<PyArray_Descr*>(named);
     if (element != PyArray_DESCR(array)) {
       const npy_intp bytes = count * PyArray_ITEMSIZE(array);
       count = bytes / PyDataType_ELSIZE(element);
       if (count * PyDataType_ELSIZE(element) != bytes) return {};
     }
   }
-  if (items.size() == 3) {
-    uint32_t each = 0;
-    if (!read_below(items[1], UINT32_MAX, each) || std::cmp_greater(each * blocks, count))
-      return {};
-    count = static_cast<npy_intp>(each * blocks);
+  if (wanted) {
+    if (std::cmp_greater(*wanted, count)) return {};
+    count = static_cast<npy_intp>(*wanted);
   }
   return count > 0 ? flat_view(array, element, count) : nb::object();
+}
+
+// `array`, `[array, datatype]` or `[array, count, datatype]`, where a count is that of one block.
+nb::object plain_buffer(PyObject* spec, bool writable, size_t blocks) {
+  if (spec == nullptr) return {};
+  const std::span items = items_in(spec);
+  if (items.empty()) return plain_elements(spec, nullptr, writable, {});
+  if (items.size() == 2) return plain_elements(items[0], items[1], writable, {});
+  uint32_t each = 0;
+  if (items.size() != 3 || !read_below(items[1], UINT32_MAX, each)) return {};
+  return plain_elements(items[0], items[2], writable, each * blocks);
+}
+
+// `[array, counts, displacements, datatype]` in any of its spellings, if the blocks lie in a row.
+// `listed` is then the counts as they were given.
+bool read_plain_blocks(PyObject* spec, bool writable, uint32_t size, MpiSide& side,
+                       PyObject*& listed) {
+  const std::span items = items_in(spec);
+  if (items.size() < 2) return false;
+  const bool has_type = mpi_classes.element_of_datatype.of(items.back()) != nullptr;
+  std::span rest = items.subspan(1, items.size() - (has_type ? 2 : 1));
+  if (rest.size() == 1 && PyTuple_Check(rest[0]) && PyTuple_GET_SIZE(rest[0]) == 2)
+    rest = items_in(rest[0]);
+  if (rest.empty() || rest.size() > 2) return false;
+  std::optional<Counts> counts = read_counts(listed = rest[0], size);
+  if (!counts) return false;
+  Counts starts = offsets_of(*counts, 1);
+  side.array = plain_elements(items[0], has_type ? items.back() : nullptr, writable, starts.back());
+  side.counts = std::move(*counts);
+  starts.pop_back();
+  return side.array.is_valid() &&
+         (rest.size() == 1 || rest[1] == Py_None || read_counts(rest[1], size) == starts);
 }
 
 constexpr size_t max_parameters = 4;
@@ -99,7 +131,9 @@ struct MpiMethod {
   vectorcallfunc call;
   PyObject* attributes;
   PyObject* general;
+  PyObject* wrap;  // makes a `Request` of the communicator and plait's; null in a blocking call
   Kind kind;
+  bool is_uneven;
   size_t parameter_count;
   std::array<PyObject*, max_parameters> parameters;  // their interned names, the buffers' first
 };
@@ -159,21 +193,55 @@ nb::object try_mpi_buffers(const Callee& callee, Kind kind, PyObject* sendbuf, P
   return try_collective(callee, kind, input.ptr(), options);
 }
 
-// Whether it has run the call.
-bool try_mpi_call(const MpiMethod& method, std::span<PyObject* const> positional,
-                  PyObject* keywords) {
-  if (positional.empty()) return false;
+// Allgatherv, Alltoallv, Gatherv and Scatterv.
+[[gnu::noinline]] nb::object try_mpi_blocks(const Callee& callee, Kind kind, PyObject* sendbuf,
+                                            PyObject* recvbuf, Options& options) {
+  if (sendbuf == nullptr || recvbuf == nullptr) return {};
+  const uint32_t size = callee.communicator().size();
+  PyObject* listed = nullptr;
+  MpiSide own{.counts = Counts(size)};
+  MpiSide every{.counts = Counts(size)};
+  if (kind == Kind::alltoall) {
+    const bool is_plain = read_plain_blocks(sendbuf, false, size, own, listed) &&
+                          read_plain_blocks(recvbuf, true, size, every, listed);
+    return is_plain ? try_mpi_exchange(callee, "Alltoallv", own, every, options) : nb::object();
+  }
+  const bool gathers = kind != Kind::scatter;
+  const bool has_all = kind == Kind::allgather || callee.communicator().rank() == options.root;
+  own.array = plain_buffer(gathers ? sendbuf : recvbuf, !gathers, 1);
+  if (!own.array.is_valid() ||
+      (has_all && !read_plain_blocks(gathers ? recvbuf : sendbuf, gathers, size, every, listed))) {
+    return {};
+  }
+  if (kind == Kind::allgather) {
+    options.counts = listed;
+    options.out = every.array.ptr();
+    return try_collective(callee, kind, own.array.ptr(), options);
+  }
+  own.counts[options.root] = PyArray_DIM(reinterpret_cast<PyArrayObject*>(own.array.ptr()), 0);
+  const std::string name =
+      (gathers ? "Gatherv with root " : "Scatterv with root ") + std::to_string(options.root);
+  return try_mpi_exchange(callee, name, gathers ? own : every, gathers ? every : own, options);
+}
+
+// Returns no object if it declines the call.
+nb::object try_mpi_call(const MpiMethod& method, std::span<PyObject* const> positional,
+                        PyObject* keywords) {
+  if (positional.empty()) return {};
   // Another thread may free the communicator while this one waits.
   const nb::object group = nb::borrow(mpi_classes.group_of_comm.of(positional[0]));
   PyObject* handle = mpi_classes.communicator_of_group.of(group.ptr());
   MpiArguments arguments{};
   if (handle == nullptr || !bind_arguments(method, positional.subspan(1), keywords, arguments))
-    return false;
+    return {};
   const Callee callee{group.ptr(), handle, *nb::inst_ptr<PythonCommunicator>(handle)};
   Options options{.timeout = callee.owner.timeout()};
-  if (method.kind == Kind::barrier) return try_barrier(callee, options).is_valid();
-  return read_op_and_root(method, arguments, callee.communicator(), options) &&
-         try_mpi_buffers(callee, method.kind, arguments[0], arguments[1], options).is_valid();
+  options.is_async = method.wrap != nullptr;
+  if (method.kind == Kind::barrier) return try_barrier(callee, options);
+  if (!read_op_and_root(method, arguments, callee.communicator(), options)) return {};
+  return method.is_uneven
+             ? try_mpi_blocks(callee, method.kind, arguments[0], arguments[1], options)
+             : try_mpi_buffers(callee, method.kind, arguments[0], arguments[1], options);
 }
 
 // Raises what `comm._report` makes of the error.
@@ -188,7 +256,11 @@ PyObject* call_mpi_method(PyObject* self, PyObject* const* arguments, size_t fla
   const auto& method = *reinterpret_cast<MpiMethod*>(self);
   try {
     const auto count = static_cast<size_t>(PyVectorcall_NARGS(flagged_count));
-    if (try_mpi_call(method, {arguments, count}, keywords)) Py_RETURN_NONE;
+    if (const nb::object started = try_mpi_call(method, {arguments, count}, keywords)) {
+      if (method.wrap == nullptr) Py_RETURN_NONE;
+      const std::array both{arguments[0], started.ptr()};
+      return PyObject_Vectorcall(method.wrap, both.data(), both.size(), nullptr);
+    }
   } catch (const nb::python_error& error) {
     report_mpi_error(arguments[0], error);
     return nullptr;
@@ -247,19 +319,25 @@ void bind_mpi(nb::module_& module) {
         return is_shared_evenly ? array : nb::none();
       },
       nb::arg().none(), nb::arg(), nb::arg());
-  module.def("mpi_method", [type = make_mpi_method_type()](
-                               uint8_t kind, const std::vector<std::string>& parameters,
-                               nb::handle general) {
-    nb::object made = nb::steal(PyType_GenericAlloc(type, 0));
-    if (!made.is_valid()) throw nb::python_error();
-    auto& method = *reinterpret_cast<MpiMethod*>(made.ptr());
-    method.call = call_mpi_method;
-    method.general = general.inc_ref().ptr();
-    method.kind = Kind{kind};
-    for (const std::string& name : parameters)
-      method.parameters.at(method.parameter_count++) = PyUnicode_InternFromString(name.c_str());
-    return made;
-  });
+  module.def(
+      "mpi_method",
+      [type = make_mpi_method_type()](uint8_t kind, bool is_uneven,
+                                      const std::vector<std::string>& parameters,
+                                      nb::handle general, nb::handle wrap) {
+        nb::object made = nb::steal(PyType_GenericAlloc(type, 0));
+        if (!made.is_valid()) throw nb::python_error();
+        auto& method = *reinterpret_cast<MpiMethod*>(made.ptr());
+        method.call = call_mpi_method;
+        method.general = general.inc_ref().ptr();
+        method.wrap = unless_none(wrap.inc_ref().ptr());
+        method.kind = Kind{kind};
+        method.is_uneven = is_uneven;
+        for (const std::string& name : parameters)
+          method.parameters.at(method.parameter_count++) = PyUnicode_InternFromString(name.c_str());
+        return made;
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  bind_mpi_exchange(module);
 }
 
 }  // namespace plait

@@ -79,7 +79,7 @@ def forms(
     Callable[Concatenate[Any, P], Request],
     Callable[..., Prequest],
 ]:
-    """With a `kind`, the engine runs the blocking form itself if the buffers are plain."""
+    """With a `kind`, the engine runs the first two itself if the buffers are plain."""
 
     def run(comm: Base, async_op: bool, args: Any, kwargs: Any) -> Task:
         group = comm._group
@@ -116,8 +116,16 @@ def forms(
         vars(form)["__signature__"] = signature
     if kind is None:
         return blocking, nonblocking, persistent
-    method = _engine.mpi_method(KIND[kind], [each.name for each in parameters], blocking)
-    return functools.update_wrapper(method, blocking), nonblocking, persistent
+    terms = KIND[kind], name.endswith("v"), [each.name for each in parameters]
+    return (
+        functools.update_wrapper(_engine.mpi_method(*terms, blocking, None), blocking),
+        functools.update_wrapper(_engine.mpi_method(*terms, nonblocking, _started), nonblocking),
+        persistent,
+    )
+
+
+def _started(comm: Base, request: Any) -> Request:
+    return Request._of(Task(comm._state, (request,)))
 
 
 _DONE = Task(None)
@@ -313,14 +321,14 @@ class Collectives(Base):
     Barrier, Ibarrier, Barrier_init = forms("Barrier", _barrier, "barrier")
     Bcast, Ibcast, Bcast_init = forms("Bcast", _bcast, "broadcast")
     Gather, Igather, Gather_init = forms("Gather", _gather, "gather")
-    Gatherv, Igatherv, Gatherv_init = forms("Gatherv", _gatherv)
+    Gatherv, Igatherv, Gatherv_init = forms("Gatherv", _gatherv, "gather")
     Scatter, Iscatter, Scatter_init = forms("Scatter", _scatter, "scatter")
-    Scatterv, Iscatterv, Scatterv_init = forms("Scatterv", _scatterv)
+    Scatterv, Iscatterv, Scatterv_init = forms("Scatterv", _scatterv, "scatter")
     Allgather, Iallgather, Allgather_init = forms("Allgather", _allgather, "allgather")
-    Allgatherv, Iallgatherv, Allgatherv_init = forms("Allgatherv", _allgatherv)
+    Allgatherv, Iallgatherv, Allgatherv_init = forms("Allgatherv", _allgatherv, "allgather")
     Alltoall, Ialltoall, Alltoall_init = forms("Alltoall", _alltoall, "alltoall")
     Alltoallv, Ialltoallv, Alltoallv_init = forms(
-        "Alltoallv", _exchanging("Alltoallv", varying_blocks)
+        "Alltoallv", _exchanging("Alltoallv", varying_blocks), "alltoall"
     )
     Alltoallw, Ialltoallw, Alltoallw_init = forms(
         "Alltoallw", _exchanging("Alltoallw", typed_blocks)

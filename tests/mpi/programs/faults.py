@@ -37,8 +37,9 @@ for _ in range(2):  # without a route, and with one
         world.Allreduce(MPI.IN_PLACE, x.astype("q") if rank == 1 else x)
 with raises(plait.MismatchError, "barrier", "broadcast"):
     world.Barrier() if rank else world.Bcast(x)
-with raises(plait.MismatchError, "Gatherv", "2 int64", "2 float64"):
-    world.Gatherv(x.astype("q") if rank == 1 else x, every)
+for _ in range(2):
+    with raises(plait.MismatchError, "Gatherv", "2 int64", "2 float64"):
+        world.Gatherv(x.astype("q") if rank == 1 else x, [every, [2, 2, 2]])
 with raises(plait.MismatchError, "Scatterv", "1 float64"):
     world.Iscatterv(every, x[:1] if rank == 1 else x).Wait()
 with raises(plait.MismatchError, "Gatherv with root 0", "Gatherv with root 1"):

@@ -64,6 +64,14 @@ def uneven_collectives():
     yield from forms(world, "Scatterv", own(8), np.zeros(3 - rank // 2))
     sent, received = [rank + 1] * size, [1, 2, 3]
     yield from forms(world, "Alltoallv", [own(9), sent], [np.zeros(8), received, [7, 4, 0], "d"])
+    yield from forms(
+        world, "Alltoallv", [own(9), sent], [np.zeros(8), (received, None), MPI.DOUBLE]
+    )
+    for _ in range(2):  # with a route, and on rank 0 in a spelling that goes through Python
+        spread = [own(7), [1, 2, 3], [0, 1, 3], MPI.DOUBLE if rank else "d"]
+        yield from forms(world, "Scatterv", spread, np.zeros(rank + 1), 1)
+        yield from forms(world, "Gatherv", [own(rank + 1), spread[3]], spread, 2)
+        yield from forms(world, "Allgatherv", own(rank + 1), spread)
     every = own(7)
     world.Gatherv(MPI.IN_PLACE if rank == 2 else own(counts[rank]), [every, (counts, starts)], 2)
     yield every
