@@ -32,10 +32,6 @@ def _from_nobody(status: Status | None) -> None:
 
 
 def _receive(context: Context, buf: Any, source: int | None, **which: Any) -> Task:
-    if (data := _plain(buf, True, 1)) is not None:
-        return Task(
-            context, (context.group.recv(data, source, async_op=True, **which),), None, True
-        )
     region = regions.whole(buf, writable=True)
     request = context.group.recv(region.data, source, async_op=True, **which)
     return Task(context, (request,), region.unpack if region.packed else None, True)
@@ -82,8 +78,12 @@ class Messages(Base):
         if source == PROC_NULL:
             return Task(None, is_receive=True)
         try:
-            peer = self._source(source)
-            return _receive(self._live, buf, peer, tag=None if tag == ANY_TAG else tag)
+            peer = None if source == ANY_SOURCE else self._peer(source)
+            wanted = None if tag == ANY_TAG else tag
+            if (data := _plain(buf, True, 1)) is None:
+                return _receive(self._live, buf, peer, tag=wanted)
+            request = self._wire.recv(data, peer, tag=wanted, async_op=True)
+            return Task(self._state, (request,), None, True)
         except plait.Error as error:
             raise self._report(error) from None
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import plait
 from plait.mpi.constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, PROC_NULL, UNDEFINED
@@ -29,6 +30,7 @@ class Task:
         "gives_object",
         "is_receive",
         "parts",
+        "receipt",
         "stranded_at",
         "then",
         "value",
@@ -49,6 +51,7 @@ class Task:
         self.gives_object = gives_object
         self.envelope: tuple[Any, ...] = FROM_NOBODY if is_receive else NO_ENVELOPE
         self.value: Any = None
+        self.receipt: plait.Request[Any] | None = None
         self.stranded_at = 0.0
 
     def has_ended(self) -> bool:
@@ -87,31 +90,28 @@ class Task:
     def finish(self, status: Status | None) -> Any:
         """Waits. It may be called again."""
         if parts := self.parts:
-            assert self.context is not None
             try:
-                if self.is_receive:
-                    self._receive(parts[0], self.context)
-                for part in parts[self.is_receive :]:
-                    part.wait()
+                for part in parts:
+                    value = part.wait()
             except plait.Error as error:
-                raise self.context.report(error) from error.__cause__
-            self.parts = ()
-            if self.then is not None:
-                self.then()
+                if not part.cancelled():  # as another thread may have done meanwhile
+                    assert self.context is not None
+                    raise self.context.report(error) from error.__cause__
+            else:
+                self.parts = ()
+                self.value = value if self.gives_object else None
+                self.receipt = parts[0] if self.is_receive else None
+                if self.then is not None:
+                    self.then()
         if status is not None:
-            status._set(*self.envelope)
+            status._set(*self._envelope())
         return self.value
 
-    def _receive(self, part: plait.Request[Any], context: Context) -> None:
-        try:
-            value = part.wait()
-        except plait.UsageError:
-            if part.cancelled():  # by another thread
-                return
-            raise
-        self.value = value if self.gives_object else None
-        found: Any = part.status
-        self.envelope = found.source - context.remote.start, found.tag, found.nbytes
+    def _envelope(self) -> tuple[Any, ...]:
+        if self.receipt is None or self.context is None:
+            return self.envelope
+        found: Any = self.receipt.status
+        return found.source - self.context.remote.start, found.tag, found.nbytes
 
 
 class Persistent:
@@ -126,20 +126,26 @@ class Request(Reference[Task | Persistent]):
     __slots__ = ()
     _ERROR_CLASS = ERR_REQUEST
 
+    @classmethod
+    def _of(cls, state: Task | Persistent | None) -> Self:
+        made = object.__new__(cls)
+        made._state = state
+        return made
+
     @property
     def _task(self) -> Task | None:
         state = self._state
         return state.task if isinstance(state, Persistent) else state
 
     def _end(self, status: Status | None) -> Any:
-        if (task := self._task) is None:
-            return _IDLE.finish(status)
+        state = self._state
+        task = (state.task if isinstance(state, Persistent) else state) or _IDLE
         try:
             return task.finish(status)
         finally:
-            if task.has_ended():  # and not merely interrupted
-                if isinstance(self._state, Persistent):
-                    self._state.task = None
+            if not task.parts or task.has_ended():  # and not merely interrupted
+                if isinstance(state, Persistent):
+                    state.task = None
                 else:
                     self._state = None
 
@@ -303,7 +309,8 @@ def _end_all(requests: Sequence[Request], statuses: list[Status] | None) -> list
         try:
             (request._task or _IDLE).finish(None if statuses is None else statuses[index])
         except plait.Error:
-            request._end(None)
+            with contextlib.suppress(plait.Error):
+                request._end(None)
             raise
     return [request._end(None) for request in requests]
 
