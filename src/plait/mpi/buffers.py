@@ -83,7 +83,7 @@ class Memory:
         array = _NOTHING if is_nothing else flat_array(value, writable=writable)
         self.dtype = array.dtype
         self.bytes = array.view(RAW)
-        self._is_address = value is BOTTOM or (type(value) is buffer and not value.size)
+        self._is_address = value is BOTTOM or (type(value) is buffer and value.obj is None)
 
     def view(self, piece: Piece) -> Array:
         """A piece with picks gets a last axis with an entry for every byte offset."""
@@ -142,7 +142,7 @@ class buffer(np.ndarray[Any, Any]):
         address, nbytes = operator.index(address), operator.index(nbytes)
         if nbytes < 0 or (nbytes and not address):
             raise invalid(ERR_BUFFER, f"no buffer has {nbytes} bytes at the address {address}")
-        return _bytes_at(address, nbytes, None, writable=not readonly).view(cls)
+        return _bytes_at(address, nbytes, address, writable=not readonly).view(cls)
 
     def toreadonly(self) -> Self:
         made = self.view()

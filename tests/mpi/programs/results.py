@@ -124,6 +124,8 @@ def datatypes():
     world.Alltoallw([plane, [c.Commit() for c in columns]], [turned, [1] * 3, starts, [rows] * 3])
     column = MPI.DOUBLE.Create_vector(size, 1, 2 * size).Commit()
     world.Sendrecv_replace([plane[0, 1:], 1, column], after, source=before)
+    memory = MPI.buffer.fromaddress(MPI.Get_address(turned), 0)  # as for a tensor
+    world.Bcast([memory, 2, MPI.DOUBLE], 1)
     yield turned, plane
     records = np.zeros(2, np.dtype("i1, (2,)f8", align=True))
     records["f1"] = own(2, 2)
