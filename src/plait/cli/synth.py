@@ -1,6 +1,7 @@
 """`plait synth`"""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -15,6 +16,7 @@ from plait.cli.options import Json, Root, SameRoot, Target, print_json, print_li
 from plait.cost import units
 from plait.errors import UsageError
 from plait.formats import files, load_collective, load_topology, save_schedule, saving
+from plait.formats.msccl.runtimes import RUNTIMES, can_load
 from plait.schedule.collectives import collective_named
 from plait.topology.printable import printable
 
@@ -84,7 +86,10 @@ def synth(
             results = pareto(collective, place, most_chunks=chunks, **common)
         else:
             counts: dict[str, Any] = {"chunks": chunks, "steps": steps, "rounds": rounds}
-            results = [synthesize(collective, place, nbytes=nbytes, **counts, **common)]
+            fits = None
+            if output and to in RUNTIMES:
+                fits = functools.partial(can_load, RUNTIMES[to], same_root=same_root)
+            results = [synthesize(collective, place, nbytes=nbytes, fits=fits, **counts, **common)]
 
     paths = [_path(output, result, result is results[-1]) for result in results]
     for result, path in zip(results, paths, strict=True):

@@ -68,7 +68,13 @@ def bottleneck(collective: str, topology: Topology, root: int = 0) -> Cut | None
     """The cut that takes longest; None if no link limits the collective."""
     collective_named(collective).check_group(topology.size, root)
     topology.check_connected()
-    return _slowest(_cuts(collective, topology.network(), root)) if topology.size > 1 else None
+    network = topology.network()
+    cut = _slowest(_cuts(collective, network, root)) if topology.size > 1 else None
+    if cut and len(cut.edges) == 1:
+        label = network.labels[cut.edges[0]]
+        if any(each.name == label for each in topology.shared):
+            return cut._replace(cause=f"{cut.cause}, through {label}")
+    return cut
 
 
 def _slowest(cuts: Iterator[Cut]) -> Cut | None:

@@ -28,9 +28,14 @@ MAX_STEPS = 1 << 21
 NEAR = 1.012
 """So near the bound, more trees are not tried."""
 
+MOST_CUT = 256
+"""The chunks of a block, beyond which trees are not copied."""
+
 _NEAR_ENOUGH = 1.022  # once the usual effort is spent
 _USUAL_SECONDS = 3.0
 _USUAL_STEPS = 70_000  # more take longer to verify and to price than to find
+_SLOW_TO_FILL = 1.05
+_SHALLOW = 12  # times the usual weight of depth, where the pipeline is slow to fill
 _MOST_TREES = 128
 _FEW_ROOTS = (1, 2, 4, 8, 16)
 _DOUBLING_MUST_GAIN = 0.003
@@ -122,22 +127,24 @@ class Planner:
         self._began, self._deadline = time.monotonic(), deadline
         granule = self._size if self._collective.name == "allreduce" else 1
         if chunks:
-            self._pack(chunks, self._fabric if chunks % granule == 0 else self._plain)
-            return
-        if granule * self._least_steps <= MAX_STEPS:
+            self._pack(chunks)
+        elif granule * self._least_steps <= MAX_STEPS:
             self._refine(granule)
-        if granule > 1:  # an allreduce needs no tree for each rank
-            for trees in (each for each in _FEW_ROOTS if each < granule):
-                if self.plans and self._is_done(trees, self._ideal(trees)):
-                    continue
-                self._pack(trees, self._plain)
+        for trees in () if chunks else _FEW_ROOTS:  # an allreduce needs no tree for each rank
+            if trees < granule and not (self.plans and self._is_done(trees, self._ideal(trees))):
+                self._pack(trees)
+        best = min(self.plans.values(), key=self.score)
+        wire = best.packing.busiest * self._block_bytes / best.trees * handicap(best.trees)
+        is_deep = best.packing.depth > 2 and self.score(best) > _SLOW_TO_FILL * wire
+        if is_deep and best.steps <= _USUAL_STEPS:
+            self._pack(best.trees, is_shallow=True)
 
     def _refine(self, granule: int) -> None:
         most = min(_MOST_TREES, _USUAL_STEPS // (granule * self._least_steps))
         counts = [granule * count for count in range(2, most + 1)]
-        fabric, trees, idle = self._fabric, granule, 0
-        last = self._pack(trees, fabric)
-        while idle < 2 and (gap := self._gap()) > self._tolerance():
+        trees, idle = granule, 0
+        last = self._pack(trees)
+        while idle < 2 and self._gap() > self._tolerance():
             best = self._best_time()
             if last.packing.busiest > self._goal(trees) * NEAR:
                 counts = [count for count in counts if count >= 2 * trees]
@@ -150,10 +157,8 @@ class Planner:
             ]
             if not counts:
                 break
-            # The fewest trees whose whole chunks could fill the bottleneck nearly.
-            near = max(1 + (min(gap, 1.1) - 1) / 10, min(map(self._rounding, counts)) * 1.004)
-            trees = next(count for count in counts if self._rounding(count) <= near)
-            last = self._pack(trees, fabric)
+            trees = min(counts, key=lambda count: self._ideal(count) * handicap(count))
+            last = self._pack(trees)
             idle = idle + 1 if self._best_time() >= best else 0
 
     def _tolerance(self) -> float:
@@ -171,7 +176,12 @@ class Planner:
         chunk = self._block_bytes / trees
         message = min(chunk, _LEAST_CUT_BYTES)
         wire = self._goal(trees) * chunk * (1 + _FRAMING_BYTES / min(chunk, _MESSAGE_BYTES))
+        wire += self._settling(self._goal(trees), min(chunk, _MESSAGE_BYTES))
         return wire + min(each.packing.latency + each.packing.chain * message for each in plans) / 2
+
+    def _settling(self, busiest: float, message: float) -> float:
+        """Where all ranks start at once, the levels take turns until the first slice is through."""
+        return busiest * message / 2 if self._is_symmetric else 0.0
 
     def _gap(self) -> float:
         """Of the best plan's busiest link, as a factor."""
@@ -186,9 +196,6 @@ class Planner:
         cut = bottleneck(self._collective.name, self._topology, self._root)
         return cut.seconds_a_byte * self._blocks if cut else 0.0
 
-    def _rounding(self, trees: int) -> float:
-        return self._goal(trees) / trees / self._bound if self._bound else 1.0
-
     def _goal(self, trees: int) -> float:
         """The least `busiest`, if each link of the bottleneck carries whole chunks."""
         seconds = self._bound * trees
@@ -202,8 +209,9 @@ class Planner:
         times = heapq.nsmallest(missing, (each for row in further for each in row.tolist()))
         return float(max([seconds, *times]))
 
-    def _pack(self, trees: int, fabric: Fabric) -> Plan:
+    def _pack(self, trees: int, *, is_shallow: bool = False) -> Plan:
         name, size = self._collective.name, self._size
+        fabric = self._plain if name == "allreduce" and trees % size else self._fabric
         if name == "allreduce":
             each = 1 if trees % size else trees // size
             roots = self._central(trees) if trees % size else sorted(fabric.stand_ins)
@@ -216,21 +224,21 @@ class Planner:
         message = min(chunk, _MESSAGE_BYTES if self._blocks > 1 else 4 * _LEAST_CUT_BYTES)
         hop = float(fabric.latencies.mean() + message * np.mean(1 / finite)) + self._overhead
         doing = f"packing {trees} tree{'s' * (trees != 1)} a block"
-        key, shifts = (trees, len(fabric.shifts) > 1), fabric.shifts.tolist()
+        key, shifts = (trees, is_shallow), fabric.shifts.tolist()
         self._say(doing, at_once=True)
         for packing in passes(
             fabric,
             demands,
             each,
             goal=self._goal(trees),
-            hop=hop / chunk,
+            hop=hop / chunk * (_SHALLOW if is_shallow else 1),
             deadline=self._deadline,
             progress=lambda where: self._say(f"{doing}, {where}"),
         ):
             self.plans[key] = plan = Plan(packing, shifts, trees)
             is_near = packing.busiest <= self._bound * trees * _NEAR_ENOUGH
-            is_shallow = packing.depth * hop < (NEAR - 1) * packing.busiest * chunk
-            if is_near and is_shallow and self._tolerance() > NEAR:
+            fills_soon = packing.depth * hop < (NEAR - 1) * packing.busiest * chunk
+            if is_near and fills_soon and self._tolerance() > NEAR:
                 break
         return plan
 
@@ -273,20 +281,23 @@ class Planner:
         wire = packing.busiest * plan.copies * chunk * (1 + _FRAMING_BYTES / message)
         core = plan.steps / self._size * chunk / message * self._overhead
         fill = packing.latency + packing.chain * message + packing.depth * self._overhead
+        if packing.depth > 2:
+            fill += self._settling(packing.busiest * plan.copies, message)
         return (max(wire, core) + fill) * handicap(plan.chunks)
 
     def shortlist(self, *, may_cut: bool = True) -> list[Plan]:
-        """Each plan with its best number of copies, the most promising first."""
+        """Each plan, also with its best number of copies, the most promising first."""
 
         def cuts(plan: Plan) -> Iterator[Plan]:
             yield plan
             while may_cut and (plan := plan._replace(copies=2 * plan.copies)).steps <= _USUAL_STEPS:
-                if self._block_bytes / plan.chunks < _LEAST_CUT_BYTES:
+                if plan.chunks > MOST_CUT or self._block_bytes / plan.chunks < _LEAST_CUT_BYTES:
                     return
                 yield plan
 
-        plans = (min(cuts(plan), key=self.score) for plan in self.plans.values())
-        return sorted(plans, key=self.score)
+        plans = list(self.plans.values())
+        cut = [min(cuts(plan), key=self.score) for plan in plans]
+        return sorted(plans + [plan for plan in cut if plan.copies > 1], key=self.score)
 
     def routes(self, plan: Plan) -> Iterator[Route]:
         size, per_rank = self._size, len(self._collective.per_rank)

@@ -22,7 +22,7 @@ from plait.schedule.agreement import without_last_lane
 from plait.schedule.collectives import COLLECTIVES, Collective
 from plait.synth import timing
 from plait.synth.bounds import Bounds, as_fraction, name_distance
-from plait.synth.planning import NEAR, Plan, Planner, handicap
+from plait.synth.planning import MOST_CUT, NEAR, Plan, Planner, handicap
 from plait.synth.problem import Problem
 from plait.synth.search import Clock, Found, Search
 from plait.topology import Topology
@@ -44,6 +44,10 @@ class Offer(NamedTuple):
     seconds: float
     steps: int
     rounds: Fraction
+
+    @property
+    def chunks(self) -> int:
+        return self.schedule.programs[0].chunks
 
 
 class Rival(NamedTuple):
@@ -74,7 +78,21 @@ class Ranking:
 
     @property
     def best(self) -> Offer:
-        return min(self.offers, key=lambda o: o.seconds * handicap(o.schedule.programs[0].chunks))
+        return min(self.offers, key=_rank)
+
+    def best_that(self, fits: Callable[[Schedule], bool]) -> Offer:
+        """If none `fits`, not even of the plans with the fewest chunks, the `best`."""
+        refused: list[Offer] = []
+        for plan in None, *sorted(self.planner.plans.values(), key=lambda plan: -plan.steps):
+            if plan and plan.chunks < min(each.chunks for each in refused):
+                self._offer_plan(plan)
+            for offer in sorted(self.offers, key=_rank):
+                if offer not in refused:
+                    self._progress(f"writing {offer.schedule.name}")
+                    if fits(offer.schedule):
+                        return offer
+                    refused.append(offer)
+        return self.best
 
     @cached_property
     def _search(self) -> Search:
@@ -119,14 +137,12 @@ class Ranking:
                 spare -= plan.steps
                 self._offer_plan(plan)
         # Where the window of slices is too short for the latency, more chunks put more in flight.
-        plan, spare = first, 2 * _PRICED_STEPS
-        while (
-            may_cut and seconds > NEAR * planner.score(first) and time.monotonic() < self._deadline
-        ):
-            plan = plan._replace(copies=2 * plan.copies)
-            if (spare := spare - plan.steps) < 0 or seconds < NEAR * (
-                seconds := self._offer_plan(plan)
-            ):
+        plan, spare = first, 2 * _PRICED_STEPS * may_cut
+        while seconds > NEAR * planner.score(first) and time.monotonic() < self._deadline:
+            plan, before = plan._replace(copies=2 * plan.copies), seconds
+            if (spare := spare - plan.steps) < 0 or plan.chunks > MOST_CUT:
+                return
+            if NEAR * (seconds := self._offer_plan(plan)) > before:
                 return
 
     def try_few_steps(self, chunks: int | None) -> None:
@@ -134,7 +150,7 @@ class Ranking:
         topology, collective = self._topology, self._collective
         blocks = topology.size if collective.per_rank else 1
         best, block_bytes = self.best, max(self._nbytes / blocks, 1)
-        wire = best.rounds / best.schedule.programs[0].chunks * block_bytes / self._unit
+        wire = best.rounds / best.chunks * block_bytes / self._unit
         if topology.size > _WIDTHS_UP_TO or best.seconds < _FEW_STEPS_FROM * wire:
             return
         search = self._search
@@ -229,6 +245,10 @@ class Ranking:
 
     def _seconds(self, profile: Profile) -> float:
         return price_of(profile, self._nbytes, Bound(0, "")).seconds
+
+
+def _rank(offer: Offer) -> float:
+    return offer.seconds * handicap(offer.chunks)
 
 
 @contextlib.contextmanager

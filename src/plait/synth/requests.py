@@ -82,11 +82,13 @@ def synthesize(
     nbytes: int = NBYTES,
     time_limit: float = TIME_LIMIT,
     progress: Progress | None = None,
+    fits: Callable[[Schedule], bool] | None = None,
 ) -> Result:
     """Find a schedule of the paper's C `chunks`, S `steps` and R `rounds`, or rule it out.
 
     With only one of S and R, the other is as small as it can be. With neither, the schedule is the
-    quickest found for a whole vector of `nbytes`. Ctrl-C ends the search, and keeps what it found.
+    quickest found for a whole vector of `nbytes`, and of those that pass the test `fits` if any
+    does. Ctrl-C ends the search, and keeps what it found.
     """
     request = _Request(collective, topology, root, time_limit, progress)
     check_size(nbytes)
@@ -96,7 +98,7 @@ def synthesize(
     if request.is_idle:
         return request.nothing_to_send(count or 1)
     if steps is None and rounds is None:
-        return request.quickest(count, nbytes)
+        return request.quickest(count, nbytes, fits)
     return request.fixed(count, steps, rounds)
 
 
@@ -176,7 +178,9 @@ class _Request:
         except KeyboardInterrupt:
             self._was_interrupted = True
 
-    def quickest(self, count: int | None, nbytes: int) -> Result:
+    def quickest(
+        self, count: int | None, nbytes: int, fits: Callable[[Schedule], bool] | None
+    ) -> Result:
         ranking = Ranking(
             self._collective, self._topology, self._root, nbytes, self._deadline, self._progress
         )
@@ -191,7 +195,7 @@ class _Request:
         ranking.price_plans(may_cut=count is None)
         self.run(lambda: ranking.try_few_steps(count))
         self.run(lambda: ranking.compare(may_adopt=count is None))
-        schedule, seconds, steps, rounds = ranking.best
+        schedule, seconds, steps, rounds = ranking.best_that(fits) if fits else ranking.best
         chunks, bounds = schedule.programs[0].chunks, ranking.bounds
         return Result(
             "found",

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from plait.formats.msccl.threadblocks import (
+    MAX_PEERS,
     NOBODY,
     NOWHERE,
     Document,
@@ -37,7 +38,8 @@ def document_of(
     With `staged`, results go to scratch and are copied out last, so that no step waits on the way.
     """
     writer = _Writer(schedule, flow, channels, staged)
-    gpus = [_repeated(rank.gpu(in_place), instances, channels) for rank in writer.ranks]
+    used = channels * (max(writer.bands.values(), default=0) + 1)
+    gpus = [_repeated(rank.gpu(in_place), instances, used) for rank in writer.ranks]
     name = f"{title_of(schedule.collective, schedule.size, schedule.root)}-{schedule.name}"
     length = max(schedule.programs[0].lengths[:2]) * instances
     return Document(name, schedule.collective, length, gpus, in_place, not in_place)
@@ -111,6 +113,7 @@ class _Rank:
 class _Writer:
     def __init__(self, schedule: Schedule, flow: Dataflow, channels: int, staged: bool) -> None:
         self.ranks = [_Rank(schedule, rank) for rank in range(schedule.size)]
+        self.bands = _bands(flow)
         self._channels = channels
         self._messages: Counter[tuple[int, int]] = Counter()
         outputs = [
@@ -144,6 +147,7 @@ class _Writer:
     def _transfer(self, arrival: Node, receive: Operation) -> None:
         [sent] = arrival.operands
         channel = self._messages[sent.rank, arrival.rank] % self._channels
+        channel += self.bands[sent.rank, arrival.rank] * self._channels
         self._messages[sent.rank, arrival.rank] += 1
         self.ranks[sent.rank].add(
             Operation("s", self._places[sent]), send=arrival.rank, channel=channel
@@ -171,6 +175,21 @@ class _Writer:
             so_far, is_own = target, True
         if so_far != final:
             rank.add(Operation("cpy", so_far, final))
+
+
+def _bands(flow: Dataflow) -> dict[tuple[int, int], int]:
+    """For each pair of ranks, the first set of channels on which both have room for a peer."""
+    bands: dict[tuple[int, int], int] = {}
+    sending, receiving = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
+    pairs = {(node.operands[0].rank, node.rank) for node in flow.nodes if node.is_arrival}
+    for source, target in sorted(pairs):
+        band = 0
+        while MAX_PEERS in (sending[source, band], receiving[target, band]):
+            band += 1
+        bands[source, target] = band
+        sending[source, band] += 1
+        receiving[target, band] += 1
+    return bands
 
 
 def _repeated(gpu: Gpu, instances: int, channels: int) -> Gpu:

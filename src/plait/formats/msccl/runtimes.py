@@ -77,18 +77,33 @@ def write(
     schedule: Schedule, runtime: Runtime, instances: int, in_place: bool | None, same_root: bool
 ) -> bytes:
     """With `in_place` None: for both placements if the runtime can, or else for the usual one."""
+    dialect = dialect_for(schedule.definition, schedule.size, runtime, same_root)
+    return _rendered(_placed(schedule, dialect, instances, in_place), runtime, dialect)
+
+
+def can_load(runtime: Runtime, schedule: Schedule, *, same_root: bool) -> bool:
+    """Whether the schedule's file would be within the runtime's limits."""
+    try:
+        _placed(schedule, dialect_for(schedule.definition, schedule.size, runtime, same_root))
+    except UsageError:
+        return False
+    return True
+
+
+def _placed(
+    schedule: Schedule, runtime: Runtime, instances: int = 1, in_place: bool | None = None
+) -> Document:
     definition = schedule.definition
-    dialect = dialect_for(definition, schedule.size, runtime, same_root)
     if not 1 <= instances <= MAX_CHANNELS:
         raise UsageError(f"{runtime.name} allows 1 to {MAX_CHANNELS} instances, not {instances}")
-    can_share = _has_in_place_form(definition, dialect)
+    can_share = _has_in_place_form(definition, runtime)
     if in_place and not can_share:
         raise UsageError(f"{definition.name} has no in-place form in {runtime.name}")
     serves_both = in_place is None and runtime.serves_both_placements
     if in_place is None:
         in_place = can_share and (serves_both or not definition.per_rank)
-    document = _document(schedule, dialect, instances, in_place, serves_both or not in_place)
-    return _rendered(fitted(document, dialect), runtime, dialect)
+    document = _document(schedule, runtime, instances, in_place, serves_both or not in_place)
+    return fitted(document, runtime)
 
 
 def _has_in_place_form(collective: Collective, runtime: Runtime) -> bool:

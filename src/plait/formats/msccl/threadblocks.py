@@ -38,6 +38,7 @@ NOWHERE = Chunk(Buffer.INPUT, -1)
 NOBODY = -1
 NO_LIMIT = 1 << 62
 MAX_CHANNELS = 32
+MAX_PEERS = 32  # that a rank sends to on one channel, and that it receives from
 MAX_ELEMENTS = 4095  # the parser has 4,096 slots, and reads each closing tag into a free one
 MESSAGE_BYTES = {"Simple": 1 << 19, "LL": 1 << 15, "LL128": 1 << 19}
 """For each protocol, a lower bound on the longest message. Longer steps are cut."""
@@ -144,7 +145,7 @@ def _demands(gpu: Gpu, size: int, runtime: Runtime) -> Iterator[tuple[int, int, 
         channels = Counter(
             b.channel for b, peer in zip(blocks, peers, strict=True) if peer != NOBODY
         )
-        yield max(channels.values(), default=0), 32, f"{way} threadblocks a channel"
+        yield max(channels.values(), default=0), MAX_PEERS, f"{way} threadblocks a channel"
     yield max(gpu.lengths), 1 << 15, "chunks a buffer"
     yield max((each.length for each in operations), default=0), 71, "chunks a step"
     awaited = (each.after.lane + 1 for each in operations if each.after)
