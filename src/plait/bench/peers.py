@@ -74,12 +74,9 @@ def _mpi_launch(folder: Path | None, ranks: int) -> Launch:
     settings = resolve({})
     tcp, crowded = not settings.shares_memory, ranks > usable_cores()
     flags, tuning = _mpi_options(version, folder or Path(sys.prefix), tcp=tcp, crowded=crowded)
-    if tcp and settings.network == "libfabric":  # the MPIs get plait's provider
+    if tcp and settings.network == "libfabric":  # those that use it get plait's provider
         provider = fabric.devices()[0].provider.partition(";")[0]
         tuning |= {"FI_PROVIDER": provider, "FI_TCP_IFACE": "lo"}
-        flags = flags.replace(
-            "pml ob1", f"pml cm --mca mtl ofi --mca mtl_ofi_provider_include {provider}"
-        )
     variables |= {name: os.environ.get(name, value) for name, value in tuning.items()}
     return Launch("mpi", [mpiexec, *flags.split(), "-n", str(ranks)], variables)
 

@@ -9,6 +9,7 @@ import typer
 
 from plait.formats.saving import TARGETS
 from plait.launch.addresses import LOOPBACK
+from plait.runtime import network
 from plait.runtime.hosts import PeerInfo
 from plait.runtime.settings import Settings
 from plait.runtime.tuning_inputs import assumed_topology, too_limited_to_share
@@ -55,7 +56,10 @@ def local_job(ranks: int, settings: Settings) -> tuple[Topology, Settings]:
     peers = [PeerInfo.of_this_process("", LOOPBACK, 0)] * ranks
     if settings.shares_memory and too_limited_to_share(peers):
         settings = settings._replace(transport="tcp")
-    return assumed_topology(peers, settings).replace(name="this machine"), settings
+    name = "this machine"
+    if settings.network == "libfabric" and not settings.shares_memory:
+        name += f", by {network.describe(network.choose_nics(settings, LOOPBACK))}"
+    return assumed_topology(peers, settings).replace(name=name), settings
 
 
 def print_json(value: object) -> None:

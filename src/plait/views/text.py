@@ -106,7 +106,7 @@ def of_topology(topology: Topology) -> Iterator[str]:
     cores = f", {hosts} hosts, {sum(topology.cores)} cores" * (has_limits or hosts < topology.size)
     yield f"{name}: {topology.size} ranks{switches}{cores}"
     if hosts < topology.size:
-        way = "shared memory" if topology.shared_memory else "TCP"
+        way = "shared memory" if topology.shared_memory else "the network"
         yield f"within a host: {way}, {_of_link(topology.local)}"
     if hosts > 1 and topology.remote:
         yield f"between hosts{', usually' * bool(topology.links)}: {_of_link(topology.remote)}"
