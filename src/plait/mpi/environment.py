@@ -17,6 +17,7 @@ from plait.mpi.constants import ERR_BUFFER, THREAD_MULTIPLE
 from plait.mpi.context import Context, Process
 from plait.mpi.errors import invalid
 from plait.mpi.intracomm import COMM_SELF, COMM_WORLD
+from plait.mpi.requests import Receive
 
 Wtime = time.perf_counter
 
@@ -74,6 +75,7 @@ def _end(pid: int) -> None:
     if Process.abort_status:
         context.abort(Process.abort_status)
     COMM_SELF._delete_attributes()
+    Receive.release_ended()
 
 
 def abort_at_exit(status: int) -> None:

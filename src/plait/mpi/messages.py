@@ -16,7 +16,7 @@ from plait.mpi.context import Context
 from plait.mpi.errors import invalid
 from plait.mpi.handles import Reference
 from plait.mpi.pickling import sendable, snapshot
-from plait.mpi.requests import FROM_NOBODY, Persistent, Prequest, Request, Task
+from plait.mpi.requests import FROM_NOBODY, Persistent, Prequest, Receive, Request, Task
 from plait.mpi.status import Status
 
 _plain = _engine.mpi_plain
@@ -34,12 +34,12 @@ def _from_nobody(status: Status | None) -> None:
 def _receive(context: Context, buf: Any, source: int | None, **which: Any) -> Task:
     region = regions.whole(buf, writable=True)
     request = context.group.recv(region.data, source, async_op=True, **which)
-    return Task(context, (request,), region.unpack if region.packed else None, True)
+    return Receive(context, (request,), region.unpack if region.packed else None, True)
 
 
 def _receive_object(context: Context, source: int | None, **which: Any) -> Task:
     request = context.group.recv_object(source, async_op=True, **which)
-    return Task(context, (request,), None, True, True)
+    return Receive(context, (request,), None, True, True)
 
 
 class Messages(Base):
@@ -83,7 +83,7 @@ class Messages(Base):
             if (data := _plain(buf, True, 1)) is None:
                 return _receive(self._live, buf, peer, tag=wanted)
             request = self._wire.recv(data, peer, tag=wanted, async_op=True)
-            return Task(self._state, (request,), None, True)
+            return Receive(self._state, (request,), None, True)
         except plait.Error as error:
             raise self._report(error) from None
 

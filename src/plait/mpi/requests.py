@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import plait
 from plait.mpi.constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, PROC_NULL, UNDEFINED
@@ -112,6 +112,30 @@ class Task:
             return self.envelope
         found: Any = self.receipt.status
         return found.source - self.context.remote.start, found.tag, found.nbytes
+
+
+class Receive(Task):
+    """Programs abandon receives that they no longer expect to match, and that is no fault.
+
+    plait would report such a request's failure once its sender has finished, so it is kept.
+    """
+
+    __slots__ = ()
+    _abandoned: ClassVar[list[Task]] = []
+
+    def __del__(self) -> None:
+        if self.parts:
+            self._abandoned.append(self)
+            if len(self._abandoned).bit_count() == 1:  # ever more seldom, if many stay
+                self.release_ended()
+
+    @classmethod
+    def release_ended(cls) -> None:
+        for task in cls._abandoned.copy():
+            if task.has_ended():
+                task._is_stranded()
+                with contextlib.suppress(ValueError):  # another thread is at it too
+                    cls._abandoned.remove(task)
 
 
 class Persistent:

@@ -80,6 +80,7 @@ with raises(MPI.Exception, "freed", error_class=MPI.ERR_COMM):
 # A receive from a rank that has finished is an error only if nothing else is waited for.
 comm = world.Dup()
 if rank == 0:
+    comm.irecv(source=1)
     requests = [comm.irecv(source=source) for source in (1, 1, 2)]
     with raises(plait.PeerError, "rank 1"):
         comm.recv(source=1)

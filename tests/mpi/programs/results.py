@@ -184,7 +184,7 @@ def messages():
 
 def communicators():
     group = world.group.Incl([2, 0])
-    for comm in world.Create(group), world.Split(rank % 2, -rank), world.Create_group(group):
+    for comm in world.Create(group), world.Split(rank / 2, -rank), world.Create_group(group):
         yield comm.allgather(rank) if comm else None
     yield world.Split_type(MPI.COMM_TYPE_SHARED).size, group.Translate_ranks(None, world.group)
     yield MPI.Group.Union(group, world.group.Range_excl([(0, 2, 2)])).Compare(world.group)
