@@ -100,7 +100,8 @@ std::string error_text(ssize_t result) { return library().fi_strerror(static_cas
 
 void require(ssize_t result, const char* what) {
   if (result >= 0) return;
-  throw std::runtime_error(std::string("libfabric cannot ") + what + ": " + error_text(result));
+  throw std::runtime_error(std::string("libfabric cannot ") + what + ": " + error_text(result) +
+                           " (FI_LOG_LEVEL=warn shows why)");
 }
 
 std::vector<Device> devices() {

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from plait import _engine
+from plait.errors import Error
 from plait.runtime import hosts, network
 from plait.runtime.cpu_cache import CpuCache
 from plait.runtime.cpu_measurement import CpuProfile
@@ -80,30 +81,34 @@ class Endpoint:
             profile.uncached_copy, profile.cached_copy, profile.copies_after_reducing
         )
         logs.debug("rank %d copies by %s", rank, profile)
-        self._engine = _engine.Endpoint(
-            self._listeners,
-            rank=rank,
-            key=key,
-            peers=[
-                (
-                    f"host {peer.hostname}, pid {peer.pid}",
-                    peer.socket_name if shares_memory and peer.host == own.host else "",
-                    peer.ip if needs_tcp else "",
-                    peer.port,
-                    hosts.is_encrypted(own, peer, self._settings),
-                )
-                for peer in everyone
-            ],
-            peer_memory=self._settings.peer_memory == "auto",
-            crowded=crowded,
-            throttled=hosts.is_throttled(own, everyone),
-            trace=bool(self._settings.trace),
-            network=self._settings.network,
-            nics=[(nic.name, nic.ip, nic.provider) for nic in own.nics if uses_network],
-            rails=network.rails_of(rank, everyone),
-            threads=threads,
-            advice=f"\n  To see every rank, run on host {own.hostname}: plait status {own.door}",
-        )
+        advice = f"\n  To see every rank, run on host {own.hostname}: plait status {own.door}"
+        try:
+            self._engine = _engine.Endpoint(
+                self._listeners,
+                rank=rank,
+                key=key,
+                peers=[
+                    (
+                        f"host {peer.hostname}, pid {peer.pid}",
+                        peer.socket_name if shares_memory and peer.host == own.host else "",
+                        peer.ip if needs_tcp else "",
+                        peer.port,
+                        hosts.is_encrypted(own, peer, self._settings),
+                    )
+                    for peer in everyone
+                ],
+                peer_memory=self._settings.peer_memory == "auto",
+                crowded=crowded,
+                throttled=hosts.is_throttled(own, everyone),
+                trace=bool(self._settings.trace),
+                network=self._settings.network,
+                nics=[(nic.name, nic.ip, nic.provider) for nic in own.nics if uses_network],
+                rails=network.rails_of(rank, everyone),
+                threads=threads,
+                advice=advice,
+            )
+        except RuntimeError as error:  # from libfabric
+            raise Error(f"init: rank {rank} on {own.hostname}: {error}") from None
         self._tenant.serve(self._engine, key, peers)
         logs.info(
             "rank %d of %d joined; hosts: %d; TCP: %s; more ranks than cores: %s; threads: %d",

@@ -151,5 +151,6 @@ def _share_a_subnet(first: Nic, second: Nic) -> bool:
     prefix = max(first.prefix, second.prefix)
     if not (prefix and first.ip and second.ip and _share_a_family(first, second)):
         return False
-    one, other = (socket.inet_pton(interfaces.family(nic.ip), nic.ip) for nic in (first, second))
+    family = interfaces.family(first.ip)
+    one, other = (socket.inet_pton(family, nic.ip.partition("%")[0]) for nic in (first, second))
     return (int.from_bytes(one) ^ int.from_bytes(other)).bit_length() <= 8 * len(one) - prefix
