@@ -1,6 +1,7 @@
 """`plait synth`, `verify` and `convert`."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,7 @@ def test_statuses(plait, command, status, words):
 
 def test_the_manuals_commands_and_code(plait):
     page = (ROOT / "docs" / "synthesis.md").read_text(encoding="utf-8")
+    shutil.copy(ROOT / "docs" / "four-boxes.csv", ".")
     for command, shown in re.findall(r"```text\n\$ plait (.*?)\n(.*?)```", page, re.DOTALL):
         assert plait(command).startswith(shown)
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})

@@ -106,6 +106,22 @@ def test_msccl_json_under_its_old_tag_and_as_a_topology(path):
     assert Widths.of(load_topology(path)).links == one_way.links
 
 
+@pytest.mark.parametrize("collective", ["allreduce", "reduce_scatter", "scatter"])
+def test_packed_trees_go_through_every_format(path, collective):
+    schedule = synthesize(collective, "rails:3x2", nbytes=1 << 32, root=3).schedule
+    assert schedule.timetable is None
+    for target in ("plait", "msccl-json", "msccl-xml", "rccl-xml"):
+        save_schedule(schedule, path, to=target, same_root=True)
+        loaded = plait.load_schedule(path)
+        assert (loaded.collective, loaded.root) == (collective, schedule.root)
+
+
+def test_many_peers_are_spread_over_channels(path):
+    schedule = synthesize("scatter", "switch:40", chunks=1, nbytes=1 << 32).schedule
+    save_schedule(schedule, path, to="msccl-xml", instances=2, same_root=True)
+    assert 'nchannels="4"' in path.read_text() and plait.load_schedule(path).size == 40
+
+
 def test_a_long_connection_is_spread_over_channels(path):
     with raises(plait.UsageError, "RCCL allows 64"):
         save_schedule(algorithms.find("alltoall", "direct").schedule(33), path, to="rccl-xml")

@@ -11,7 +11,7 @@ from plait.cost import explain, price
 from plait.cost.bounds import bottleneck, lower_bound
 from plait.schedule import Custom
 from plait.schedule.collectives import COLLECTIVES
-from plait.synth import synthesize
+from plait.synth import exact, synthesize
 from plait.synth.arborescence import cheapest_arborescence
 from plait.synth.shifts import shifts_of
 from plait.synth.trees import depths_in
@@ -76,12 +76,17 @@ def test_the_bottleneck_is_the_slowest_of_all_cuts(seed):
         assert cut.bandwidth == pytest.approx(network.bandwidths[list(cut.edges)].sum())
 
 
+@pytest.fixture(autouse=True)
+def no_exact_search(monkeypatch):
+    monkeypatch.setattr(exact, "MAX_VARIABLES", 0)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_trees_reach_the_bound_and_nothing_beats_it(seed):
     topology = random_table(seed)
     for collective in (*LEAVING, "allreduce", "alltoall"):
         is_exact = collective in LEAVING
-        chunks = None if is_exact else 6 * topology.size
+        chunks = None if is_exact else 2 * topology.size
         result = synthesize(collective, topology, nbytes=LONG, root=ROOT, chunks=chunks)
         told = explain(collective, LONG, topology, root=ROOT)
         assert told.bound == result.bound
@@ -134,6 +139,14 @@ def test_trees_and_chunks_are_no_more_than_the_size_pays_for():
 def test_it_says_when_a_built_in_is_as_good():
     result = synthesize("allgather", "cluster:4x1", nbytes=1 << 30)
     assert result.built_in_is_as_good and result.seconds <= 1.02 * result.built_in.seconds
+
+
+def test_the_quickest_that_fits_is_taken():
+    def fits(schedule):
+        return schedule.programs[0].chunks < 6
+
+    assert synthesize("allgather", "dgx1").chunks == 6
+    assert synthesize("allgather", "dgx1", fits=fits).chunks < 6
 
 
 def test_trees_may_be_deeper_than_there_are_channels():

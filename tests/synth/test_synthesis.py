@@ -232,6 +232,15 @@ def test_mistakes(collective, options, words):
         synthesize(collective, "dgx1", **options)
 
 
+@pytest.mark.parametrize("collective", ["broadcast", Custom(3, [([0], [1, 2])])])
+def test_the_bound_holds_for_links_that_the_widths_leave_out(collective):
+    links = {(0, 1): Link(bandwidth=1e9), (1, 2): Link(bandwidth=1e9), (0, 2): Link(bandwidth=1e8)}
+    links |= {(1, 0): links[0, 1], (2, 1): links[0, 1], (2, 0): links[0, 2]}
+    result = synthesize(collective, Topology(range(3), remote=None, links=links), steps=1)
+    assert result.bounds[:2] == (1, Fraction(10, 11))
+    assert result.status == "infeasible" and "rounded to multiples of 1 GB/s" in result.reason
+
+
 def test_measured_bandwidths_become_widths():
     rng, dgx1 = random.Random(0), Widths.of(Topology.named("dgx1"))
     links = {

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import threading
+import time
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 _STATUSES = {"found": 0, "infeasible": 1, "out of time": 3}
 _INTERRUPTED = 130
+_QUIET_SECONDS = 10
 
 Count = int | None
 
@@ -108,12 +111,30 @@ def synth(
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
-    console = Console(stderr=True, soft_wrap=True)
-    if not console.is_terminal:
-        yield lambda doing: console.print(Text(printable(doing)))
-        return
-    with console.status("") as status:
-        yield lambda doing: status.update(Text(printable(doing)))
+    """A solver or the verifier may say nothing for long, so the clock is shown beside it."""
+    console, began, latest = Console(stderr=True, soft_wrap=True), time.monotonic(), ""
+    is_over = threading.Event()
+
+    def show(doing: str) -> None:
+        nonlocal latest
+        latest, line = doing, Text(f"{time.monotonic() - began:3.0f} s: {printable(doing)}")
+        if status:
+            status.update(line)
+        else:
+            console.print(line)
+
+    def tick() -> None:
+        while not is_over.wait(1 if status else _QUIET_SECONDS):
+            show(latest)
+
+    with console.status("") if console.is_terminal else contextlib.nullcontext() as status:
+        clock = threading.Thread(target=tick, daemon=True)
+        clock.start()
+        try:
+            yield show
+        finally:
+            is_over.set()
+            clock.join()
 
 
 def _path(output: Path | None, result: "Result", is_last: bool) -> Path | None:
@@ -158,7 +179,7 @@ def _rounds(ratio: Fraction) -> str:
 def _prices(result: "Result", nbytes: int) -> Iterator[str]:
     if result.seconds is None:
         return
-    line = f"{units.size(nbytes)} take {units.duration(result.seconds)}"
+    line = f"for {units.size(nbytes)} it takes {units.duration(result.seconds)}"
     if result.bound:
         line += f", and no schedule can beat {units.duration(result.bound.seconds)}"
     yield line

@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 from ortools.linear_solver import pywraplp
 
 from plait.cost.bounds import bottleneck
-from plait.schedule.collectives import COLLECTIVES
+from plait.cost.cuts import Graph
+from plait.schedule.collectives import COLLECTIVES, Collective
 from plait.synth.problem import Leg, Problem
 from plait.synth.symmetry import Permutation
-from plait.topology.widths import Pair
+from plait.topology import Topology
+from plait.topology.widths import Pair, Widths, bandwidths
 
 _MAX_VARIABLES = 20_000
 _NO_BOUND = Fraction(0), ""
@@ -49,10 +51,40 @@ def name_distance(hops: int, source: int, target: int) -> str:
     return f"rank {target} is {hops} hop{'s' * (hops != 1)} from rank {source}"
 
 
-def bounds_of(problem: Problem, group: list[Permutation], seconds: float) -> Bounds:
-    """With chunks counted for a block. `group` is that of the first leg.
+def is_faithful(widths: Widths, topology: Topology) -> bool:
+    """Whether no bandwidth was rounded down, so that a bound for the widths holds for the links."""
+    if topology.switches or topology.host_count < topology.size:
+        return False
+    unit, speeds = widths.unit * (1 + 1e-9), bandwidths(topology)
+    limits = [topology.card, *(each.bandwidth for each in topology.shared)]
+    return (
+        all(speed <= widths.links.get(pair, 0) * unit for pair, speed in speeds.items())
+        and all(limit == math.inf or limit <= round(limit / unit) * unit for limit in limits)
+        and topology.network().nodes == topology.network(cores=True).nodes
+    )
 
-    Every schedule must do what the first leg does, but none need do it first and the second after.
+
+def slowest_intake(collective: Collective, topology: Topology) -> tuple[float, str]:
+    """For a collective of the user's: the seconds a byte of the slowest cut that one rank needs."""
+    graph, found = Graph(topology.network(), reverse=collective.reduces), [(0.0, "")]
+    pieces = collective.pieces(topology.size, 0)
+    for rank in range(topology.size):
+        if collective.reduces:
+            blocks = Counter(min(p.after - {rank} or p.after) for p in pieces if rank in p.before)
+        else:
+            blocks = Counter(
+                min(p.before) for p in pieces if rank in p.after and len(p.before) == 1
+            )
+        if blocks and (side := graph.slowest(blocks, [rank])):
+            crossing = sum(count for holder, count in blocks.items() if holder not in side)
+            cause = f"the links on the way {'from' if collective.reduces else 'to'} rank {rank}"
+            found.append((crossing / graph.bandwidth_of(graph.edges_into(side)), cause))
+    return max(found)
+
+
+def bounds_of(problem: Problem, group: list[Permutation], seconds: float) -> Bounds:
+    """For timetables on the problem's widths, with chunks counted for a block. `group` is
+    that of the first leg, whose work every schedule must do, though not before all the rest.
     """
     widths, collective, leg = problem.widths, problem.collective, problem.legs[0]
     steps, source, target = max(

@@ -115,6 +115,15 @@ class Planner:
     def farthest(self) -> tuple[int, int, int]:
         """The most hops that a chunk must make, and from which rank to which."""
         collective, size, paths = self._collective, self._size, Tolls(self._plain).forward
+        if collective.name not in COLLECTIVES:
+            return max(
+                (int(paths.hops_from(holders)[rank]), min(holders), rank)
+                for before, after in set(collective.pieces(size, 0))
+                for holders in (
+                    [frozenset([r]) for r in before] if collective.reduces else [before]
+                )
+                for rank in after
+            )
         sources = self._fabric.stand_ins if self._is_symmetric else {self._root}
         if collective.name in ("reduce", "gather"):
             hops = Tolls(self._plain).backward.hops_from(frozenset(sources))
@@ -286,18 +295,18 @@ class Planner:
         return (max(wire, core) + fill) * handicap(plan.chunks)
 
     def shortlist(self, *, may_cut: bool = True) -> list[Plan]:
-        """Each plan, also with its best number of copies, the most promising first."""
-
-        def cuts(plan: Plan) -> Iterator[Plan]:
-            yield plan
-            while may_cut and (plan := plan._replace(copies=2 * plan.copies)).steps <= _USUAL_STEPS:
-                if plan.chunks > MOST_CUT or self._block_bytes / plan.chunks < _LEAST_CUT_BYTES:
-                    return
-                yield plan
-
+        """The plans, also with the numbers of copies that could gain, the most promising first."""
         plans = list(self.plans.values())
-        cut = [min(cuts(plan), key=self.score) for plan in plans]
-        return sorted(plans + [plan for plan in cut if plan.copies > 1], key=self.score)
+        for plan in plans if may_cut else ():  # The list grows.
+            cut = plan._replace(copies=2 * plan.copies)
+            while self._may_cut(cut) and self.score(cut) >= self.score(plan):
+                cut = cut._replace(copies=2 * cut.copies)
+            plans += [cut] * self._may_cut(cut)
+        return sorted(plans, key=self.score)
+
+    def _may_cut(self, plan: Plan) -> bool:
+        is_long = self._block_bytes / plan.chunks >= _LEAST_CUT_BYTES
+        return is_long and plan.chunks <= MOST_CUT and plan.steps <= _USUAL_STEPS
 
     def routes(self, plan: Plan) -> Iterator[Route]:
         size, per_rank = self._size, len(self._collective.per_rank)

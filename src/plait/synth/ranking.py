@@ -21,7 +21,7 @@ from plait.schedule import Schedule
 from plait.schedule.agreement import without_last_lane
 from plait.schedule.collectives import COLLECTIVES, Collective
 from plait.synth import timing
-from plait.synth.bounds import Bounds, as_fraction, name_distance
+from plait.synth.bounds import Bounds, as_fraction, is_faithful, name_distance, slowest_intake
 from plait.synth.planning import MOST_CUT, NEAR, Plan, Planner, handicap
 from plait.synth.problem import Problem
 from plait.synth.search import Clock, Found, Search
@@ -109,16 +109,25 @@ class Ranking:
 
     @cached_property
     def bounds(self) -> Bounds:
+        self._progress("finding the bottleneck")
+        if not self._is_standard and is_faithful(self._search.problem.widths, self._topology):
+            return self._search.bounds
+        return self.bounds_in(self._unit)
+
+    def bounds_in(self, unit: float) -> Bounds:
         """For the topology's own bandwidths, which its widths may round."""
         collective, topology = self._collective, self._topology
-        self._progress("finding the bottleneck")
         if not self._is_standard:
-            return self._search.bounds
-        cut = bottleneck(collective.name, topology, self._root)
-        blocks = topology.size if collective.per_rank else 1
-        rounds = as_fraction(cut.seconds_a_byte * blocks * self._unit) if cut else Fraction(0)
+            seconds, cause = slowest_intake(collective, topology)
+        elif cut := bottleneck(collective.name, topology, self._root):
+            seconds = cut.seconds_a_byte * (topology.size if collective.per_rank else 1)
+            cause = cut.cause
+        else:
+            seconds, cause = 0.0, ""
         steps, source, target = self.planner.farthest
-        return Bounds(steps, rounds, name_distance(steps, source, target), cut.cause if cut else "")
+        return Bounds(
+            steps, as_fraction(seconds * unit), name_distance(steps, source, target), cause
+        )
 
     @cached_property
     def bound(self) -> Bound | None:
@@ -129,9 +138,9 @@ class Ranking:
     def price_plans(self, *, may_cut: bool) -> None:
         planner = self.planner
         plans, spare = planner.shortlist(may_cut=may_cut), _PRICED_STEPS
-        first = plans[0]
+        first = next(plan for plan in plans if plan.copies == 1)
         seconds = self._offer_plan(first)
-        for plan in plans[1:]:
+        for plan in (plan for plan in plans if plan is not first):
             is_promising = planner.score(plan) < _PROMISING * planner.score(first)
             if is_promising and plan.steps <= spare and time.monotonic() < self._deadline:
                 spare -= plan.steps

@@ -10,13 +10,14 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from plait.cost import units
 from plait.cost.bounds import Bound
 from plait.cost.pricing import check_size
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES, Collective, collective_named
 from plait.synth import exact
-from plait.synth.bounds import Bounds
+from plait.synth.bounds import Bounds, is_faithful
 from plait.synth.packing import OutOfTime
 from plait.synth.problem import Problem
 from plait.synth.ranking import AS_GOOD, Ranking, Rival
@@ -181,9 +182,7 @@ class _Request:
     def quickest(
         self, count: int | None, nbytes: int, fits: Callable[[Schedule], bool] | None
     ) -> Result:
-        ranking = Ranking(
-            self._collective, self._topology, self._root, nbytes, self._deadline, self._progress
-        )
+        ranking = self._ranking(nbytes)
         ranking.planner.check_size(count or 1)
         self.run(lambda: ranking.bounds)
         self.run(lambda: ranking.planner.search(count, self._deadline))
@@ -260,9 +259,28 @@ class _Request:
             return self._failure("out of time", cause)
         return self._failure("out of time", "it was neither solved nor proved infeasible")
 
+    def _ranking(self, nbytes: int) -> Ranking:
+        call = self._collective, self._topology, self._root
+        return Ranking(*call, nbytes, self._deadline, self._progress)
+
+    @cached_property
+    def _is_faithful(self) -> bool:
+        return is_faithful(self.search.problem.widths, self._topology)
+
+    @cached_property
+    def _bounds(self) -> Bounds | None:
+        """The exact search's own hold only for timetables, if its widths are rounded."""
+        if "bounds" not in vars(self.search):
+            return None
+        if self._is_faithful:
+            return self.search.bounds
+        return self._ranking(NBYTES).bounds_in(self.search.problem.widths.unit)
+
     def _failure(self, status: Status, reason: str) -> Result:
-        bounds = vars(self.search).get("bounds")
-        return Result(status, None, bounds, reason, was_interrupted=self._was_interrupted)
+        if status == "infeasible" and not self._is_faithful:
+            unit = units.rate(self.search.problem.widths.unit)
+            reason = f"with the links rounded to multiples of {unit}, {reason}"
+        return Result(status, None, self._bounds, reason, was_interrupted=self._was_interrupted)
 
     def nothing_to_send(self, count: int) -> Result:
         result = self.result(Found(self.search.problem.timetable(count, ())), True)
@@ -274,7 +292,7 @@ class _Request:
         self._progress(f"verifying (C,S,R) = ({','.join(map(str, counts))})")
         schedule = Schedule.of(timetable, "_".join([timetable.collective.name, *map(str, counts)]))
         _ = schedule.proof
-        was_interrupted, bounds = self._was_interrupted, vars(self.search).get("bounds")
+        was_interrupted, bounds = self._was_interrupted, self._bounds
         is_optimal &= not was_interrupted
         return Result(
             "found", schedule, bounds, "", *counts, is_optimal, was_interrupted, found.ratio

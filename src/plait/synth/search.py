@@ -183,7 +183,9 @@ class Search:
 
     def _report_solving(self, chunks: int, steps: int, rounds: range) -> None:
         chunks *= self.problem.paper_factor
-        self._report(f"solving (C,S,R) = ({chunks},{steps},{rounds[-1]})")
+        self._report(
+            f"solving (C,S,R) = ({chunks},{steps},{rounds[0]}{' or more' * (len(rounds) > 1)})"
+        )
 
     def _by_legs(self, chunks: int, steps: int, rounds: range, deadline: float) -> exact.Answer:
         """Two legs share the steps and rounds equally if they can, and else in any way."""
