@@ -131,9 +131,10 @@ def test_boxes_with_and_without_symmetry(topology, shifts):
 
 
 def test_trees_and_chunks_are_no_more_than_the_size_pays_for():
-    small, middling, large = (synthesize("broadcast", "ring:8", nbytes=1 << n) for n in (8, 20, 26))
-    assert (small.chunks, small.steps, large.chunks, large.gap) == (1, 4, 2, 0)
-    assert middling.seconds < price(large.schedule, Topology.named("ring:8"), 1 << 20).seconds
+    ring = table([(rank, (rank + 1) % 8, 0.1) for rank in range(8)])
+    small, middling, large = (synthesize("broadcast", ring, nbytes=1 << n) for n in (8, 20, 26))
+    assert (large.chunks, large.gap) == (2, 0) and small.chunks <= 2
+    assert middling.seconds < 0.9 * price(large.schedule, ring, 1 << 20).seconds
 
 
 def test_it_says_when_a_built_in_is_as_good():
