@@ -120,7 +120,8 @@ class Comm(Messages, Collectives, Objects, Attributes):
 
     def Split(self, color: int = 0, key: int = 0) -> Any:
         """It truncates floats, as mpi4py does for the likes of `rank / 2`."""
-        return self._split(*(int(n) if isinstance(n, float) else n for n in (color, key)))
+        color, key = (int(n) if isinstance(n, float) else n for n in (color, key))
+        return self._split(color, key)
 
     @collective
     def Split_type(self, split_type: int, key: int = 0, info: Info | None = None) -> Any:
