@@ -25,6 +25,8 @@ _DEFLATED_VERSION = 2
 _DEFLATED_FROM_STEPS = 1 << 16  # nobody reads so many, and they might not fit a file
 _CHARACTERS_A_UNIT = 64  # of `effort`, beside one unit for each object and list
 
+_BUFFERS: tuple[Literal["input", "output", "scratch"], ...] = ("input", "output", "scratch")
+
 _Rank = Annotated[int, Meta(ge=0)]
 _Number = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
 
@@ -149,8 +151,10 @@ def write(schedule: Schedule) -> bytes:
         if sum(map(len, lanes)) < _DEFLATED_FROM_STEPS:
             file.programs = list(saved)
         else:
+            limits.check_programs(schedule.programs, definition)  # or it could not be read again
             file.version = _DEFLATED_VERSION
-            file.programs = [zlib.compress(msgspec.json.encode(each)) for each in saved]
+            with effort.without_collector():
+                file.programs = [zlib.compress(msgspec.json.encode(each)) for each in saved]
     return files.encode(file)
 
 
@@ -185,22 +189,18 @@ def _step(step: _Step) -> Step:
 
 def _saved_item(item: Step | Repeat) -> _Item:
     if isinstance(item, Repeat):
-        return _Item(repeat=item.times, steps=list(map(_saved_step, item.steps)))
-    return _Item(**msgspec.structs.asdict(_saved_step(item)))
-
-
-def _saved_step(step: Step) -> _Step:
-    def runs(chunks: Chunks) -> list[_Run]:
-        names: tuple[Literal["input", "output", "scratch"], ...] = ("input", "output", "scratch")
-        return [_Run(names[run.buffer], *run[1:]) for run in chunks]
-
-    return _Step(
-        [_Peer(*each) if isinstance(each, Peer) else runs(each) for each in step.sources],
-        runs(step.into),
-        [_Peer(*peer) for peer in step.to],
-        runs(step.like),
-        list(step.after),
+        return _Item(repeat=item.times, steps=list(map(_saved_item, item.steps)))
+    return _Item(
+        [_Peer(*each) if isinstance(each, Peer) else _saved_runs(each) for each in item.sources],
+        _saved_runs(item.into),
+        [_Peer(*peer) for peer in item.to],
+        _saved_runs(item.like),
+        list(item.after),
     )
+
+
+def _saved_runs(chunks: Chunks) -> list[_Run]:
+    return [_Run(_BUFFERS[buffer], first, length, move) for buffer, first, length, move in chunks]
 
 
 FORMATS = (

@@ -27,13 +27,21 @@ _SHARE_FOR_A_BONUS = 1 / 4
 @contextmanager
 def limited(units: int, refusal: str) -> Iterator[None]:
     token = _BUDGET.set(_Budget(units, refusal))
-    # The collector would go through all the verifier's objects again and again, and free none.
+    try:
+        with without_collector():
+            yield
+    finally:
+        _BUDGET.reset(token)
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """It would go through all the objects of a large schedule again and again, and free none."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        _BUDGET.reset(token)
         if was_collecting:
             gc.enable()
 
