@@ -1,9 +1,11 @@
 """What synthesis finds, proves, and leaves open."""
 
+import math
 import os
 import random
 import signal
 import threading
+import time
 from fractions import Fraction
 
 import pytest
@@ -11,8 +13,9 @@ from support.errors import raises
 
 import plait
 from plait.cost import price
-from plait.schedule import Custom
+from plait.schedule import Custom, Schedule
 from plait.schedule.collectives import COLLECTIVES
+from plait.schedule.timetable import Timetable
 from plait.synth import bounds, exact, pareto, synthesize
 from plait.synth.problem import Problem
 from plait.synth.symmetry import group_of
@@ -148,6 +151,19 @@ def test_allreduces_that_are_not_two_equal_halves(topology, asked, counts):
     result = synthesize("allreduce", topology, **asked)
     assert (result.chunks, result.steps, result.rounds) == counts
     assert_sound(result)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_solver_finds_no_allreduce_below_the_bounds(seed):
+    widths = random_widths(seed)
+    least = synthesize("allreduce", widths.topology(), steps=1, rounds=1).bounds
+    rounds = math.ceil(5 * least.rounds_per_chunk) - 1
+    for counts in (1, least.steps - 1, range(1, 99)), (5, rounds, range(rounds, rounds + 1)):
+        if counts[1]:
+            deadline = time.monotonic() + 0.5
+            assert not exact.solve_allreduce(widths, *counts, deadline, same_bits=False).steps
+    roomy = exact.solve_allreduce(widths, 1, 8, range(40, 41), math.inf, same_bits=False)
+    assert Schedule.of(Timetable(COLLECTIVES["allreduce"], 0, 1, roomy.steps, widths), "a").proof
 
 
 def test_the_frontier_ends_by_itself():

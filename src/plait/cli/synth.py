@@ -152,6 +152,8 @@ def _lines(results: list["Result"], paths: list[Path | None], nbytes: int) -> It
             yield f"{'interrupted' if result.was_interrupted else result.status}: {result.reason}"
             continue
         gap = f"{result.gap:.1%} over the bound" if result.gap > 0 else "at the bound"
+        if not (result.bounds and result.bounds.rounds_per_chunk) and result.steps:
+            gap = "which no link bounds"
         yield (
             f"found (C,S,R) = ({result.chunks},{result.steps},{result.rounds}): "
             f"{_rounds(result.rounds_per_chunk)}, {gap}{f'; wrote {path}' * bool(path)}"
@@ -168,7 +170,7 @@ def _lines(results: list["Result"], paths: list[Path | None], nbytes: int) -> It
     if results and results[0].was_interrupted and results[0].schedule:
         yield "interrupted: a longer search might have found better"
     elif len(results) > 1 and not results[0].is_optimal:
-        yield "some attempts ran out of time, so there may be better points"
+        yield "not everything was tried to the end, so there may be better points"
 
 
 def _rounds(ratio: Fraction) -> str:

@@ -191,7 +191,12 @@ class _Request:
             return Result(
                 "out of time", None, bounds, reason, was_interrupted=self._was_interrupted
             )
-        ranking.price_plans(may_cut=count is None)
+        try:
+            ranking.price_plans(may_cut=count is None)
+        except KeyboardInterrupt:
+            if not ranking.offers:
+                raise
+            self._was_interrupted = True
         self.run(lambda: ranking.try_few_steps(count))
         self.run(lambda: ranking.compare(may_adopt=count is None))
         schedule, seconds, steps, rounds = ranking.best_that(fits) if fits else ranking.best

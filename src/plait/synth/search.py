@@ -315,7 +315,7 @@ class Search:
             is_over = ratio and ratio <= max(floor, Fraction(steps + repeats, counts[-1]))
             is_beyond = self.variables(granule, steps) > exact.MAX_VARIABLES
             if is_over or is_beyond or time.monotonic() > self._deadline:
-                self.undecided += not is_over
+                self.undecided += not is_over or self._is_allreduce
                 return
 
     def _cut_coarser(self, steps: int) -> None:
