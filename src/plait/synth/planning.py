@@ -149,7 +149,7 @@ class Planner:
             self._pack(best.trees, is_shallow=True)
 
     def _refine(self, granule: int) -> None:
-        most = min(_MOST_TREES, _USUAL_STEPS // (granule * self._least_steps))
+        most = min(_MOST_TREES, 2 * _USUAL_STEPS // (granule * self._least_steps))
         counts = [granule * count for count in range(2, most + 1)]
         trees, idle = granule, 0
         last = self._pack(trees)
