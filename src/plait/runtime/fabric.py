@@ -1,5 +1,6 @@
 """Which of libfabric's devices a rank uses."""
 
+import os
 import socket
 import sys
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,9 @@ class Device(NamedTuple):
 
 def load() -> str:
     """Returns libfabric's version."""
+    # Without shared receive queues, verbs connections exchange credits. Up to 2.6, libfabric
+    # crashes if one is still unread when its connection ends, as when a peer fails or dies.
+    os.environ.setdefault("FI_OFI_RXM_USE_SRX", "1")
     if version := _engine.load_libfabric([_LIBRARY, *(f"{f}/{_LIBRARY}" for f in _FOLDERS)]):
         return version
     raise UsageError(
