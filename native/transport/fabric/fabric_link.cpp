@@ -17,6 +17,7 @@ constexpr uint64_t release_every = window_frames / 4;
 constexpr size_t striped_from_bytes = size_t{32} << 10;
 // What a peer sent before it went is under way for no longer than this.
 constexpr Duration last_words = 50ms;
+constexpr uint32_t max_failed_reads = 4;  // in a row
 constexpr Duration warn_of_refusal_after = 10s;
 
 template <class Body>
@@ -135,6 +136,7 @@ void FabricLink::on_released(uint32_t released) {
   released_ = std::min<Ticket>(released_ + (released - static_cast<uint32_t>(released_)), sent_);
   for (; !offers_.empty() && offers_.front().ticket <= released_; offers_.pop_front()) {
     const Offer& offer = offers_.front();
+    failed_reads_ = 0;
     offer.copy != nullptr ? resources_.pool().give_back(*offer.copy)
                           : void(zero_copy_bytes_ += offer.header.bytes);
   }
@@ -216,10 +218,7 @@ bool FabricLink::handle(Buffer& message) {
       return true;
     case MessageKind::read_failed: {
       if (body_bytes != sizeof(ReadFailure)) return false;
-      // Otherwise this rank closed the endpoints itself, and offers again.
-      const auto [generation, error] = body_of<ReadFailure>(message);
-      if (generation == generation_ && knows_endpoints_ && !offers_.empty())
-        disconnect("libfabric failed to read from this rank: " + error_text(error));
+      on_read_failed(body_of<ReadFailure>(message));
       return true;
     }
     case MessageKind::ping: post(channel_.compose(MessageKind::pong)); return true;
@@ -227,6 +226,18 @@ bool FabricLink::handle(Buffer& message) {
     case MessageKind::release: return true;
   }
   return false;
+}
+
+// A provider may drop a connection for what travelled the other way on it, such as a late read of
+// an endpoint that has closed. So the frames are offered again, on new endpoints.
+void FabricLink::on_read_failed(ReadFailure failure) {
+  const bool was_closed_here = failure.generation != generation_ || !knows_endpoints_;
+  if (was_closed_here || offers_.empty()) return;
+  if (++failed_reads_ < max_failed_reads) {
+    resources_.close_rma();
+  } else {
+    disconnect("libfabric failed to read from this rank: " + error_text(failure.error));
+  }
 }
 
 const Frame* FabricLink::peek() {

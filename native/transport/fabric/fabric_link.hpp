@@ -81,6 +81,7 @@ class FabricLink final : public Link {
   void expose(Offer& offer, MessageKind kind);
   void on_released(uint32_t released);
   bool handle(Buffer& message);
+  void on_read_failed(ReadFailure failure);
   bool read_first(std::byte* into, const Buffer* buffer);
   void release_first();
   bool review_read();
@@ -103,6 +104,7 @@ class FabricLink final : public Link {
   std::deque<Offer> offers_;
   uint64_t generation_ = 0;  // how often the peer has been told of RMA endpoints
   bool knows_endpoints_ = false;
+  uint32_t failed_reads_ = 0;
   bool has_unconfirmed_ = false;  // messages since the last ping
   unsigned pings_ = 0;            // that are unanswered
 
