@@ -52,7 +52,8 @@ def test_every_group_is_plaits_and_keeps_its_name(backend):
 
 def test_gloos_interface_counts():
     with pytest.raises(AssertionError, match="nowhere0"):
-        groups_under("gloo", "gloo", GLOO_SOCKET_IFNAME="nowhere0,lo")
+        groups_under("gloo", "gloo", GLOO_SOCKET_IFNAME="nowhere0")
+    assert groups_under("gloo", "gloo", GLOO_SOCKET_IFNAME="nowhere0,lo")[1]
     assert groups_under("gloo", "gloo", GLOO_SOCKET_IFNAME="nowhere0", PLAIT_INTERFACE="lo")[1]
 
 
