@@ -78,6 +78,7 @@ Ticket FabricLink::send_frame(const FrameHeader& header, const std::byte* payloa
   Offer& offer = offers_.emplace_back(Offer{++sent_, header, payload});
   try {
     if (!is_stable) take_copy(offer);
+    if (is_usable() && !knows_endpoints_) announce_endpoints(offers_.size() - 1);
     if (is_usable()) expose(offer, MessageKind::offer);
   } catch (const std::exception&) {
     disconnect("this rank could not offer it a frame");  // its numbers would be out of step
@@ -92,21 +93,21 @@ void FabricLink::take_copy(Offer& offer) {
   offer.payload = offer.copy->data();
 }
 
+// With the first `earlier` offers, which were made for endpoints that have closed.
+void FabricLink::announce_endpoints(size_t earlier) {
+  Buffer& message = channel_.compose(MessageKind::endpoints, rails_.size() * sizeof(Name));
+  for (size_t i = 0; i < rails_.size(); ++i) {
+    const Name name = resources_.rma(rails_[i].own_nic).name();
+    std::memcpy(message.body() + i * sizeof name, &name, sizeof name);
+  }
+  post(message);
+  knows_endpoints_ = true;
+  ++generation_;
+  for (size_t i = 0; i < earlier; ++i) expose(offers_[i], MessageKind::offer_again);
+}
+
 // Lets the peer read the payload, and tells it where.
 void FabricLink::expose(Offer& offer, MessageKind kind) {
-  if (!knows_endpoints_) {
-    Buffer& message = channel_.compose(MessageKind::endpoints, rails_.size() * sizeof(Name));
-    for (size_t i = 0; i < rails_.size(); ++i) {
-      const Name name = resources_.rma(rails_[i].own_nic).name();
-      std::memcpy(message.body() + i * sizeof name, &name, sizeof name);
-    }
-    post(message);
-    knows_endpoints_ = true;
-    ++generation_;
-    for (Offer& earlier : offers_) {
-      if (&earlier != &offer) expose(earlier, MessageKind::offer_again);
-    }
-  }
   Offered offered{.number = offer.ticket - 1};
   std::vector<Lease> leases;
   while (leases.size() < rails_.size()) {
@@ -332,8 +333,7 @@ bool FabricLink::progress() {
     release_first();
     moved = true;
   }
-  if (is_usable() && !offers_.empty() && !knows_endpoints_)
-    expose(offers_.back(), MessageKind::offer_again);
+  if (is_usable() && !offers_.empty() && !knows_endpoints_) announce_endpoints(offers_.size());
   if (owes_release_) post(channel_.compose(MessageKind::release));
   review_peer();
   return moved;

@@ -78,6 +78,7 @@ class FabricLink final : public Link {
   void post(Buffer& message);
   Ticket send_frame(const FrameHeader& header, const std::byte* payload, bool is_stable);
   void take_copy(Offer& offer);
+  void announce_endpoints(size_t earlier);
   void expose(Offer& offer, MessageKind kind);
   void on_released(uint32_t released);
   bool handle(Buffer& message);
