@@ -109,6 +109,7 @@ def test_objects_of_any_size(job):
     job.run(assert_usable)
 
 
+@pytest.mark.resources
 def test_a_small_object_takes_one_round_and_a_large_array_is_not_copied(launch):
     def work(g):
         for call in g.allgather_object, g.broadcast_object, g.gather_object:
