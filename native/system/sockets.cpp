@@ -1,12 +1,14 @@
 #include "system/sockets.hpp"
 
 #include <arpa/inet.h>
+#include <dirent.h>
 #include <netinet/tcp.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 #include <stdexcept>
 
@@ -17,13 +19,13 @@ constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 // BBR paces a stream by what it lately delivered. A collective sends in bursts between waits, so
 // that estimate can collapse, and a call then takes several times as long. Any other choice stands.
-void avoid_bbr(const Fd& socket) {
+void avoid_bbr(int socket) {
   std::array<char, 16> name{};
   socklen_t length = name.size() - 1;
-  getsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), &length);
+  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &length);
   if (!std::string_view(name.data()).starts_with("bbr")) return;
   const std::string_view reno = "reno";  // the only one that every user may choose
-  setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, reno.data(), reno.size());
+  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, reno.data(), reno.size());
 }
 
 // Probes keep firewalls from forgetting an idle connection, and show that the peer's host is there.
@@ -52,7 +54,7 @@ Fd open_socket(const SocketAddress& address) {
     const int on = 1;
     setsockopt(opened.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     keep_alive(opened);
-    avoid_bbr(opened);  // accepted sockets inherit all three
+    avoid_bbr(opened.get());  // accepted sockets inherit all three
   }
   return opened;
 }
@@ -148,6 +150,23 @@ bool has_stalled(const Fd& socket) {
 void reset_on_close(const Fd& socket) {
   const linger at_once{1, 0};
   setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+}
+
+void avoid_bbr_at(std::span<const std::byte> address) {
+  const auto is_there = [&](int socket, auto get_name) {
+    sockaddr_storage found{};
+    socklen_t length = sizeof found;
+    return get_name(socket, reinterpret_cast<sockaddr*>(&found), &length) == 0 &&
+           length == address.size() && std::memcmp(&found, address.data(), length) == 0;
+  };
+  DIR* descriptors = opendir("/proc/self/fd");
+  if (descriptors == nullptr) return;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this stream
+  while (const dirent* entry = readdir(descriptors)) {
+    const auto socket = static_cast<int>(std::strtol(entry->d_name, nullptr, 10));
+    if (is_there(socket, getsockname) || is_there(socket, getpeername)) avoid_bbr(socket);
+  }
+  closedir(descriptors);
 }
 
 }  // namespace plait

@@ -46,5 +46,8 @@ Duration silence_of_peer(const Fd& socket);
 // Whether TCP has tried twice in a row to reach the peer's kernel, in vain. That takes 0.6 s.
 bool has_stalled(const Fd& socket);
 void reset_on_close(const Fd& socket);
+// Gives another library's sockets the congestion control of plait's own: those with this address
+// at either end.
+void avoid_bbr_at(std::span<const std::byte> address);
 
 }  // namespace plait

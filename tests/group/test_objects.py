@@ -4,6 +4,7 @@ import pickle
 import threading
 
 import numpy as np
+import pytest
 from support.cases import assert_usable
 from support.errors import raises
 from support.process import memory

@@ -40,6 +40,15 @@ def test_its_absence_says_what_to_install():
     variables = os.environ | {"PLAIT_NETWORK": "libfabric"}
     ended = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True)
     assert b"UsageError" in ended.stderr and b"apt install libfabric1" in ended.stderr
+    assert b"was found" not in ended.stderr
+
+
+def test_one_that_cannot_be_loaded_says_why(tmp_path):
+    (tmp_path / "broken.so").write_text("no library")
+    program = "import plait.runtime.fabric as f; f._LIBRARY = 'broken.so'; f.load()"
+    variables = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    ended = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True)
+    assert b"One was found, but" in ended.stderr and b"file too short" in ended.stderr
 
 
 def test_the_systems_library_serves_and_leaves_the_signal_handlers_alone(launch):

@@ -1,5 +1,6 @@
 """The server that ranks are forked from imports this, so that no job has to price its calls."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -32,6 +33,7 @@ plait.launch.wire.client("")  # OpenSSL is slow to start
 
 # MPICH brings a recent libfabric, which loads quickly. New interpreters get the system's.
 if os.environ.get("PLAIT_TEST_LIBFABRIC") != "system":
-    plait._engine.load_libfabric([f"{sys.prefix}/lib/mpich/libfabric.so.1"])
+    with contextlib.suppress(RuntimeError):
+        plait._engine.load_libfabric([f"{sys.prefix}/lib/mpich/libfabric.so.1"])
 
 gc.freeze()  # or each rank's collections would copy the pages of all this

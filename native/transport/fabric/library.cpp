@@ -37,10 +37,11 @@ class SignalHandlersKept {
   std::array<struct sigaction, numbers.size()> handlers_{};
 };
 
-bool try_to_load(const std::string& path) {
+// Returns why it failed, if it did.
+std::string try_to_load(const std::string& path) {
   const SignalHandlersKept kept;
   void* handle = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  if (handle == nullptr) return false;
+  if (handle == nullptr) return dlerror();  // NOLINT(concurrency-mt-unsafe): glibc's is per thread
   abi::Library found{};
   const auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(dlsym(handle, name));
@@ -50,9 +51,9 @@ bool try_to_load(const std::string& path) {
       find(found.fi_version, "fi_version") && find(found.fi_getinfo, "fi_getinfo") &&
       find(found.fi_dupinfo, "fi_dupinfo") && find(found.fi_freeinfo, "fi_freeinfo") &&
       find(found.fi_fabric, "fi_fabric") && find(found.fi_strerror, "fi_strerror");
-  if (!is_whole || found.fi_version() < oldest_version) return false;
+  if (!is_whole || found.fi_version() < oldest_version) return path + ": it is too old";
   loaded_library = found;
-  return true;
+  return {};
 }
 
 // What plait needs of a provider, and all that it can do for one.
@@ -89,7 +90,11 @@ std::string ip_of(const abi::Info& info) {
 std::string load(const std::vector<std::string>& paths) {
   static Mutex mutex;
   const MutexLock lock(mutex);
-  if (loaded_library.fi_version == nullptr && !std::ranges::any_of(paths, try_to_load)) return {};
+  std::string failures;
+  for (const std::string& path : paths) {
+    if (loaded_library.fi_version == nullptr) failures += try_to_load(path) + "\n";
+  }
+  if (loaded_library.fi_version == nullptr) throw std::runtime_error(failures);
   const uint32_t version = loaded_library.fi_version();
   return std::to_string(version >> 16) + "." + std::to_string(version & 0xffff);
 }

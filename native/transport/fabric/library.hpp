@@ -9,8 +9,8 @@
 
 namespace plait::fabric {
 
-// Tries the paths in turn, and returns the library's version, or nothing if none can be loaded.
-// Once one has been, it stays.
+// Tries the paths in turn, and returns the library's version. Once one has been loaded, it stays.
+// If none can be, it throws with a line for each.
 std::string load(const std::vector<std::string>& paths);
 // Needs `load`.
 const abi::Library& library();

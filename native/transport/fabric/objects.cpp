@@ -2,7 +2,7 @@
 
 #include <cerrno>
 
-#include "system/system.hpp"
+#include "system/sockets.hpp"
 
 namespace plait::fabric {
 namespace {
@@ -23,6 +23,10 @@ int bind_to(abi::Fid& object, abi::Fid& other, uint64_t flags = 0) {
 
 int control(abi::Fid& object, int command, void* argument = nullptr) {
   return object.ops->control(&object, command, argument);
+}
+
+void avoid_bbr_of(const Name& endpoint) noexcept {
+  avoid_bbr_at({endpoint.bytes.data(), std::min<size_t>(endpoint.length, endpoint.bytes.size())});
 }
 
 }  // namespace
@@ -73,6 +77,13 @@ FabricEndpoint::FabricEndpoint(Domain& domain, size_t peers, OnCompletion on_com
           "bind a completion queue");
   require(control(endpoint_->fid, abi::enable), "enable an endpoint");
   if (can_wait && control(completions_->fid, abi::getwait, &wait_fd_) != 0) wait_fd_ = -1;
+  if (domain.has_sockets()) avoid_bbr_of(name());
+}
+
+ssize_t FabricEndpoint::after_posting(abi::Address peer, ssize_t result) noexcept {
+  if (result != 0 || unconnected_.empty()) return result;
+  if (const auto connected = unconnected_.extract(peer)) avoid_bbr_of(connected.mapped());
+  return result;
 }
 
 Name FabricEndpoint::name() const {
@@ -88,6 +99,7 @@ abi::Address FabricEndpoint::insert(const Name& name) {
   const int inserted =
       addresses_->ops->insert(addresses_.get(), name.bytes.data(), 1, &address, 0, nullptr);
   require(inserted == 0 ? -EINVAL : inserted, "use a peer's address");
+  if (domain_.has_sockets()) unconnected_[address] = name;
   return address;
 }
 

@@ -49,6 +49,7 @@ class Domain {
   [[nodiscard]] bool has_mode(int mr_mode) const {
     return (device_.info->domain_attr->mr_mode & mr_mode) != 0;
   }
+  [[nodiscard]] bool has_sockets() const { return device_.provider.starts_with("tcp"); }
   [[nodiscard]] uint64_t registrations() const { return registrations_; }
 
  private:
@@ -96,8 +97,8 @@ class FabricEndpoint {
   // These return zero, -EAGAIN for "poll, and try again", or another negative error.
   ssize_t send(std::span<const std::byte> message, void* descriptor, abi::Address to,
                Request& request) {
-    return endpoint_->msg->send(endpoint_.get(), message.data(), message.size(), descriptor, to,
-                                &request);
+    return after_posting(to, endpoint_->msg->send(endpoint_.get(), message.data(), message.size(),
+                                                  descriptor, to, &request));
   }
   ssize_t receive(std::span<std::byte> into, void* descriptor, Request& request) {
     return endpoint_->msg->recv(endpoint_.get(), into.data(), into.size(), descriptor,
@@ -105,8 +106,9 @@ class FabricEndpoint {
   }
   ssize_t read(std::span<std::byte> into, void* descriptor, abi::Address peer, RemoteAddress from,
                Request& request) {
-    return endpoint_->rma->read(endpoint_.get(), into.data(), into.size(), descriptor, peer,
-                                from.address, from.key, &request);
+    return after_posting(
+        peer, endpoint_->rma->read(endpoint_.get(), into.data(), into.size(), descriptor, peer,
+                                   from.address, from.key, &request));
   }
 
   // Drives the provider, and returns whether anything has completed.
@@ -115,7 +117,11 @@ class FabricEndpoint {
   Sleep prepare_to_sleep(std::vector<pollfd>& polled);
 
  private:
+  ssize_t after_posting(abi::Address peer, ssize_t result) noexcept;
+
   Domain& domain_;
+  // With the provider tcp, the peers to which it may not have a socket yet.
+  std::map<abi::Address, Name> unconnected_;
   OnCompletion on_completion_;
   int wait_fd_ = -1;
   // They are closed from the last to the first.

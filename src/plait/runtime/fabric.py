@@ -29,13 +29,19 @@ def load() -> str:
     # Without shared receive queues, verbs connections exchange credits. Up to 2.6, libfabric
     # crashes if one is still unread when its connection ends, as when a peer fails or dies.
     os.environ.setdefault("FI_OFI_RXM_USE_SRX", "1")
-    if version := _engine.load_libfabric([_LIBRARY, *(f"{f}/{_LIBRARY}" for f in _FOLDERS)]):
-        return version
-    raise UsageError(
-        f"network='libfabric' needs {_LIBRARY}, version 1.11 or later. Install it by "
-        "`apt install libfabric1`, `dnf install libfabric` or `conda install -c conda-forge "
-        "libfabric`, or add the folder of your cluster's to LD_LIBRARY_PATH"
-    )
+    try:
+        return _engine.load_libfabric([_LIBRARY, *(f"{f}/{_LIBRARY}" for f in _FOLDERS)])
+    except RuntimeError as error:
+        # The others say only that a path has no file.
+        causes = [
+            line for line in str(error).splitlines() if f"{_LIBRARY}: cannot open" not in line
+        ]
+        raise UsageError(
+            f"network='libfabric' needs {_LIBRARY}, version 1.11 or later. Install it by "
+            "`apt install libfabric1`, `dnf install libfabric` or `conda install -c conda-forge "
+            "libfabric`, or add the folder of your cluster's to LD_LIBRARY_PATH"
+            + "".join(f". One was found, but {cause}" for cause in causes[:1])
+        ) from None
 
 
 def devices() -> list[Device]:
