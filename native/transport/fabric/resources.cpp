@@ -156,7 +156,12 @@ bool Resources::poll(bool has_transfers) {
   for (Port& port : ports_) {
     post_receives(port);
     if (port.messages) moved = port.messages->poll() || moved;
-    if (port.rma && has_transfers) moved = port.rma->poll() || moved;
+  }
+  // An offer that has come is read first. In software, serving the peer's read takes so long that
+  // the two would otherwise run one after the other. Never twice in a row, so that none starves.
+  defers_rma_ = moved && !defers_rma_;
+  for (Port& port : ports_) {
+    if (port.rma && has_transfers && !defers_rma_) moved = port.rma->poll() || moved;
   }
   return moved;
 }
