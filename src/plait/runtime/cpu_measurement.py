@@ -98,9 +98,7 @@ def _repeats(ascending: Sequence[float]) -> bool:
 
 def measure(contests: Contests, *, peer_memory: bool) -> CpuProfile:
     """What matters most comes first, since time may run out."""
-    # The first trial only faults the pages in, and wakes the cores.
-    loop = CopyMethod.interleaved
-    contests.seconds_of(Trial(TrialPattern.staged, _LONGEST_BYTES, 256 * KiB, 0, loop, loop))
+    _fault_pages_in(contests, 4 * MiB)
     cached = contests.winner(
         {
             way: _short_alltoalls(way, GENERIC_CPU.cached_message_bytes)
@@ -131,6 +129,7 @@ def measure(contests: Contests, *, peer_memory: bool) -> CpuProfile:
         trials = {way: [long(TrialPattern.staged, size, way)] for way in ways}
         return contests.winner(trials, _CLEAR_MARGIN)
 
+    _fault_pages_in(contests, _LONGEST_BYTES)
     non_temporal = CopyMethod.interleaved_non_temporal, CopyMethod.non_temporal
     threshold = GENERIC_CPU.uncached_from_bytes
     while threshold > 4 * MiB and fastest(threshold // 2, cached, *non_temporal) != cached:
@@ -152,6 +151,12 @@ def measure(contests: Contests, *, peer_memory: bool) -> CpuProfile:
     )
     cpu = Cpu(threshold, message_bytes, stages_slowly, stages_cached_slowly)
     return CpuProfile(uncached, cached, copies_after, cpu)
+
+
+def _fault_pages_in(contests: Contests, array_bytes: int) -> None:
+    """In a virtual machine, doing so for the longest arrays can take all the time there is."""
+    loop = CopyMethod.interleaved
+    contests.seconds_of(Trial(TrialPattern.staged, array_bytes, 256 * KiB, 0, loop, loop))
 
 
 def _short_alltoalls(way: CopyMethod, slice_bytes: int) -> list[Trial]:
