@@ -11,6 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t receives_kept_posted = 16;
+constexpr unsigned max_deferrals = 8;
 constexpr size_t max_sends_in_flight = 4096;
 // Registering commits and pins memory, so a vast array is registered in parts, as they are used.
 constexpr size_t max_region_bytes = size_t{256} << 20;
@@ -158,10 +159,10 @@ bool Resources::poll(bool has_transfers) {
     if (port.messages) moved = port.messages->poll() || moved;
   }
   // An offer that has come is read first. In software, serving the peer's read takes so long that
-  // the two would otherwise run one after the other. Never twice in a row, so that none starves.
-  defers_rma_ = moved && !defers_rma_;
+  // the two would otherwise run one after the other.
+  deferrals_ = moved && deferrals_ < max_deferrals ? deferrals_ + 1 : 0;
   for (Port& port : ports_) {
-    if (port.rma && has_transfers && !defers_rma_) moved = port.rma->poll() || moved;
+    if (port.rma && has_transfers && deferrals_ == 0) moved = port.rma->poll() || moved;
   }
   return moved;
 }

@@ -100,7 +100,7 @@ class Resources {
   BufferPool pool_;
   std::deque<Port> ports_;
   size_t sends_in_flight_ = 0;
-  bool defers_rma_ = false;
+  unsigned deferrals_ = 0;  // polls in a row that left out the RMA endpoints
   uint64_t frees_seen_ = 0;
 };
 
