@@ -40,6 +40,12 @@ def parts(sizes: tuple[int, ...], span: range) -> Iterator[tuple[int, slice]]:
             yield tensor, slice(max(start, span.start), min(stop, span.stop))
 
 
+def weights_of(products: Tensor) -> Tensor:
+    """A row of a's weight and b's for each tensor."""
+    norms = products[:, 1:]
+    return torch.where(norms < LEAST_SQUARED_NORM, 1.0, 1 - products[:, :1] / (2 * norms))
+
+
 class PlainTorch:
     def measure(
         self, a: Tensor, b: Tensor, sizes: tuple[int, ...], span: range, products: Tensor
@@ -57,8 +63,7 @@ class PlainTorch:
         products: Tensor,
         into: Tensor,
     ) -> None:
-        norms = products[:, 1:]
-        weights = torch.where(norms < LEAST_SQUARED_NORM, 1.0, 1 - products[:, :1] / (2 * norms))
+        weights = weights_of(products)
         for tensor, part in parts(sizes, span):
             into[part] = (
                 a[part].double() * weights[tensor, 0] + b[part].double() * weights[tensor, 1]

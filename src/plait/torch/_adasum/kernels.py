@@ -1,11 +1,14 @@
-"""Adasum's two steps as Triton kernels. One launch serves all tensors, and the host never waits.
+"""Adasum's two steps as Triton kernels. One launch serves all tensors.
 
+The host waits only when it first sees a set of sizes, to copy their table to the GPU.
 A program takes one tile, which lies within one tensor. The tiles' products are added in a fixed
 order, and not by atomics, so that a run can be repeated to the bit.
 """
 
 import contextlib
+import itertools
 import struct
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,7 +20,7 @@ from torch import Tensor
 from plait.torch._adasum.arithmetic import LEAST_SQUARED_NORM, parts
 
 BLOCK = 1024
-_TILE = 16 * BLOCK
+TILE = 16 * BLOCK
 # As bits, since a literal float passes through float32.
 _LEAST = tl.constexpr(struct.unpack("q", struct.pack("d", LEAST_SQUARED_NORM))[0])
 
@@ -107,24 +110,33 @@ def _tiling(sizes: tuple[int, ...], span: range, device: torch.device) -> _Tilin
     rows, counts = [], [0] * (len(sizes) + 1)
     for tensor, part in parts(sizes, span):
         # Tiles end on multiples of their length, so that all but a tensor's first are aligned.
-        starts = range(part.start - part.start % _TILE, part.stop, _TILE)
-        rows += [(max(at, part.start), min(at + _TILE, part.stop), tensor) for at in starts]
+        starts = range(part.start - part.start % TILE, part.stop, TILE)
+        rows += [(max(at, part.start), min(at + TILE, part.stop), tensor) for at in starts]
         counts[tensor + 1] = len(starts)
-    return _Tiling(torch.tensor(rows, device=device), torch.tensor(counts, device=device).cumsum(0))
+    # Any stream may read these next. So no kernel computes them, and their copies block.
+    tables = rows, list(itertools.accumulate(counts))
+    return _Tiling(*(torch.tensor(table, dtype=torch.int64, device=device) for table in tables))
 
 
-def _on(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+@contextlib.contextmanager
+def _launching(sizes: tuple[int, ...], span: range, device: torch.device) -> Iterator[_Tiling]:
+    tiling = _tiling(sizes, span, device)
+    if device.type != "cuda":  # Triton's interpreter
+        yield tiling
+        return
+    with torch.cuda.device(device):  # Triton launches on the current device's current stream
+        for table in tiling:
+            # The cache may drop it while a kernel is queued, and its own stream would reuse it.
+            table.record_stream(torch.cuda.current_stream())
+        yield tiling
 
 
 class Triton:
     def measure(
         self, a: Tensor, b: Tensor, sizes: tuple[int, ...], span: range, products: Tensor
     ) -> None:
-        tiles, firsts = _tiling(sizes, span, a.device)
-        partials = products.new_empty(len(tiles), 3)
-        with _on(a):
+        with _launching(sizes, span, a.device) as (tiles, firsts):
+            partials = products.new_empty(len(tiles), 3)
             measure_tiles[(len(tiles),)](a, b, tiles, partials, BLOCK)
             add_tiles[len(sizes), 3](partials, firsts, products, BLOCK)
 
@@ -137,6 +149,5 @@ class Triton:
         products: Tensor,
         into: Tensor,
     ) -> None:
-        tiles, _ = _tiling(sizes, span, a.device)
-        with _on(a):
+        with _launching(sizes, span, a.device) as (tiles, _):
             blend_tiles[(len(tiles),)](a, b, tiles, products, into, BLOCK)
