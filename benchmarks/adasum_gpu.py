@@ -3,7 +3,7 @@
     python benchmarks/adasum_gpu.py
 
 It needs the extra `cuda` and 10 GiB on a GPU. The exit status is 1 if a result is wrong, and 2 if
-there is no GPU. With TRITON_INTERPRET=1, the same checks run on the CPU with small tiles.
+there is no such GPU. With TRITON_INTERPRET=1, the same checks run on the CPU with small tiles.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import ml_dtypes  # noqa: F401  (it gives NumPy, and so the interpreter, the name bfloat16)
 import torch
 from torch import Tensor
 
@@ -53,7 +54,7 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
     torch.manual_seed(0)
     block, tile, info = kernels.BLOCK, kernels.TILE, torch.finfo(dtype)
     yield Case("awkward sizes", [pair(n) for n in (1, 0, block - 1, block + 1, tile, tile + 1, 0)])
-    yield Case("more tiles than a block", [pair(block * tile + 1)], offset=0)
+    yield Case("more tiles than a block", [pair(block * tile * 5 // 4)], offset=0)
     yield Case("many tensors", [pair(n) for n in torch.randint(block, [MANY]).tolist()])
     # The interpreter converts bfloat16's subnormal numbers wrongly.
     least = info.tiny * (256 if INTERPRETED and dtype == torch.bfloat16 else 1 / 4)
@@ -91,7 +92,7 @@ def faults(case: Case, device: torch.device) -> Iterator[str]:
     # A tensor that no span reaches lies on each side. As between ranks, the spans cut anywhere.
     start, stop = case.offset, case.offset + len(a)
     fused = (start, *sizes, 1)
-    cuts = start, start + len(a) // 50 + 1, stop
+    cuts = start, start + len(a) // 10 + 1, stop
     spans = [range(*ends) for ends in itertools.pairwise(cuts)]
     borders = [start - 1, stop] if start else [stop]
     # One buffer is off the alignment that Triton compiles for where it can.
@@ -185,11 +186,14 @@ def main() -> int:
     else:
         parser.error(f"torch {torch.__version__} finds no CUDA GPU, so nothing was checked")
     print(f"On {name}, with torch {torch.__version__} and Triton {triton.__version__}")
-    if not check(device):
-        print("The kernels gave wrong results.", file=sys.stderr)
-        return 1
-    if not INTERPRETED:
-        print_times(device, options.mib << 20, options.tensors)
+    try:
+        if not check(device):
+            print("The kernels gave wrong results.", file=sys.stderr)
+            return 1
+        if not INTERPRETED:
+            print_times(device, options.mib << 20, options.tensors)
+    except torch.OutOfMemoryError as error:
+        parser.error(f"the GPU has too little free memory to finish: {error}")
     return 0
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import ml_dtypes  # noqa: F401  (it gives NumPy the name bfloat16)
 import torch
 import triton
 import triton.language as tl
