@@ -1,6 +1,10 @@
 """Time Adasum by turns with plait's sum and Gloo's, as one tensor and as many.
 
 python benchmarks/adasum.py --ranks 2 --arrays shared
+
+With --optimizer, time a step of AdasumOptimizer with and without its overlap:
+
+python benchmarks/netlab.py --hosts 2 --mbit 5000 -- python benchmarks/adasum.py --optimizer
 """
 
 import argparse
@@ -18,6 +22,7 @@ from plait.bench.plan import ARRAYS
 from plait.cost import price
 
 TURNS, TENSORS = 21, 200
+STEP_TURNS, LAYER = 9, (512, 1024)
 
 
 def resident_mib() -> float:
@@ -61,15 +66,58 @@ def work(g: plait.Group, nbytes: int, arrays: str, store: str) -> dict[str, floa
     return figures | {name: statistics.median(each) for name, each in times.items()}
 
 
+def time_steps(mib: int, backend: str) -> None:
+    """On each of the ranks that a launcher has started."""
+    import torch
+    import torch.distributed as dist
+
+    from plait.torch import AdasumOptimizer
+
+    torch.set_num_threads(1)
+    dist.init_process_group(backend)
+    torch.manual_seed(dist.get_rank())
+    layers = [torch.nn.Parameter(torch.randn(LAYER)) for _ in range(max(mib // 2, 1))]
+    for layer in layers:
+        layer.grad = torch.randn(LAYER)
+    optimizer = AdasumOptimizer(adamw := torch.optim.AdamW(layers))
+
+    def step_whole() -> None:
+        with adamw.register_step_post_hook(lambda *_: None):  # a hook must see one whole step
+            optimizer.step()
+
+    calls = {"AdamW alone": adamw.step, "without overlap": step_whole, "with": optimizer.step}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(1 + STEP_TURNS):
+        for name, call in calls.items():
+            dist.barrier()
+            start = time.perf_counter()
+            call()
+            dist.all_reduce(seconds := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
+            times[name].append(seconds.item())
+    if dist.get_rank() == 0:
+        t = {name: statistics.median(each[1:]) for name, each in times.items()}
+        print(*(f"{name} {seconds * 1e3:.1f} ms;" for name, seconds in t.items()))
+        print(
+            f"For {mib} MiB on {dist.get_world_size()} ranks of {backend}, a step with overlap "
+            f"takes {t['with'] / t['without overlap']:.2f} of one without."
+        )
+    dist.destroy_process_group()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--mib", type=int, default=16)
+    parser.add_argument("--mib", type=int, help="16, or 128 with --optimizer")
     parser.add_argument("--arrays", choices=ARRAYS, default="ordinary")
+    parser.add_argument("--optimizer", action="store_true", help="needs a launcher")
+    parser.add_argument("--backend", default="plait", help="for --optimizer")
     options = parser.parse_args()
+    if options.optimizer:
+        time_steps(options.mib or 128, options.backend)
+        return
     with tempfile.TemporaryDirectory() as folder:
         results = plait.spawn(
-            work, options.ranks, options.mib << 20, options.arrays, f"{folder}/store"
+            work, options.ranks, (options.mib or 16) << 20, options.arrays, f"{folder}/store"
         )
     t = results[0]
     print(*(f"{name} {t[name] * 1e3:.2f} ms;" for name in t if name != "extra MiB"))

@@ -16,6 +16,7 @@ except ImportError as error:
     raise ImportError(f"plait.torch needs PyTorch: {how_to_install('torch', 'torch')}") from error
 
 from plait.torch._adasum.calls import AdasumState, adasum, adasum_hook
+from plait.torch._adasum.frameworks import use_adasum
 from plait.torch._adasum.optimizer import AdasumOptimizer
 from plait.torch.backend.creation import process_group
 from plait.torch.backend.process_group import ProcessGroup
@@ -36,6 +37,7 @@ __all__ = [
     "group",
     "process_group",
     "redistribute",
+    "use_adasum",
 ]
 
 if not TYPE_CHECKING:  # the backend imports this package, and must not pay for the tracer

@@ -15,35 +15,12 @@ from torch.optim import Optimizer
 
 from _plait_torch import patches
 from plait.errors import UsageError
-from plait.torch._adasum import rank_state, wrappers
+from plait.torch._adasum import buckets, overlap, rank_state, wrappers
 from plait.torch._adasum.calls import FLOATS, AdasumState
 from plait.utils import logs
 
-_KEY = "plait_adasum"
+KEY = "plait_adasum"
 _VERSION = 2
-
-
-class _Bucket:
-    """Parameters of one device and dtype, with room for their old values and their deltas."""
-
-    def __init__(self, parameters: list[Tensor], transfer_dtype: torch.dtype | None) -> None:
-        self.parameters = parameters
-        self.sizes = [parameter.numel() for parameter in parameters]
-        self.old = [torch.empty_like(parameter) for parameter in parameters]
-        self.flat = parameters[0].new_empty(sum(self.sizes), dtype=transfer_dtype)
-        parts = self.flat.split(self.sizes)
-        self.deltas = [part.view(p.shape) for part, p in zip(parts, parameters, strict=True)]
-
-    def take_deltas(self) -> None:
-        """Move the step that the parameters have taken into `deltas`."""
-        torch._foreach_sub_(self.parameters, self.old)
-        torch._foreach_copy_(self.deltas, self.parameters)
-        torch._foreach_copy_(self.parameters, self.old)
-        if self.flat.is_cpu and self.flat.sum().isfinite():
-            return  # on a GPU, asking would make the host wait
-        for delta, old in zip(self.deltas, self.old, strict=True):
-            # An entry such as a mask's -inf stays. Its delta is NaN, and would spoil the weights.
-            delta.masked_fill_(~old.isfinite(), 0)
 
 
 class AdasumOptimizer(Optimizer):
@@ -67,7 +44,7 @@ class AdasumOptimizer(Optimizer):
         # The base's constructor would make a second set of groups and state.
         self.optimizer = optimizer
         self._adasum = AdasumState(process_group, op, transfer_dtype)
-        self._buckets: list[_Bucket] = []
+        self._buckets: list[buckets.Bucket] = []
         self._layout: list[tuple[object, ...]] = []
         self._watch = wrappers.GradientWatch()
         weakref.finalize(self, self._watch.close)
@@ -111,67 +88,94 @@ class AdasumOptimizer(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """All ranks call it. If the exchange fails, the parameters are as they were."""
+        """All ranks call it. If it raises, the parameters are as they were."""
         self._watch_for_wrappers(self._parameters())  # a framework may have swapped them
         if self._overflowed_anywhere():
             return None
-        if closure is None:
-            self._refuse_averaged_gradients()
-        buckets = self._current_buckets()
-        for bucket in buckets:
-            torch._foreach_copy_(bucket.old, bucket.parameters)
-        with torch.enable_grad():
-            loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
-        for bucket in buckets:
-            bucket.take_deltas()
-        if closure is not None:  # backward has run only now
-            self._refuse_averaged_gradients()
-        for bucket in buckets:
-            self._adasum.start(bucket.flat, bucket.sizes)
-        for bucket in buckets:
-            torch._foreach_add_(bucket.parameters, bucket.deltas)
+        self._fill_buckets(self._agree(has_run_backward=closure is None))
+        try:
+            loss = self._exchange_steps(closure)
+        finally:
+            for bucket in self._buckets:
+                bucket.restore()
+        for bucket in self._buckets:  # only now, since a sum cannot be taken back exactly
+            bucket.add_deltas()
         return loss
 
-    def _refuse_averaged_gradients(self) -> None:
-        """The ranks decide together, so that none is left waiting for one that has raised."""
+    def _exchange_steps(self, closure: Callable[[], Any] | None) -> Any:
+        """Leave Adasum of the ranks' steps in the buckets."""
+        loss, in_parts = None, bool(self._buckets) and overlap.can_step_in_parts(self.optimizer)
+        if closure is not None or not in_parts:
+            for bucket in self._buckets:
+                bucket.save()
+        with torch.enable_grad():
+            if not in_parts:
+                loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+            elif closure is not None:
+                loss = closure()
+        if closure is not None:
+            known = {parameter for bucket in self._buckets for parameter in bucket.parameters}
+            if thawed := [p for p in self._agree(has_run_backward=True) if p not in known]:
+                if not in_parts:  # they have moved, and their old values are gone
+                    raise UsageError("the closure thawed parameters: do that before step()")
+                self._buckets += buckets.fill(thawed, self._adasum.transfer_dtype)
+                self._layout = []
+        with overlap.exchanging(self._adasum, self._buckets) as start:
+            for bucket in self._buckets:
+                if in_parts:
+                    bucket.save()
+                    overlap.step_only(self.optimizer, bucket.parameters)
+                bucket.take_deltas()
+                start(bucket)
+        return loss
+
+    def _agree(self, *, has_run_backward: bool) -> list[Tensor]:
+        """Return the parameters that some rank may step, and refuse averaged gradients.
+
+        The ranks decide together, so that none is left waiting for one that has raised.
+        """
         group, parameters = self._adasum.group, self._parameters()
-        if group.size() == 1 or not parameters:
-            return
-        own = [*self._watch.take(parameters), any(p.grad is not None for p in parameters)]
-        flags = torch.tensor(own, dtype=torch.uint8, device=parameters[0].device)
-        dist.all_reduce(flags, dist.ReduceOp.MAX, group)
-        *is_rewritten, has_gradients = flags.tolist()
-        if not has_gradients and any(parameter.requires_grad for parameter in parameters):
-            wrappers.refuse_if_replaced()
-        rewritten = list(itertools.compress(parameters, is_rewritten))
-        if wrappers.have_equal_gradients(rewritten, group):
-            raise UsageError(wrappers.AVERAGED)
+        is_trained = [p.requires_grad or p.grad is not None for p in parameters]
+        if group.size() > 1 and parameters:
+            own = [
+                is_trained,
+                self._watch.take(parameters),
+                [p.grad is not None for p in parameters],
+            ]
+            flags = torch.tensor(own, dtype=torch.uint8, device=parameters[0].device)
+            dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+            is_trained, is_rewritten, has_gradient = flags.tolist()
+            if has_run_backward and any(is_trained) and not any(has_gradient):
+                wrappers.refuse_if_replaced()
+            rewritten = list(itertools.compress(parameters, is_rewritten))
+            if wrappers.have_equal_gradients(rewritten, group):
+                raise UsageError(wrappers.AVERAGED)
+        return list(itertools.compress(parameters, is_trained))
+
+    def _found_anywhere(self, found_inf: Tensor | float) -> Tensor:
+        device = self._parameters()[0].device
+        found = torch.as_tensor(found_inf, dtype=torch.float32).to(device, copy=True)
+        dist.all_reduce(found.view(1), dist.ReduceOp.MAX, self._adasum.group)
+        return found
 
     def _overflowed_anywhere(self) -> bool:
         """GradScaler leaves `found_inf` here, and `grad_scale` unless it has unscaled already."""
         if (found := vars(self).get("found_inf")) is None:
             return False
-        parameters = self._parameters()
-        found = torch.as_tensor(found, dtype=torch.float32).to(parameters[0].device, copy=True)
-        dist.all_reduce(found.view(1), dist.ReduceOp.MAX, self._adasum.group)
-        if found.item():
+        if self._found_anywhere(found).item():
             return True
         if (scale := vars(self).get("grad_scale")) is not None:
             inverse = scale.double().reciprocal().float().reshape(())
-            for gradient in (p.grad for p in parameters if p.grad is not None):
+            for gradient in (p.grad for p in self._parameters() if p.grad is not None):
                 gradient.mul_(inverse.to(gradient.device))
         return False
 
-    def _current_buckets(self) -> list[_Bucket]:
-        trained = [parameter for parameter in self._parameters() if parameter.requires_grad]
+    def _fill_buckets(self, trained: list[Tensor]) -> None:
         layout: list[tuple[object, ...]] = [(id(p), p.device, p.dtype, p.shape) for p in trained]
-        if layout != self._layout:
-            kinds: dict[object, list[Tensor]] = {}
-            for parameter in trained:
-                kinds.setdefault((parameter.device, parameter.dtype), []).append(parameter)
-            self._buckets = [_Bucket(each, self._adasum.transfer_dtype) for each in kinds.values()]
+        if not layout or layout != self._layout:
+            self._buckets, self._layout = [], []  # free the old copy first
+            self._buckets = buckets.fill(dict.fromkeys(trained), self._adasum.transfer_dtype)
             self._layout = layout
-        return self._buckets
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's. Except on rank 0, the names of its entries end with the rank."""
@@ -181,15 +185,18 @@ class AdasumOptimizer(Optimizer):
             rank_state.plan_load, rank_state.broadcast, rank_state.distribute
         )
         state = rank_state.named_for(group.rank(), inner["state"])
-        return inner | {"state": state, _KEY: {"version": _VERSION, "size": group.size()}}
+        return inner | {"state": state, KEY: {"version": _VERSION, "size": group.size()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The inner optimizer's own will do too."""
         group, inner = self._adasum.group, dict(state_dict)
-        saved = inner.pop(_KEY, None)
+        saved = inner.pop(KEY, None)
         if saved and saved.get("version") not in range(1, _VERSION + 1):
             found = f"version {saved.get('version')}"
             raise UsageError(f"the state has {found}, and this plait reads up to {_VERSION}")
+        if saved and "others" in saved:  # gathered into one file
+            states = [inner["state"], *saved["others"]]
+            inner["state"] = states[group.rank() % len(states)]
         inner["state"], owner = rank_state.taken_by(group.rank(), inner["state"])
         if saved:
             owner = saved.get("rank", owner)  # version 1 has it here, and not in the names
@@ -216,4 +223,10 @@ def _scaler_step(
                         "or on its inner optimizer, but not on both"
                     )
                 records[id(optimizer)] = records.pop(id(inner))
+        if not optimizer._step_supports_amp_scaling:  # the scaler skips, so it must hear of all
+            if (record := records[id(optimizer)])["stage"] is OptState.READY:
+                scaler.unscale_(optimizer)
+            own = sum(each.item() for each in record["found_inf_per_device"].values())
+            found = optimizer._found_anywhere(own)
+            record["found_inf_per_device"] = {found.device: found}
     return original(scaler, optimizer, *args, **kwargs)

@@ -41,7 +41,7 @@ def named_for(rank: int, state: Mapping[Any, Any]) -> dict[Any, Any]:
     """`state` is the part "state" of the inner optimizer's `state_dict`."""
     return {
         parameter: {
-            name + _suffix(rank) if isinstance(name, str) else name: value
+            _plain(name) + _suffix(rank) if isinstance(name, str) else name: value
             for name, value in entries.items()
         }
         if isinstance(entries, dict)

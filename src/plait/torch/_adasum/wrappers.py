@@ -17,7 +17,8 @@ from plait.errors import UsageError
 _NEEDS = "AdasumOptimizer needs each rank's own step on the whole parameters, but"
 AVERAGED = (
     f"{_NEEDS} the ranks' gradients were made equal during backward, as DistributedDataParallel "
-    "and replicate do. The result would be a plain average. Train the model unwrapped, or keep "
+    "and replicate do. The result would be a plain average. Under Trainer, accelerate or "
+    "Lightning, call plait.torch.use_adasum instead. Otherwise train the model unwrapped, or keep "
     "DDP from averaging with no_sync() or "
     "register_comm_hook(None, torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks."
     "noop_hook), or give DDP plait.torch.adasum_hook and use a plain optimizer"
@@ -25,9 +26,9 @@ AVERAGED = (
 
 
 def refuse_sharded(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
-    if isinstance(optimizer, _if_loaded("torch.distributed.optim", "ZeroRedundancyOptimizer")):
+    if isinstance(optimizer, if_loaded("torch.distributed.optim", "ZeroRedundancyOptimizer")):
         raise UsageError(f"{_NEEDS} a ZeroRedundancyOptimizer steps only a shard of them")
-    dtensor = _if_loaded("torch.distributed.tensor", "DTensor")
+    dtensor = if_loaded("torch.distributed.tensor", "DTensor")
     for parameter in parameters:
         if isinstance(parameter, dtensor) or getattr(parameter, "_fsdp_flattened", False):
             raise UsageError(
@@ -40,7 +41,7 @@ def refuse_if_replaced() -> None:
     """For a step in which no rank has a gradient, as after `fully_shard` replaces parameters."""
     from torch.distributed._composable_state import _module_state_mapping
 
-    sharded = _if_loaded("torch.distributed.fsdp", "FSDPModule")
+    sharded = if_loaded("torch.distributed.fsdp", "FSDPModule")
     for module in list(_module_state_mapping):
         if isinstance(module, sharded) and any(p.grad is not None for p in module.parameters()):
             raise UsageError(
@@ -49,7 +50,7 @@ def refuse_if_replaced() -> None:
             )
 
 
-def _if_loaded(module: str, name: str) -> Any:
+def if_loaded(module: str, name: str) -> Any:
     """A class for `isinstance`. Nobody has an instance unless its module has been imported."""
     return getattr(sys.modules.get(module), name, ())
 
