@@ -125,3 +125,15 @@ def test_saved_files_open_on_every_rank(ranks, version):
         assert_close(optimizer.optimizer.state_dict()["state"], expected, rtol=0, atol=0)
 
     ranks(2).run(work)
+
+
+def test_a_gathered_state_gives_each_rank_its_own(ranks):
+    """As in Lightning's checkpoints. It is from three ranks, whose momentum was 1, 2 and 3."""
+
+    def work(_):
+        parameter = nn.Parameter(torch.zeros(2))
+        optimizer = AdasumOptimizer(torch.optim.SGD([parameter], 1.0))
+        optimizer.load_state_dict(torch.load(SAVED / "adasum-gathered-2.pt"))
+        return optimizer.state[parameter]["momentum_buffer"][0].item()
+
+    assert ranks(4).run(work) == [1, 2, 3, 1]
