@@ -56,6 +56,7 @@ nav:
       - clusters.md
       - networks.md
       - adasum.md
+      - keras.md
       - resharding.md
       - autosharding.md
       - algorithms.md
