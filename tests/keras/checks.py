@@ -109,10 +109,11 @@ def fit_with_callbacks_and_then_resume(g):
         np.testing.assert_array_equal(*g.allgather(model.get_weights()[0], stack=True))
 
 
-@on("tensorflow")
+@everywhere
 def accumulation_with_a_schedule_and_averages(g):
     schedule = keras.optimizers.schedules.PiecewiseConstantDecay([2], [0.2, 0.1])
-    inner = SGD(schedule, gradient_accumulation_steps=2, use_ema=True, ema_momentum=0.75)
+    averaging = {"use_ema": True, "ema_momentum": 0.75, "ema_overwrite_frequency": 2}
+    inner = SGD(schedule, gradient_accumulation_steps=2, **averaging)
     model = linear(g.rank, AdasumOptimizer(inner, g), steps_per_execution=2)
     fit(model, *data(g.rank, 4))
     first, second = trained([(0.2, [0, 1]), (0.1, [2, 3])])
@@ -147,10 +148,7 @@ def dtypes_masks_constraints_and_missing_gradients(g):
     unit = np.eye(2, dtype="float32")[g.rank]
     others = [np.float32(1 + 2 * g.rank), np.insert(unit, 0, 1), unit[:, None]]
     gradients += map(keras.ops.convert_to_tensor, others)
-    with contextlib.ExitStack() as scope:
-        if BACKEND == "torch":
-            scope.enter_context(sys.modules["torch"].no_grad())
-        AdasumOptimizer(SGD(1.0), g).apply(gradients, [*variables, scalar, mask, bounded])
+    AdasumOptimizer(SGD(1.0), g).apply(gradients, [*variables, scalar, mask, bounded])
     for variable in variables[:3]:
         assert_close(value(variable), -tree([drawn(rank, 5) for rank in RANKS]), variable.dtype)
     assert_close(value(variables[3]), -drawn(1, 5), "float32")

@@ -142,19 +142,19 @@ class _Torch(Backend):
         return list((torch.compiler.disable(run) if torch.compiler.is_compiling() else run)())
 
 
-@functools.cache
-def _named(name: str) -> Backend:
-    kinds: dict[str, Callable[[], Backend]] = {
-        "tensorflow": _TensorFlow,
-        "jax": _Jax,
-        "torch": _Torch,
-    }
-    if name not in kinds:
-        raise UsageError(f"plait.keras runs on {', '.join(kinds)}, and KERAS_BACKEND is {name}")
-    return kinds[name]()
+_KINDS: dict[str, Callable[[], Backend]] = {
+    "tensorflow": _TensorFlow,
+    "jax": _Jax,
+    "torch": _Torch,
+}
+_made: dict[str, Backend] = {}  # `torch.compile` warns of a `functools.cache`
 
 
 def current() -> Backend:
     if keras.distribution.distribution() is not None:
         raise UsageError("plait.keras takes the place of keras.distribution; use one")
-    return _named(keras.backend.backend())
+    if (name := keras.backend.backend()) not in _made:
+        if name not in _KINDS:
+            raise UsageError(f"plait.keras runs on {', '.join(_KINDS)}; KERAS_BACKEND is {name}")
+        _made[name] = _KINDS[name]()
+    return _made[name]

@@ -53,7 +53,7 @@ class AdasumOptimizer(Optimizer):
                 raise UsageError(f"transfer_dtype must be a float's, not {transfer_dtype!r}")
         super().__init__(learning_rate=0.0, name=name)
         for setting in list(filter(_is_inners, vars(self))):
-            del vars(self)[setting]
+            del self.__dict__[setting]
         self.inner_optimizer = inner
         self._exchange = Exchange(op, transfer_dtype)
         self.group = group
@@ -114,7 +114,7 @@ class AdasumOptimizer(Optimizer):
         if not self.inner_optimizer.built:
             self.inner_optimizer.build(variables)
             self.inner_optimizer.built = True
-        vars(self)["_trainable_variables"] = list(variables)  # untracked: they are the model's
+        self.__dict__["_trainable_variables"] = list(variables)  # untracked: they are the model's
         if self.group is not None and variables:
             with _backends.current().eagerly():
                 broadcast_variables(variables, self.group)
@@ -133,9 +133,9 @@ class AdasumOptimizer(Optimizer):
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
         if not self.built:
-            if trainable_variables is None and not inner.built:
+            if not (known := inner._trainable_variables or trainable_variables):
                 raise UsageError("pass the variables with the gradients, or call `build` first")
-            self.build(inner._trainable_variables if inner.built else trainable_variables)
+            self.build(known)
         # What a gradient overwrites, such as a scale of float8, is a statistic and takes no step.
         variables = [
             x for x in self._trainable_variables if not getattr(x, "overwrite_with_gradient", False)
@@ -259,14 +259,17 @@ def _without_averages(optimizer: Optimizer) -> Iterator[None]:
 
 
 def _update_averages(optimizer: Optimizer, steps_before: Tensor) -> None:
+    backend = _backends.current()
     averages = getattr(optimizer, "_model_variables_moving_average", ())
     for variable, average in zip(optimizer._trainable_variables, averages, strict=True):
         if average is None:
             continue
+        value = backend.read(variable)
         momentum = ops.cast(steps_before != 0, variable.dtype) * optimizer.ema_momentum
-        average.assign(ops.multiply(momentum, average) + ops.multiply(1 - momentum, variable))
+        updated = momentum * backend.read(average) + (1 - momentum) * value
+        average.assign(updated)
         if period := optimizer.ema_overwrite_frequency:
-            variable.assign(ops.where((steps_before + 1) % period == 0, average, variable))
+            variable.assign(ops.where((steps_before + 1) % period == 0, updated, value))
 
 
 @functools.cache
