@@ -40,7 +40,7 @@ WAYS = (
 def test_torchs_own_suite(name):
     """These are the 119 tests that Gloo passes on a CPU, and the 4 that it fails."""
     suite = Path(__file__).with_name("upstream_suite.py")
-    # What the suite imports before it forks, its hundreds of ranks need not.
+    # What the suite imports before it forks, its ranks need not.
     warm = ["--import", "plait.torch.backend.creation", "--import", "support.warm"]
     finished = run_python(
         suite,

@@ -1,7 +1,7 @@
 """Run the distributed test suite that ships inside PyTorch against any CPU backend.
 
-    python run_torch_suite.py --backend plait [--import plait] [--world-size 3]
-                              [-k all_reduce,barrier] [--shard 0/4] [--tests FILE]
+    python upstream_suite.py --backend plait [--import plait] [--world-size 3]
+                             [-k all_reduce,barrier] [--shard 0/4] [--tests FILE]
 
 The suite picks its skips while it is being imported, so it is imported as if the backend
 were Gloo and pointed at the real backend afterwards: whatever Gloo must pass on CPU, the
@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import faulthandler
 import gc
 import importlib
@@ -25,7 +26,7 @@ import tempfile
 import time
 import types
 import unittest
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +44,11 @@ def load_suite(backend: str, world_size: int, modules: list[str], profiler: bool
     # DDP and the optimisers import dynamo lazily; pay for that once, before forking.
     for module in ["torch", "torch._dynamo", *modules]:
         importlib.import_module(module)
+    common: Any = importlib.import_module("torch.testing._internal.common_distributed")
+    # These would start ranks only to find that they have no GPU.
+    common.skip_if_no_gpu = unittest.skip("it needs a GPU")
+    common.skip_if_lt_x_gpu = lambda count: unittest.skip(f"it needs {count} GPUs")
     if world_size >= 3:
-        common: Any = importlib.import_module("torch.testing._internal.common_distributed")
         common.skip_if_small_worldsize = lambda test: test
     suite: Any = importlib.import_module("torch.testing._internal.distributed.distributed_test")
     suite.BACKEND = os.environ["BACKEND"] = backend
@@ -62,17 +66,86 @@ def load_suite(backend: str, world_size: int, modules: list[str], profiler: bool
     return suite
 
 
-def run_rank(case: Any, name: str, rank: int, root: Path) -> None:
-    """Body of one forked rank; all output goes to that rank's log."""
-    log = os.open(root / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    faulthandler.register(signal.SIGUSR1, file=log)
-    own_end, _open_end = multiprocessing.Pipe()
-    case._run(rank, name, str(root / "store"), own_end)
+def run_rank(suite: Any, case: Any, rank: int, orders: Connection) -> None:
+    """Body of one forked rank, which answers each test with the code that it would exit with."""
+    environment, debug_level = dict(os.environ), suite.dist.get_debug_level()
+    faulthandler.register(signal.SIGUSR1, file=2)
+    while True:
+        name, root = orders.recv()
+        with (root / f"{rank}.log").open("a") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        os.environ.clear()
+        os.environ.update(
+            environment, TEMP_DIR=str(root), INIT_METHOD=(root / "init_dir/init").as_uri()
+        )
+        suite.dist.set_debug_level(debug_level)
+        suite.Barrier.barrier_id = 0
+        own_end, _open_end = multiprocessing.Pipe()
+        try:
+            case._run(rank, name, str(root / "store"), own_end)
+        except SystemExit as ending:
+            sys.stdout.flush()
+            orders.send(ending.code)
 
 
-def run_test(suite: Any, case: Any, name: str, size: int, limit: float) -> tuple[str, str]:
+class Ranks:
+    """Forking torch costs more than most tests, so ranks go on for as long as their tests pass."""
+
+    def __init__(self, suite: Any, case: Any, size: int) -> None:
+        self._suite, self._case, self._size = suite, case, size
+        self._processes: dict[Connection, Any] = {}
+
+    def _start(self) -> None:
+        fork = multiprocessing.get_context("fork")
+        for rank in range(self._size):
+            ours, theirs = fork.Pipe()
+            self._processes[ours] = fork.Process(target=self._be_rank, args=(rank, theirs))
+            with theirs:
+                self._processes[ours].start()
+
+    def _be_rank(self, rank: int, orders: Connection) -> None:
+        for connection in self._processes:  # or it would not notice its parent's end
+            connection.close()
+        run_rank(self._suite, self._case, rank, orders)
+
+    def run(self, name: str, root: Path, limit: float, harmless: set[int]) -> list[Any]:
+        """Each rank's exit code, or None where it was still running."""
+        if not self._processes:
+            self._start()
+        codes: dict[Any, Any] = dict.fromkeys(self._processes)
+        for connection in codes:
+            connection.send((name, root))
+        waiting, deadline = set(codes), time.monotonic() + limit
+        while waiting and (left := deadline - time.monotonic()) > 0:
+            for connection in wait(waiting, left):
+                waiting.remove(connection)
+                codes[connection] = self._answer(connection)
+            if not set(codes.values()) <= {None, *harmless}:
+                break
+        for connection in waiting:
+            os.kill(self._processes[connection].pid, signal.SIGUSR1)  # it logs its Python stacks
+            self._processes[connection].join(0.2)
+        if set(codes.values()) != {0}:
+            self.close()
+        return list(codes.values())
+
+    def _answer(self, connection: Any) -> Any:
+        try:
+            return connection.recv()
+        except (EOFError, ConnectionError):
+            self._processes[connection].join()
+            return f"died with {self._processes[connection].exitcode}"
+
+    def close(self) -> None:
+        for connection, process in self._processes.items():
+            process.kill()
+            process.join()
+            connection.close()
+        self._processes.clear()
+
+
+def run_test(suite: Any, case: Any, name: str, ranks: Ranks, limit: float) -> tuple[str, str]:
     """Return the verdict (passed, failed or skipped) and the text that explains it."""
     test = getattr(case, name)
     reason = getattr(test, "__unittest_skip_why__", "")
@@ -83,24 +156,7 @@ def run_test(suite: Any, case: Any, name: str, size: int, limit: float) -> tuple
         root = Path(directory)
         for child in ("barrier", "test_dir", "init_dir"):
             (root / child).mkdir()
-        os.environ.update(TEMP_DIR=directory, INIT_METHOD=(root / "init_dir/init").as_uri())
-        fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=run_rank, args=(case, name, r, root)) for r in range(size)]
-        for process in ranks:
-            process.start()
-        deadline = time.monotonic() + limit
-        while (alive := [p for p in ranks if p.exitcode is None]) and time.monotonic() < deadline:
-            if any(p.exitcode not in (None, 0, *skips) for p in ranks):
-                break
-            wait([p.sentinel for p in alive], timeout=0.2)
-        codes = [p.exitcode for p in ranks]
-        for process in ranks:
-            if process.exitcode is not None:
-                continue
-            os.kill(process.pid, signal.SIGUSR1)  # leaves its Python stacks in the log
-            process.join(0.2)
-            process.kill()
-            process.join()
+        codes = ranks.run(name, root, limit, harmless={0, *skips})
         if all(code == 0 for code in codes):
             return "passed", ""
         if all(code == 0 or code in skips for code in codes):
@@ -147,12 +203,14 @@ def main() -> int:
     index, count = map(int, args.shard.split("/"))
 
     totals: collections.Counter[str] = collections.Counter()
-    for name in names[index::count]:
-        start = time.monotonic()
-        verdict, why = run_test(suite, case, name, args.world_size, args.timeout)
-        totals[verdict] += 1
-        note = why if args.v else why.partition("\n")[0]
-        print(f"{verdict:7} {time.monotonic() - start:6.2f}s {name} {note}".rstrip(), flush=True)
+    with contextlib.closing(Ranks(suite, case, args.world_size)) as ranks:
+        for name in names[index::count]:
+            start = time.monotonic()
+            verdict, why = run_test(suite, case, name, ranks, args.timeout)
+            totals[verdict] += 1
+            note = why if args.v else why.partition("\n")[0]
+            seconds = time.monotonic() - start
+            print(f"{verdict:7} {seconds:6.2f}s {name} {note}".rstrip(), flush=True)
     print(", ".join(f"{totals[verdict]} {verdict}" for verdict in ("passed", "failed", "skipped")))
     return 1 if totals["failed"] or not totals else 0
 
