@@ -53,6 +53,7 @@ PRELOADED = [
     "plait.launch",
     "pytest",
     "support.warm",
+    "support.warm_networks",
 ]
 multiprocessing.set_forkserver_preload(PRELOADED)
 
@@ -79,6 +80,7 @@ def _serve(connection, environment, host):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
     for setting in plait.runtime.settings.TABLE:
         os.environ.pop(setting.variable, None)
+    os.environ.setdefault("FI_PROVIDER", "^verbs")  # it reads all of /proc/kallsyms to start
     os.environ.update(environment)
     if host:
         host.enter()

@@ -1,6 +1,7 @@
 """The server that ranks are forked from imports this, so that no job has to price its calls."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -11,7 +12,7 @@ import plait.launch.newcomer
 import plait.runtime.keyfile
 import plait.runtime.recovery
 import support.cases  # noqa: F401
-from plait.cost.choice import choose
+from plait.cost import choice
 from plait.runtime import hosts
 from plait.runtime.settings import Settings
 from plait.runtime.tuning_inputs import assumed_topology, platform_of
@@ -22,9 +23,11 @@ USUAL = Settings(), Settings(peer_memory="off"), Settings(transport="tcp")
 
 def price(collective, peers, settings, root=0):
     topology = assumed_topology(peers, settings)
-    choose(collective, topology, 0, platform=platform_of(settings, topology, peers), root=root)
+    platform = platform_of(settings, topology, peers)
+    choice.choose(collective, topology, 0, platform=platform, root=root)
 
 
+choice._table = functools.lru_cache(1024)(choice._table.__wrapped__)  # room for all that is priced
 _OWN = hosts.PeerInfo.of_this_process("", "127.0.0.1", 0)
 for settings, size, collective in itertools.product(USUAL, range(2, 6), COLLECTIVES):
     price(collective, [_OWN] * size, settings)
