@@ -11,18 +11,47 @@ from support.job import ON_TWO_HOSTS, Job
 from support.network import Network, NotPermitted
 
 
-def _one_case_each(items):
-    """Sanitizers are slow. Successive tests take successive cases, so all transports get turns."""
+def _cases_by_test(items):
     cases = {}
     for item in items:
         cases.setdefault(item.function, []).append(item)
-    return [own[turn % len(own)] for turn, own in enumerate(cases.values())]
+    return cases.values()
+
+
+def _one_case_each(items):
+    """Sanitizers are slow. Successive tests take successive cases, so all transports get turns."""
+    return [own[turn % len(own)] for turn, own in enumerate(_cases_by_test(items))]
+
+
+def _values(item):
+    return {(name, repr(value)) for name, value in item.callspec.params.items()}
+
+
+def _covering(cases):
+    """Few cases that have each value of each parameter. Values that have run least come first."""
+    runs = dict.fromkeys(set().union(*map(_values, cases)), 0)
+
+    def merit(case):
+        counts = [runs[value] for value in _values(case)]
+        return counts.count(0), -sum(counts)
+
+    while not all(runs.values()):
+        yield (best := max(reversed(cases), key=merit))
+        for value in _values(best):
+            runs[value] += 1
+
+
+def _thinned(items):
+    marked = [item for item in items if item.get_closest_marker("thinned")]
+    kept = {case for own in _cases_by_test(marked) for case in _covering(own)}
+    left_out = set(marked) - kept
+    return [item for item in items if item not in left_out]
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m deselects
 def pytest_collection_modifyitems(items):
-    if os.environ.get("PLAIT_TEST_SANITIZER") and not os.environ.get("PLAIT_TEST_EVERY_CASE"):
-        items[:] = _one_case_each(items)
+    if not os.environ.get("PLAIT_TEST_EVERY_CASE"):
+        items[:] = (_one_case_each if os.environ.get("PLAIT_TEST_SANITIZER") else _thinned)(items)
     for item in items:
         if {"launch", "ranks"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.processes)
@@ -32,6 +61,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_configure(config):
     """Keeps tests out of the user's cache folder, and all on the default ways of copying."""
+    config.addinivalue_line("markers", "thinned: runs each value of its parameters, not each pair")
     usual = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
     os.environ.setdefault("HF_HOME", f"{usual}/huggingface")  # or each run downloads the models
     folder = tempfile.mkdtemp(prefix="plait-cache-")

@@ -169,6 +169,7 @@ def test_a_small_message_outlives_its_sender(launch, transport):
 
 
 @pytest.mark.parametrize("collective", ["broadcast", "gather", "allreduce"])
+@pytest.mark.thinned
 def test_a_rank_that_finishes_first_harms_nobody(launch, transport, collective):
     def work(_, settings):
         for count in [1, 500_000] * 3:

@@ -17,6 +17,7 @@ def start_a_mismatch(g):
 
 
 @pytest.mark.parametrize("call", ["barrier", "reduce", "close", "with"])
+@pytest.mark.thinned
 def test_the_next_blocking_call_raises_it_once(launch, transport, call):
     def work(g):
         sub = g.split(0)

@@ -49,6 +49,7 @@ def assert_group_is(job, processes):
 
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("transport", ["shm", "tcp", "mixed", "fabric-rails"])
+@pytest.mark.thinned
 def test_a_newcomer_gets_the_last_rank(launch, transport, size):
     job = launch(size, transport, spares=1)
     admit(job, range(size), [size], address_of(job, size - 1))
@@ -171,6 +172,7 @@ def die_in(step):
 
 
 @pytest.mark.parametrize("step", ["_open", "commit", "_greet"])
+@pytest.mark.thinned
 def test_a_newcomer_that_dies_on_the_way_is_replaced(launch, transport, step):
     job = launch(2, transport, spares=2)
     address = address_of(job)
@@ -183,6 +185,7 @@ def test_a_newcomer_that_dies_on_the_way_is_replaced(launch, transport, step):
 
 
 @pytest.mark.parametrize("step", ["_wait", "_agree_on_roster", "commit", "_greet"])
+@pytest.mark.thinned
 def test_a_members_death_gives_all_one_error_and_the_newcomer_waits_on(launch, transport, step):
     def work(g):
         if g.rank == 0:

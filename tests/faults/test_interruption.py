@@ -25,6 +25,7 @@ WAITS = COLLECTIVE_WAITS | {
 
 
 @pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.thinned
 def test_ctrl_c_ends_a_wait(launch, transport, wait):
     def interrupted(g):
         with raises(KeyboardInterrupt):
@@ -61,6 +62,7 @@ def test_a_signal_whose_handler_returns_does_no_harm(launch, transport):
 
 
 @pytest.mark.parametrize("wait", [name for name in WAITS if name != "shrink"])
+@pytest.mark.thinned
 def test_abort_from_another_thread_ends_the_waits_of_all(launch, transport, wait):
     def work(g):
         if g.rank == 0:
@@ -106,6 +108,7 @@ def test_ctrl_c_before_a_call_reaches_the_engine_is_an_interruption_too(launch):
 
 
 @pytest.mark.parametrize("second", ["thread", "signal handler"])
+@pytest.mark.thinned
 def test_two_collectives_that_block_at_once_break_the_group(launch, transport, second):
     def both(g):
         refusals = []

@@ -5,6 +5,7 @@ import subprocess
 import time
 
 import numpy as np
+import pytest
 from support.cases import assert_usable
 from support.errors import raises
 from support.job import Job
@@ -14,6 +15,7 @@ import plait
 HOST_IS_NAMED_WITHIN = 30
 
 
+@pytest.mark.timeout(120)  # so it begins early
 def test_a_vanished_host_is_named_and_a_stopped_rank_is_not(launch, network):
     """The two share a test because each takes as long as plait's patience with a host."""
 

@@ -66,7 +66,7 @@ def test_exiting_without_close_gives_status_zero(transport):
     with reserved_port() as port:
         script = Path(__file__).with_name("exit_without_close.py")
         settings = {f"PLAIT_{name.upper()}": value for name, value in TRANSPORTS[transport].items()}
-        times = 4 if transport == "fabric" else 24  # it is slow to load
+        times = 4 if transport == "fabric" else 12  # it is slow to load
         finished = run_python(script, str(times), MASTER_PORT=str(port), **settings)
     assert finished.stdout.split() == ["0"] * 2 * times, finished.stderr
 

@@ -35,6 +35,7 @@ SHORTAGES = {
 
 
 @pytest.mark.parametrize("shortage", SHORTAGES)
+@pytest.mark.thinned
 def test_an_exception_in_the_engine_breaks_the_group_and_no_more(launch, transport, shortage):
     def work(g):
         megabytes, word, call = SHORTAGES[shortage]
@@ -57,6 +58,7 @@ def test_an_exception_in_the_engine_breaks_the_group_and_no_more(launch, transpo
 
 
 @pytest.mark.parametrize("free", [0, 1])
+@pytest.mark.thinned
 def test_no_descriptors(launch, transport, free):
     def exhaust(_):
         resource.setrlimit(resource.RLIMIT_NOFILE, (len(descriptors()) + 20,) * 2)

@@ -22,6 +22,7 @@ def shrink_and_use(g, **options):
 
 @pytest.mark.parametrize("dead", [[0], [2], [0, 1], [0, 1, 3]], ids=str)
 @pytest.mark.parametrize("transport", ["shm", "tcp", "mixed", "fabric-rails"])
+@pytest.mark.thinned
 def test_survivors_get_a_working_group(launch, transport, dead):
     def fail_amid_collectives(g):
         with raises(plait.PeerError):

@@ -14,6 +14,7 @@ import plait
 
 
 @pytest.mark.parametrize("absent", [[0], [1, 3]], ids=str)
+@pytest.mark.thinned
 def test_a_timeout_names_the_absent_and_their_last_call(launch, transport, absent):
     def work(g):
         with logged_warnings() as warnings:

@@ -53,6 +53,7 @@ def test_a_job_on_two_hosts_listens_only_on_the_addresses_that_join_them(launch,
 
 
 @pytest.mark.parametrize("connected", [False, True])
+@pytest.mark.thinned
 def test_junk_and_silent_clients_get_nothing_and_stop_nothing(launch, transport, connected):
     job = launch(3, transport)
     if connected:

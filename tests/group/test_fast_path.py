@@ -47,6 +47,7 @@ def test_new_buffers_of_new_sizes_run_no_python(launch):
 
 
 @pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.thinned
 def test_uneven_alltoall_with_ranks_on_either_path(launch, transport, detach):
     def rows(sender, receiver, count):
         return np.arange(3 * count).reshape(count, 3) * 100 + 10 * sender + receiver
@@ -102,6 +103,15 @@ def wrapper(kind):
     return importlib.import_module("torch").from_numpy if kind == "tensor" else np.asarray
 
 
+def start_for(kind):
+    """Ranks that are forked from this process need not import torch."""
+    if kind == "array":
+        return "forkserver"
+    for module in ("torch", "support.warm"):
+        importlib.import_module(module)
+    return "fork"
+
+
 def method_of(g, name, *, in_python):
     return getattr(plait.Group, name).__wrapped__.__get__(g) if in_python else getattr(g, name)
 
@@ -127,10 +137,11 @@ def test_rooted_and_uneven_calls_run_no_python(launch, kind):
                 source = run_without_python(functools.partial(g.recv, x, **options), detach)
                 assert (source, x.tolist()) == ((g.rank - 1) % 3, [1.0 + source] * 2)
 
-    launch(3).run(work)
+    launch(3, start=start_for(kind)).run(work)
 
 
 @pytest.mark.parametrize("kind", ["array", "tensor"])
+@pytest.mark.thinned
 def test_rooted_and_uneven_calls_with_ranks_on_either_path(launch, transport, kind):
     def outcomes(g, counts, row, python_ranks):
         for name, x, options in rooted_and_uneven_calls(g, wrapper(kind), counts, row):
@@ -155,7 +166,7 @@ def test_rooted_and_uneven_calls_with_ranks_on_either_path(launch, transport, ki
                     for array, right in zip(arrays, right_arrays, strict=True):
                         assert_array_equal(array, right, strict=True)
 
-    launch(3, transport).run(work)
+    launch(3, transport, start=start_for(kind)).run(work)
 
 
 def test_mistakes_read_the_same_on_either_path(launch):

@@ -1,5 +1,7 @@
 """Schedules from files and from synthesis, on real processes."""
 
+import functools
+
 import numpy as np
 import pytest
 from support import corpus
@@ -12,6 +14,7 @@ from plait.schedule import Custom
 from plait.topology import Topology
 
 
+@functools.cache
 def synthesized(*arguments, **options):
     from plait.synth import synthesize  # the ranks import this file, and need no solver
 

@@ -18,8 +18,10 @@ def helpers():
 
 
 def digests(g):
+    drawn = np.random.default_rng(g.rank).standard_normal((3000, 1001))
+
     def noise(dtype, rows=600):
-        return np.random.default_rng(g.rank).standard_normal((rows, 1001)).astype(dtype)
+        return drawn[:rows].astype(dtype)
 
     results = []
     for dtype in ("float16", "float32", "float64"):

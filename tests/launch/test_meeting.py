@@ -168,6 +168,7 @@ def test_rank_0_binds_only_the_masters_address(port):
 
 
 @pytest.mark.parametrize("absent", [0, 2])
+@pytest.mark.thinned
 def test_every_rank_says_whom_it_waits_for(meet, absent):
     present = [rank for rank in range(3) if rank != absent]
     with logged_warnings() as warnings:

@@ -120,6 +120,7 @@ def test_a_terminals_signal_reaches_each_rank_once(start, launcher, number):
 
 @both_launchers
 @pytest.mark.parametrize("number", [SIGTERM, SIGUSR1])
+@pytest.mark.thinned
 def test_a_scheduler_that_signals_every_process(start, launcher, number):
     job = start(launcher)
     stats = (stat_of(folder) for folder in Path("/proc").glob("[0-9]*"))
@@ -140,6 +141,7 @@ def test_later_signals_are_passed_on_and_cut_nothing_short(start, launcher):
 
 @both_launchers
 @pytest.mark.parametrize("cause", ["a second Ctrl-C", "the time limit"])
+@pytest.mark.thinned
 def test_ranks_that_stay_are_killed(start, launcher, cause):
     job = start(launcher, "plait.launch.signals.SAVE_SECONDS = 1" if "limit" in cause else "")
     job.send_signal(SIGINT)

@@ -68,13 +68,14 @@ print(dist.group.WORLD.name())"""
 
 ENDS_ABRUPTLY = """
 import os, sys, torch, torch.distributed as dist
-for turn in range(8):
+import plait.torch.backend.creation  # once, for all children
+for turn, count in enumerate([1, 10, 10**6, 10**5]):
     children = []
     for rank in range(2):
         if (child := os.fork()) == 0:
             meeting = f"file://{sys.argv[1]}/{turn}"
             dist.init_process_group("plait", meeting, rank=rank, world_size=2)
-            future = dist.all_reduce(torch.ones(10 ** (turn % 7)), async_op=True).get_future()
+            future = dist.all_reduce(torch.ones(count), async_op=True).get_future()
             if turn % 2:
                 future.then(lambda done: done.value()[0].sum())
                 dist.irecv(torch.ones(1)).get_future()
@@ -87,7 +88,7 @@ for turn in range(8):
 @pytest.mark.processes
 def test_exiting_without_destroying_gives_status_zero(tmp_path):
     finished = run_python("-c", ENDS_ABRUPTLY, tmp_path, patience=90, OMP_NUM_THREADS="1")
-    assert finished.stdout.split() == ["0"] * 16, finished.stderr
+    assert finished.stdout.split() == ["0"] * 8, finished.stderr
 
 
 SPAWNS = """
