@@ -3,6 +3,17 @@ if(CMAKE_CROSSCOMPILING) # the compiler brings no OpenSSL for its target
   list(FILTER test_sources EXCLUDE REGEX "test_crypto")
   add_compile_definitions(PLAIT_LACKS_OPENSSL)
 endif()
+if(PLAIT_SANITIZE STREQUAL "thread") # only the tests with "threads" in their names run under it
+  foreach(source ${test_sources})
+    file(STRINGS ${source} tests_of_threads REGEX "TEST\\(.*threads")
+    if(NOT tests_of_threads)
+      list(REMOVE_ITEM test_sources ${source})
+    endif()
+  endforeach()
+endif()
+if(CMAKE_CROSSCOMPILING AND NOT PLAIT_PYTHON) # only the kernels differ by processor
+  target_compile_options(engine PRIVATE -Og)
+endif()
 add_executable(native_tests main.cpp ${test_sources})
 target_link_libraries(native_tests PRIVATE engine)
 # The references must round as the kernels do, and gain nothing from being optimised.
