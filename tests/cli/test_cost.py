@@ -3,17 +3,20 @@
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 from support.commands import run_python
+
+from plait.cli import main
 
 ROOT = Path(__file__).parents[2]
 RING = ROOT / "tests" / "formats" / "saved" / "schedule-1.json"
 PAGE = (ROOT / "docs" / "cost.md").read_text(encoding="utf-8")
 
 
-def plait(*arguments, **environment):
+def printed_by(*arguments, **environment):
     finished = run_python("-m", "plait", *arguments, patience=90, **environment)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout
@@ -22,14 +25,16 @@ def plait(*arguments, **environment):
 @pytest.mark.processes
 def test_from_calibrating_to_measuring(tmp_path):
     path, picture = tmp_path / "here.json", tmp_path / "prices.png"
-    printed = plait("calibrate", "-o", path, "--json", PLAIT_TOPOLOGY=str(path))
+    printed = printed_by("calibrate", "-o", path, "--json", PLAIT_TOPOLOGY=str(path))
     assert json.loads(printed) == json.loads(path.read_text())
-    assert "within a host: shared memory" in plait("show", path)
+    assert "within a host: shared memory" in printed_by("show", path)
     options = ["--bytes", "2K", "--topology", path, "--measure", "--plot", picture, "--json"]
-    answer = json.loads(plait("explain", "broadcast", "--root", "1", *options))
+    answer = json.loads(printed_by("explain", "broadcast", "--root", "1", *options))
     assert answer["chosen"] == answer["candidates"][0]["name"] and picture.stat().st_size
     assert all(c["predicted_us"] > 0 < c["measured_us"] for c in answer["candidates"])
-    [row] = json.loads(plait("bench", "-b", "1M", "-e", "1M", "--json", PLAIT_TOPOLOGY=str(path)))
+    [row] = json.loads(
+        printed_by("bench", "-b", "1M", "-e", "1M", "--json", PLAIT_TOPOLOGY=str(path))
+    )
     assert row["bound_share"] == pytest.approx(row["bound_us"] / row["time_us"])
 
 
@@ -37,20 +42,20 @@ def test_from_calibrating_to_measuring(tmp_path):
 def test_a_schedules_file_is_named_by_its_stem(tmp_path):
     (other := tmp_path / "$x_$.json").write_text(RING.read_text())
     options = ["-n", "4", "--schedule", RING, other, "--plot", tmp_path / "p.svg", "--json"]
-    answer = json.loads(plait("explain", "allreduce", "--bytes", "8", "--measure", *options))
+    answer = json.loads(printed_by("explain", "allreduce", "--bytes", "8", "--measure", *options))
     prices = {each["name"]: each["predicted_us"] for each in answer["candidates"]}
     assert prices["schedule-1"] == prices["$x_$"] == prices["ring"]
-    [row] = json.loads(plait("bench", "-n", "4", "-e", "8", "--algorithm", RING, "--json"))
+    [row] = json.loads(printed_by("bench", "-n", "4", "-e", "8", "--algorithm", RING, "--json"))
     assert (row["algorithm"], row["wrong"]) == ("schedule-1", 0)
 
 
-def test_show_prints_each_step_and_draws(tmp_path):
-    lines = plait("show", "ring", "--op", "allgather", "-n", "3", "--plot", tmp_path / "r.png")
+def test_show_prints_each_step_and_draws(plait, tmp_path):
+    lines = plait("show ring --op allgather -n 3 --plot r.png")
     assert "rank 2\n   0  input[0] → output[2], rank 0\n   1  rank 1 → output[1], rank 0 (" in lines
     assert (tmp_path / "r.png").stat().st_size
-    shown = json.loads(plait("show", RING, "--topology", "ring:4", "--json"))
+    shown = plait(f"show {RING} --topology ring:4 --json")
     assert (shown["rounds"], shown["chunks_by_link"]["link 3→0"]) == (6, 6)
-    assert "link 0→1: 239 MB/s" in plait("show", "dgx1", "--plot", tmp_path / "t.png")
+    assert "link 0→1: 239 MB/s" in plait("show dgx1 --plot t.png")
 
 
 @pytest.mark.parametrize(
@@ -66,15 +71,18 @@ def test_show_prints_each_step_and_draws(tmp_path):
         ("calibrate -o no/such/folder.json", "cannot write"),
     ],
 )
-def test_a_mistake_is_status_2_without_a_traceback(arguments, words):
-    finished = run_python("-m", "plait", *shlex.split(arguments))
-    assert (finished.returncode, finished.stdout) == (2, "")
-    assert words in finished.stderr and "Traceback" not in finished.stderr
+def test_a_mistake_is_status_2_without_a_traceback(arguments, words, monkeypatch, capfd):
+    monkeypatch.setattr(sys, "argv", ["plait", *shlex.split(arguments)])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    printed = capfd.readouterr()
+    assert (ended.value.code, printed.out) == (2, "")
+    assert words in printed.err and "Traceback" not in printed.err
 
 
 def test_the_manual_shows_what_is_printed():
     command, shown = re.search(r"```text\n\$ plait (.*?)\n(.*?)```", PAGE, re.DOTALL).groups()
-    assert plait(*command.split()) == shown
+    assert printed_by(*command.split()) == shown
     assert run_python("-c", re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]).stdout
 
 
@@ -83,9 +91,9 @@ def test_the_predictions_are_the_models():
     assert run_python(ROOT / "benchmarks" / "predictions.py", patience=90).stdout == page
 
 
-def test_explain_prices_shared_arrays():
-    call = "explain", "alltoall", "--bytes", "8M", "--topology", "host:4"
-    ordinary, shared = (json.loads(plait(*call, "--json", *more)) for more in ((), ["--shared"]))
+def test_explain_prices_shared_arrays(plait):
+    call = "explain alltoall --bytes 8M --topology host:4"
+    ordinary, shared = plait(f"{call} --json"), plait(f"{call} --json --shared")
     assert shared["chosen"] == ordinary["chosen"]
     assert shared["candidates"][0]["copy_us"] < ordinary["candidates"][0]["copy_us"]
-    assert "shared arrays" in plait(*call, "--shared")
+    assert "shared arrays" in plait(f"{call} --shared")
