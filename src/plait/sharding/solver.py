@@ -1,23 +1,19 @@
-"""Chooses an option for each operator by an integer program. It needs the extra `solve`.
-
-Each edge has a variable for each pair of what its producer gives and its consumer needs, which
-keeps the linear relaxation tight. Consumers that need the same of one producer share the move.
-"""
+"""Chooses an option for each operator by an integer program."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from plait.errors import Timeout, UsageError
+from plait.errors import UsageError
 from plait.sharding.graph import Need, Operator, Option, Rates, gradient_of
+from plait.sharding.integer_program import IntegerProgram, Terms
 from plait.sharding.layout import Layout
 from plait.sharding.placements import Partial
 from plait.sharding.planning import plan
 from plait.topology import Topology
-from plait.utils.extras import require_extra
 
 _GAP = 1e-4
 
@@ -83,11 +79,10 @@ def solve(
     time_limit: float = 60,
 ) -> Solution:
     """The cheapest assignment, or the best found in time. `pins` gives operators' options."""
-    require_extra("the sharding solver", "ortools", "solve")
     operators, pricer = _pinned(operators, pins or {}), Pricer(topology, rates)
     program = _Program(operators, pricer, time_limit)
     if memory_limit is not None:
-        least = program.minimize({v: option.memory for v, option in program.options})
+        least = program.minimize(program.memory)
         if (smallest := pricer.total(operators, least).memory) > memory_limit:
             advice = f"the smallest limit is {smallest:,}"
             raise UsageError(f"no sharding fits {memory_limit:,} bytes a rank; {advice}")
@@ -118,73 +113,46 @@ def _pinned(operators: Sequence[Operator], pins: Mapping[str, str]) -> list[Oper
 
 class _Program:
     def __init__(self, operators: Sequence[Operator], pricer: Pricer, time_limit: float) -> None:
-        from ortools.linear_solver import pywraplp
-
-        self._solver = solver = pywraplp.Solver.CreateSolver("SCIP")
-        solver.SetTimeLimit(int(time_limit * 1000))
-        self._parameters = pywraplp.MPSolverParameters()
-        self._parameters.SetDoubleParam(self._parameters.RELATIVE_MIP_GAP, _GAP)
-        self._chosen = {
-            each.name: [(solver.BoolVar(""), o) for o in each.options] for each in operators
+        self._program, self._time_limit = IntegerProgram(), time_limit
+        self._options = {
+            each.name: dict(zip(self._program.choice(len(each.options)), each.options, strict=True))
+            for each in operators
         }
-        self.options = [pair for own in self._chosen.values() for pair in own]
-        self.microseconds = {v: pricer.compute(option) * 1e6 for v, option in self.options}
-        self._moves: dict[tuple[str, Layout, Need], Any] = {}
-        by_name = {each.name: each for each in operators}
+        options = {column: o for own in self._options.values() for column, o in own.items()}
+        self.memory = {column: option.memory for column, option in options.items()}
+        self.microseconds = {column: pricer.compute(o) * 1e6 for column, o in options.items()}
+        consumers: dict[str, list[dict[int, Need]]] = defaultdict(list)
         for each in operators:
-            self._row(1, 1, {variable: 1 for variable, _ in self._chosen[each.name]})
             for position, name in enumerate(each.inputs):
-                self._edge(by_name[name], each, position, pricer)
+                own = self._options[each.name]
+                consumers[name].append({column: o.needs[position] for column, o in own.items()})
+        for each in operators:
+            self._add_moves(each, consumers[each.name], pricer)
 
-    def _edge(self, producer: Operator, consumer: Operator, position: int, pricer: Pricer) -> None:
-        gives: dict[Layout, dict[Any, float]] = defaultdict(dict)
-        needs: dict[Need, dict[Any, float]] = defaultdict(dict)
-        for variable, option in self._chosen[producer.name]:
-            gives[option.output][variable] = -1
-        for variable, option in self._chosen[consumer.name]:
-            needs[option.needs[position]][variable] = -1
-        for layout, giving in gives.items():
-            for need, needing in needs.items():
-                if (seconds := pricer.edge(producer, layout, need)) == math.inf:
-                    continue
-                both = self._solver.NumVar(0, 1, "")
-                giving[both] = needing[both] = 1
-                if seconds:
-                    if (key := (producer.name, layout, need)) not in self._moves:
-                        self._moves[key] = self._solver.NumVar(0, 1, "")
-                        self.microseconds[self._moves[key]] = seconds * 1e6
-                    self._row(0, 1, {self._moves[key]: 1, both: -1})
-        for terms in (*gives.values(), *needs.values()):
-            self._row(0, 0, terms)
-
-    def _row(self, least: float, most: float, terms: Mapping[Any, float]) -> None:
-        row = self._solver.Constraint(least, most)
-        for variable, coefficient in terms.items():
-            row.SetCoefficient(variable, coefficient)
+    def _add_moves(self, producer: Operator, needs: list[dict[int, Need]], pricer: Pricer) -> None:
+        gives = {column: option.output for column, option in self._options[producer.name].items()}
+        moves = self._program.moves(gives, needs, lambda *m: pricer.edge(producer, *m) < math.inf)
+        self.microseconds |= {
+            column: pricer.edge(producer, *m) * 1e6 for m, column in moves.items()
+        }
 
     def limit_memory(self, limit: int) -> None:
         # The solver's tolerance grows with the bound, so bytes count above each operator's least.
-        extra: dict[Any, int] = {}
-        for own in self._chosen.values():
-            least = min(option.memory for _, option in own)
+        extra: dict[int, int] = {}
+        for own in self._options.values():
+            least = min(option.memory for option in own.values())
             limit -= least
-            extra |= {variable: option.memory - least for variable, option in own}
+            extra |= {column: option.memory - least for column, option in own.items()}
         unit = math.gcd(*extra.values()) or 1
-        self._row(0, limit // unit, {variable: size // unit for variable, size in extra.items()})
+        self._program.at_most({column: n // unit for column, n in extra.items()}, limit // unit)
 
-    def minimize(self, costs: Mapping[Any, float]) -> dict[str, Option]:
-        solver, objective = self._solver, self._solver.Objective()
-        objective.Clear()
-        for variable, cost in costs.items():
-            objective.SetCoefficient(variable, cost)
-        status = solver.Solve(self._parameters)
-        if status == solver.INFEASIBLE:
+    def minimize(self, costs: Terms) -> dict[str, Option]:
+        taken = self._program.minimize(costs, gap=_GAP, time_limit=self._time_limit)
+        if taken is None:
             raise UsageError(
                 "no sharding is possible: some option needs a Partial that nothing gives"
             )
-        if status not in (solver.OPTIMAL, solver.FEASIBLE):
-            raise Timeout("the sharding solver found nothing within its time limit")
         return {
-            name: max(own, key=lambda pair: pair[0].solution_value())[1]
-            for name, own in self._chosen.items()
+            name: next(option for column, option in own.items() if column in taken)
+            for name, own in self._options.items()
         }
