@@ -1,139 +1,216 @@
-"""Time a training step under autoshard's plan, by turns with DDP, tensor parallelism and FSDP2.
+"""Time a language model's training step under autoshard's plan, by turns with plans made by hand.
 
-    plait run -n 2 --bind benchmarks/autosharding.py [mlp] [transformer] [distilbert]
+    plait run -n 2 --bind benchmarks/autosharding.py --model distilbert/distilgpt2 --batch 8x128
+    python benchmarks/netlab.py --hosts 2 --ranks-per-host 2 --mbit 1000 -- \\
+        python benchmarks/autosharding.py --mesh 2x2
 
-All run on plait, on two ranks of one thread, with the same whole batch and plain SGD.
-`--solve` times `autoshard` itself on a transformer of 12 layers, tracing included.
+All run on plait, with one thread a rank and the same whole batch. `--memory` adds each one's peak,
+as the growth of a rank's resident memory. `--limit` adds a plan under so many MiB.
 """
 
 import argparse
+import contextlib
 import copy
+import ctypes
+import gc
+import re
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
+from transformers import AutoModelForCausalLM
 
-import plait
 import plait.torch
 
-WIDTH, HEAD = 512, 64
-COLUMNS = ("q", "k", "v", "up", "q_lin", "k_lin", "v_lin", "lin1")
-ROWS = ("o", "down", "out_lin", "lin2")
+LIBC, M_MMAP_THRESHOLD = ctypes.CDLL(None), -3
+STATES = {"adamw": 2, "sgd": 0}
 
 
-class Mlp(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.down(nn.functional.gelu(self.up(x)))
+def blocks_of(model: nn.Module) -> nn.ModuleList:
+    return next(each for each in model.modules() if isinstance(each, nn.ModuleList))
 
 
-class Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.q, self.k, self.v, self.o = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.first, self.second, self.mlp = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH), Mlp()
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = self.first(x)
-        heads = (f(y).unflatten(-1, (-1, HEAD)).transpose(1, 2) for f in (self.q, self.k, self.v))
-        mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
-        x = x + self.o(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp(self.second(x))
+def as_linear(layer: nn.Module, order: torch.Tensor | slice = slice(None)) -> nn.Linear:
+    """GPT-2's layers hold their weights transposed, and torch's styles do not take them."""
+    linear = nn.Linear(*layer.weight.shape, device="meta")
+    linear.weight = nn.Parameter(layer.weight.detach().t()[order].contiguous())
+    linear.bias = nn.Parameter(layer.bias.detach()[order].clone())
+    return linear
 
 
-def build(name: str, tokens: int, layers: int = 2) -> tuple[nn.Module, torch.Tensor]:
-    torch.manual_seed(0)
-    shape = (2, tokens // 2) if tokens < 256 else (tokens // 128, 128)
-    if name == "distilbert":
-        from transformers import AutoModel
+def tensor_parallel(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
+    """As Megatron-LM's, with the vocabulary and the loss, and attention if the heads divide."""
+    ranks, config = mesh.size(), model.config
+    for block in blocks_of(model):
+        if config.model_type == "gpt2":
+            attention, mlp = block.attn, block.mlp
+            by_rank = torch.arange(3 * config.n_embd).view(3, ranks, -1).transpose(0, 1).flatten()
+            attention.c_attn = as_linear(attention.c_attn, by_rank)
+            attention.c_proj = as_linear(attention.c_proj)
+            attention.split_size //= ranks
+            mlp.c_fc, mlp.c_proj = as_linear(mlp.c_fc), as_linear(mlp.c_proj)
+            columns, rows = ["attn.c_attn", "mlp.c_fc"], ["attn.c_proj", "mlp.c_proj"]
+        else:
+            columns, rows = ["mlp.gate_proj", "mlp.up_proj"], ["mlp.down_proj"]
+            if config.num_key_value_heads % ranks == 0:
+                columns += [f"self_attn.{name}_proj" for name in "qkv"]
+                rows += ["self_attn.o_proj"]
+        styles = {n: ColwiseParallel() for n in columns} | {n: RowwiseParallel() for n in rows}
+        parallelize_module(block, mesh, styles)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_tied = embedding.weight is head.weight
+    parallelize_module(embedding, mesh, RowwiseParallel(input_layouts=Replicate()))
+    parallelize_module(head, mesh, ColwiseParallel(use_local_output=False))
+    head.weight = embedding.weight if is_tied else head.weight
+    return model
 
-        module = AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
-        return module, torch.randint(1000, 20000, shape)
-    kind = Mlp if name == "mlp" else Block
-    return nn.Sequential(*(kind() for _ in range(layers))), torch.randn(*shape, WIDTH)
+
+def fsdp(model: nn.Module, mesh: DeviceMesh, regathers: bool) -> nn.Module:
+    for each in (*blocks_of(model), model):
+        fully_shard(each, mesh=mesh, reshard_after_forward=regathers and each is not model)
+    return model
 
 
-def rivals(module: nn.Module, mesh: DeviceMesh) -> dict[str, nn.Module]:
-    split, sharded = copy.deepcopy(module), copy.deepcopy(module)
-    styles = dict.fromkeys(COLUMNS, ColwiseParallel) | dict.fromkeys(ROWS, RowwiseParallel)
-    names = [name for name, _ in module.named_modules()]
-    plan = {n: styles[n.rpartition(".")[2]]() for n in names if n.rpartition(".")[2] in styles}
-    for layer in sharded if isinstance(sharded, nn.Sequential) else sharded.transformer.layer:
-        fully_shard(layer, mesh=mesh)
-    return {
-        "DDP": nn.parallel.DistributedDataParallel(copy.deepcopy(module)),
-        "TP": parallelize_module(split, mesh, plan),
-        "FSDP2": fully_shard(sharded, mesh=mesh),
+def by_hand(
+    mesh: DeviceMesh,
+) -> dict[str, tuple[Callable[[nn.Module], nn.Module], DeviceMesh | None]]:
+    """What shards a copy of the model, and the mesh over which the batch is split."""
+    flat = init_device_mesh("cpu", (mesh.size(),))
+    ddp = nn.parallel.DistributedDataParallel
+    ways = {
+        "DDP": (
+            lambda model: ddp(model, gradient_as_bucket_view=True, broadcast_buffers=False),
+            flat,
+        ),
+        "FSDP2": (lambda model: fsdp(model, flat, True), flat),
+        "FSDP2, weights kept": (lambda model: fsdp(model, flat, False), flat),
+        "TP": (lambda model: tensor_parallel(model, flat), None),
     }
+    if mesh.ndim == 2:
+        hosts, local = mesh["0"], mesh["1"]
+        ways["HSDP"] = lambda model: fsdp(model, mesh, False), flat
+        ways["TP in hosts, FSDP2 across"] = (
+            lambda model: fsdp(tensor_parallel(model, local), hosts, False),
+            hosts,
+        )
+    return ways
 
 
-def stepper(module: nn.Module, x: torch.Tensor) -> Callable[[], None]:
-    optimizer = torch.optim.SGD(module.parameters(), 1e-4, foreach=False)
+def stepper(
+    model: nn.Module, tokens: torch.Tensor, name: str, optimizer_name: str
+) -> Callable[[], None]:
+    kind = torch.optim.AdamW if optimizer_name == "adamw" else torch.optim.SGD
+    optimizer = kind(model.parameters(), 1e-5)
 
     def step() -> None:
-        optimizer.zero_grad()
-        y = module(x)
-        getattr(y, "last_hidden_state", y).square().mean().backward()
+        with loss_parallel() if name.startswith("TP") else contextlib.nullcontext():
+            output = model(input_ids=tokens, labels=tokens, use_cache=False)
+            loss = output.loss
+            (loss.to_local() if isinstance(loss, DTensor) else loss).backward()
         optimizer.step()
+        optimizer.zero_grad()
 
     return step
 
 
-def compare(name: str, tokens: int, mesh: DeviceMesh, seconds: float) -> str:
-    g, (module, x) = plait.torch.group(), build(name, tokens)
-    plan, own = plait.torch.autoshard(module, x, mesh), x.chunk(g.size)[g.rank]
-    steps = {"plan": stepper(plan.apply(module), x)}
-    steps |= {n: stepper(each, x if n == "TP" else own) for n, each in rivals(module, mesh).items()}
-    times: dict[str, list[float]] = {rival: [] for rival in steps}
-    while len(times["plan"]) < 4 or sum(map(sum, times.values())) < seconds:
-        for rival, step in steps.items():
-            g.barrier()
-            start = time.perf_counter()
-            step()
-            times[rival].append(g.allreduce(np.array([time.perf_counter() - start]), op="max")[0])
-    ours, *theirs = (statistics.median(each[1:]) * 1e3 for each in times.values())
-    chosen = ", ".join(f"{n} {each}" for each, n in Counter(plan.layers.values()).most_common())
-    cells = " | ".join(f"{each:.1f}" for each in (ours, *theirs))
-    return f"| {name} | {tokens} | {cells} | {ours / min(theirs):.2f} | {chosen} |"
+def resident(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def peak_of(build: Callable[[], Callable[[], None]]) -> int:
+    gc.collect()
+    LIBC.malloc_trim(0)
+    before, step = resident("VmRSS"), build()
+    step()
+    gc.collect()
+    LIBC.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    step()
+    return plait.torch.group().allreduce(resident("VmHWM") - before, op="max")
+
+
+def seconds_of(step: Callable[[], None], steps: int) -> list[float]:
+    group, times = plait.torch.group(), []
+    for _ in range(1 + steps):
+        group.barrier()
+        start = time.perf_counter()
+        step()
+        times.append(group.allreduce(time.perf_counter() - start, op="max"))
+    return times[1:]
 
 
 def work(options: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("plait")
-    mesh = DeviceMesh("cpu", list(range(dist.get_world_size())))
     say = print if dist.get_rank() == 0 else lambda *_, **__: None
-    if options.solve:
-        module, x = build("transformer", 2048, layers=12)
-        whole = sum(parameter.nbytes for parameter in module.parameters())
-        for limit in (None, None, int(0.7 * whole)):
-            start = time.perf_counter()
-            plait.torch.autoshard(module, x, mesh, memory_limit=limit)
-            say(f"12 layers, memory limit {limit}: {time.perf_counter() - start:.1f} s")
-    else:
-        say("| Model | Tokens | Plan, ms | DDP | TP | FSDP2 | Plan over the best | Layers |")
-        for name in options.models or ["mlp", "transformer", "distilbert"]:
-            for tokens in options.tokens:
-                say(compare(name, tokens, mesh, options.seconds), flush=True)
+    shape = options.mesh or (dist.get_world_size(),)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=tuple(map(str, range(len(shape)))))
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).train()
+    tokens = torch.randint(1000, 20000, options.batch, generator=torch.Generator().manual_seed(0))
+    example = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+    builders, predicted = {}, {}
+
+    def add(name: str, shard: Callable[[], nn.Module], over: DeviceMesh | None) -> None:
+        own = tokens.chunk(over.size())[over.get_local_rank()] if over else tokens
+        builders[name] = lambda: stepper(shard(), own, name, options.optimizer)
+
+    for limit in [None, *options.limit]:
+        start, states = time.perf_counter(), STATES[options.optimizer]
+        plan = plait.torch.autoshard(
+            model, example, mesh, memory_limit=limit and limit << 20, optimizer_states=states
+        )
+        say(f"planned in {time.perf_counter() - start:.1f} s: {plan}", flush=True)
+        add(
+            name := f"plan under {limit} MiB" if limit else "plan",
+            lambda p=plan: p.apply(model),
+            None,
+        )
+        predicted[name] = f"{plan.seconds:.2f} s, {plan.peak_bytes >> 20} MiB"
+    for name, (shard, over) in by_hand(mesh).items():
+        if re.search(options.rivals, name):
+            add(name, lambda shard=shard: shard(copy.deepcopy(model)), over)
+    times: dict[str, list[float]] = {name: [] for name in builders}
+    for name in [*builders] * options.turns:
+        gc.collect()
+        times[name] += seconds_of(builders[name](), options.steps)
+    peaks = {}
+    if options.memory:  # last, because freed tensors now go back to the system, which is slow
+        LIBC.mallopt(M_MMAP_THRESHOLD, 64 << 10)
+        peaks = {name: peak_of(build) >> 20 for name, build in builders.items()}
+    say("| Sharding | Step, s | Peak, MiB | Predicted |")
+    for name, own in times.items():
+        median = f"{statistics.median(own):.3f}" if own else ""
+        say(f"| {name} | {median} | {peaks.get(name, '')} | {predicted.get(name, '')} |")
     dist.destroy_process_group()
 
 
 def main() -> None:
+    def shape(text: str) -> tuple[int, ...]:
+        return tuple(map(int, text.split("x")))
+
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[16, 2048])
-    parser.add_argument("--seconds", type=float, default=10, help="for each row, at least")
-    parser.add_argument("--solve", action="store_true")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="GPT-2 or Llama")
+    parser.add_argument("--batch", type=shape, default=(4, 128), help="sequences x tokens")
+    parser.add_argument("--mesh", type=shape, help="such as 2x2")
+    parser.add_argument("--optimizer", choices=STATES, default="adamw")
+    parser.add_argument("--limit", type=int, nargs="*", default=[])
+    parser.add_argument("--memory", action="store_true")
+    parser.add_argument("--rivals", default="", help="a pattern of their names")
+    parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=2, help="in each turn, after one to warm up")
     work(parser.parse_args())
 
 

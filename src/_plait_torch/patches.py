@@ -297,3 +297,14 @@ def wrap_checkpoint_loads(
     _wrap(default_planner, "create_default_local_load_plan", plan_load)
     _wrap(state_dict, "_broadcast_state_dict", broadcast)
     _wrap(state_dict, "_distribute_state_dict", distribute)
+
+
+# For `autoshard`.
+
+
+@functools.cache
+def convert_inputs_of_custom_functions(convert: Callable[[Any], Any]) -> None:
+    """`Function.apply` does not ask `__torch_function__`, but passes its arguments by here."""
+    from torch._functorch import utils
+
+    _wrap(utils, "unwrap_dead_wrappers", lambda original, args: original(convert(args)))

@@ -2,72 +2,97 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import fnmatch
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from torch.export.graph_signature import InputKind
-
 from plait.errors import UsageError
-from plait.sharding.graph import Operator, Option
-from plait.torch.autosharding.options import REPLICATED, Graph
-from plait.torch.autosharding.tracing import Trace
-
-STRATEGIES = ("data-parallel", "column", "row", "gather-on-use", REPLICATED)
+from plait.torch.autosharding.choices import REPLICATED, Choice
+from plait.torch.autosharding.options import Graph, Variable
+from plait.torch.autosharding.rules import COLUMN, ROW
+from plait.torch.autosharding.splits import Grid
+from plait.torch.autosharding.tracing import Node, Trace
 
 
 class Layer(NamedTuple):
-    """The operator that first uses a module's largest parameter, that parameter, and its place."""
+    """A module's largest parameter, the node that first uses it, and as which of its inputs."""
 
-    operator: str
-    weight: str
+    weight: Node
+    user: Node
     position: int
 
+    def strategy(self, use: Choice, storage: Choice) -> list[str]:
+        """For each dimension of the mesh."""
+        cuts = zip(use.labels, use.needs[self.position].split, storage.output, strict=True)
+        return [_strategy(label, bool(needed), bool(stored)) for label, needed, stored in cuts]
 
-def layers_of(trace: Trace, graph: Graph) -> dict[str, Layer]:
+
+def _strategy(label: str | None, is_needed_split: bool, is_stored_split: bool) -> str:
+    if is_needed_split:
+        return label if label in (COLUMN, ROW) else "split"
+    return "gather-on-use" if is_stored_split else "data-parallel" if label else REPLICATED
+
+
+def layers_of(trace: Trace) -> dict[str, Layer]:
     layers: dict[str, Layer] = {}
-    for each in graph.operators.values():
-        for position, name in enumerate(each.inputs):
-            kind, path = trace.state.get(name, (None, ""))
-            if kind != InputKind.PARAMETER:
-                continue
-            owner = path.rpartition(".")[0] or path
-            if owner not in layers or _size(graph, name) > _size(graph, layers[owner].weight):
-                layers[owner] = Layer(each.name, name, position)
+    for node in trace.nodes:
+        for position, each in enumerate(node.inputs):
+            if each.parameter:
+                owner = _owner(each.parameter)
+                if owner not in layers or _size(each) > _size(layers[owner].weight):
+                    layers[owner] = Layer(each, node, position)
     return layers
 
 
-def _size(graph: Graph, name: str) -> tuple[int, int]:
-    return len(graph.operators[name].shape), graph.operators[name].options[0].memory
+def _owner(parameter: str) -> str:
+    return parameter.rpartition(".")[0] or parameter
 
 
-def _strategy(layer: Layer, use: Option, storage: Option) -> str:
-    needed = use.needs[layer.position].layout
-    if str(needed) != "R":
-        return use.name if use.name in STRATEGIES else "split"
-    if storage.output != needed:
-        return "gather-on-use"
-    return REPLICATED if use.name == REPLICATED else "data-parallel"
+def _size(node: Node) -> tuple[int, int]:
+    return len(node.shape), math.prod(node.shape)
 
 
-def strategies_of(layers: Mapping[str, Layer], choices: Mapping[str, Option]) -> dict[str, str]:
-    return {
-        name: _strategy(layer, choices[layer.operator], choices[layer.weight])
-        for name, layer in layers.items()
-    }
+class Pins:
+    """Strategies that the user asks for, by a layer's name or by a pattern."""
 
+    def __init__(self, given: Mapping[str, str], layers: Mapping[str, Layer], grid: Grid) -> None:
+        self._layers, self._grid = layers, grid
+        self._wanted: dict[str, tuple[str, ...]] = {}
+        for pattern, text in given.items():
+            if not (names := [pattern] if pattern in layers else fnmatch.filter(layers, pattern)):
+                raise UsageError(
+                    f"there is no layer {pattern!r} to pin; choose from {', '.join(layers)}"
+                )
+            strategy = tuple(each.strip() for each in text.split(","))
+            if len(strategy) != len(grid.sizes):
+                raise UsageError(
+                    f"the pin {text!r} needs a strategy for each of the mesh's "
+                    f"{len(grid.sizes)} dimensions, with commas between"
+                )
+            self._wanted |= dict.fromkeys(names, strategy)
 
-def pinned(graph: Graph, layers: Mapping[str, Layer], pins: Mapping[str, str]) -> list[Operator]:
-    operators = dict(graph.operators)
-    for name, strategy in pins.items():
-        if name not in layers:
-            raise UsageError(f"there is no layer {name!r} to pin; choose from {', '.join(layers)}")
-        layer = layers[name]
-        user, weight = operators[layer.operator], operators[layer.weight]
-        every = [(use, storage) for use in user.options for storage in weight.options]
-        if not (fitting := [pair for pair in every if _strategy(layer, *pair) == strategy]):
-            valid = ", ".join(dict.fromkeys(_strategy(layer, *pair) for pair in every))
-            raise UsageError(f"layer {name!r} cannot be {strategy!r}; choose from {valid}")
-        uses, storages = (tuple(dict.fromkeys(side)) for side in zip(*fitting, strict=True))
-        operators[user.name] = user._replace(options=uses)
-        operators[weight.name] = weight._replace(options=storages)
-    return list(operators.values())
+    def of_parameters(self, trace: Trace) -> dict[str, tuple[str, ...] | None]:
+        return {name: self._wanted.get(_owner(name)) for name in trace.parameters}
+
+    def excluded(self, graph: Graph, dims: Sequence[int]) -> Iterator[tuple[Variable, int]]:
+        """The values that would break a pin along `dims`."""
+        dims = [dim for dim in dims if self._grid.sizes[dim] > 1]
+        for name, wanted in self._wanted.items():
+            layer = self._layers[name]
+            uses, storages = graph.options[layer.user], graph.options[layer.weight]
+            every = {
+                (i, j): layer.strategy(use, storage)
+                for i, use in enumerate(uses.choices)
+                for j, storage in enumerate(storages.choices)
+            }
+            fitting = [ij for ij, each in every.items() if all(each[d] == wanted[d] for d in dims)]
+            if not fitting:
+                valid = ", ".join(dict.fromkeys(each[d] for each in every.values() for d in dims))
+                raise UsageError(
+                    f"layer {name!r} cannot be {','.join(wanted)!r}; choose from {valid}"
+                )
+            for options, kept in zip((uses, storages), zip(*fitting, strict=True), strict=True):
+                yield from (
+                    (options.variable, i) for i in range(len(options.choices)) if i not in kept
+                )

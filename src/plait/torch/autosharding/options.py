@@ -1,148 +1,156 @@
-"""A trace as the solver's graph."""
+"""The ways in which each node of a trace can run, and the variable that picks among them.
+
+A parameter's storage is a variable, and so is each product with a parameter. Every other node
+follows an input, and shares its variable. Repeated layers share all of theirs.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+import dataclasses
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from torch import Tensor, fx, nn
-from torch.export.graph_signature import InputKind
+from plait.torch.autosharding import choices
+from plait.torch.autosharding.choices import BATCH, REPLICATED, SCATTERED, Choice
+from plait.torch.autosharding.lifetimes import Lifetimes
+from plait.torch.autosharding.rules import COLUMN, ROW
+from plait.torch.autosharding.splits import Grid, Need, Split
+from plait.torch.autosharding.tracing import Node, Trace
 
-from plait.errors import UsageError
-from plait.sharding import Layout
-from plait.sharding.graph import Need, Operator, Option
-from plait.torch.autosharding.rules import Labels, Signature, name_of, signature_of
-from plait.torch.autosharding.tracing import Trace, tensor_inputs, value_of
-
-REPLICATED = "replicated"
-
-# In training: the two products of backward, and a parameter's gradient and update.
-_PASSES = 3
-
-
-def output_name(position: int) -> str:
-    return f"output {position}"
+# Two layers may gain by taking turns, as a column and a row do.
+_LEAST_REPEATS = 3
 
 
-def is_tensor(node: object) -> bool:
-    return isinstance(node, fx.Node) and isinstance(value_of(node), Tensor)
+class Storage(NamedTuple):
+    axes: tuple[int | None, ...]
+    regathers: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Variable:
+    values: list[Any]
+    """Each a `Storage`, or each a `Strategy`."""
+
+
+@dataclasses.dataclass(eq=False)
+class Options:
+    """A node's choice for each value of a variable. Equal nodes have the same object."""
+
+    variable: Variable
+    choices: tuple[Choice, ...]
+
+
+class Scope(NamedTuple):
+    """What one search may vary."""
+
+    dims: Sequence[int]
+    settled: Mapping[Hashable, Any]
+    """The values found so far, which hold for the other dimensions."""
+    may_regather: bool
+    apart: Mapping[str, Hashable]
+    """Parameters share a variable only if they are equal here."""
 
 
 class Graph:
-    """`inputs` and `outputs` are the placement in which the caller has those."""
+    def __init__(self, trace: Trace, lifetimes: Lifetimes, grid: Grid, scope: Scope) -> None:
+        self._grid, self._scope, self._batch, self._users = (
+            grid,
+            scope,
+            trace.batch,
+            lifetimes.users,
+        )
+        self._roles = _roles(trace.parameters, scope.apart)
+        self._fixed = Variable([None])
+        self._known: dict[Hashable, Options] = {}
+        self.variables: dict[Hashable, Variable] = {}
+        self.options: dict[Node, Options] = {}
+        for node in trace.nodes:
+            self.options[node] = self._options(node)
 
-    def __init__(
-        self, trace: Trace, module: nn.Module, size: int, training: bool, inputs: str, outputs: str
-    ) -> None:
-        self._trace, self._size, self._training = trace, size, training
-        self._layouts: dict[str, Layout] = {}
-        self.operators: dict[str, Operator] = {}
-        self.signatures: dict[str, Signature] = {}
-        self.unknown: list[fx.Node] = []
-        """Those that have no rule, and so run whole on every rank."""
-        self._has_gradient: set[fx.Node] = set()
-        for node in trace.graph.nodes:
-            if node.op == "output":
-                self._add_outputs(node.args[0], outputs)
-            elif node.op == "placeholder" and is_tensor(node):
-                self._add_placeholder(node, module, inputs)
-            elif node.op == "call_function":
-                self._add_call(node)
+    def _options(self, node: Node) -> Options:
+        grid, signature = self._grid, node.signature
+        shapes = [each.shape for each in node.inputs]
+        if node.parameter:
+            key: Hashable = self._roles[node.parameter], node.kind, len(self._users[node]) == 1
+            stored = self._variable(key, lambda: self._storages(node, key))
+            return self._each(
+                key, stored, lambda value: _given(grid.sharded(node.shape, value.axes))
+            )
+        if signature is None:
+            split = node.split or grid.whole
+            fixed = _given(split)._replace(needs=(Need(split, split),) * len(node.inputs))
+            return self._each((split, len(shapes)), self._fixed, lambda _: fixed)
+        if node.weight:
+            key = self._roles[node.weight[0]], node.name
+            return self._each(
+                (key, node.kind),
+                self._variable(key, lambda: self._strategies(node, key)),
+                lambda value: choices.planned(grid, signature, shapes, value, self._batch),
+            )
+        leader = node.leader or 0
+        led = self.options[node.inputs[leader]]
+        if (key := (node.kind, leader, led)) not in self._known:
+            splits = dict.fromkeys(each.output for each in led.choices)
+            found = {s: choices.following(grid, signature, shapes, leader, s) for s in splits}
+            self._known[key] = self._intern(led.variable, [found[c.output] for c in led.choices])
+        return self._known[key]
 
-    def _layout(self, placement: str) -> Layout:
-        if placement not in self._layouts:
-            self._layouts[placement] = Layout(self._size, placement)
-        return self._layouts[placement]
+    def _variable(self, key: Hashable, values: Callable[[], list[Any]]) -> Variable:
+        if key not in self.variables:
+            self.variables[key] = Variable(values())
+        return self.variables[key]
 
-    def _add(self, name: str, node: fx.Node, options: list[Option], inputs: list[fx.Node]) -> None:
-        value = value_of(node)
-        shape, dtype = (tuple(value.shape), value.dtype) if is_tensor(node) else ((), "uint8")
-        has_gradient = node in self._has_gradient and is_tensor(node) and value.is_floating_point()
-        names = tuple(each.name for each in inputs)
-        self.operators[name] = Operator(
-            name, shape, str(dtype), tuple(options), names, has_gradient
+    def _each(self, key: Hashable, variable: Variable, choice: Callable[[Any], Choice]) -> Options:
+        if key not in self._known:
+            self._known[key] = self._intern(variable, map(choice, variable.values))
+        return self._known[key]
+
+    def _intern(self, variable: Variable, found: Iterable[Choice]) -> Options:
+        options = Options(variable, tuple(found))
+        return self._known.setdefault((variable, options.choices), options)
+
+    def _product(self, offered: Sequence[Any], settled: Sequence[Any]) -> list[tuple[Any, ...]]:
+        free = [dim for dim in self._scope.dims if self._grid.sizes[dim] > 1]
+        each_dim = (offered if dim in free else [value] for dim, value in enumerate(settled))
+        return list(itertools.product(*each_dim))
+
+    def _storages(self, node: Node, key: Hashable) -> list[Storage]:
+        settled = self._scope.settled.get(key, Storage(self._grid.whole))  # type: ignore[arg-type]
+        axes = [axis for axis, length in enumerate(node.shape) if length > 1][:2]
+        storages = [Storage(each) for each in self._product([None, *axes], settled.axes)]
+        users = self._users[node]
+        if self._scope.may_regather and len(users) == 1:
+            [(user, position)] = users
+            if user.weight == (node.parameter, position) and position in user.saved.inputs:
+                sharded = (each for each in storages if {*each.axes} != {None})
+                return [*storages, *(each._replace(regathers=True) for each in sharded)]
+        return storages
+
+    def _strategies(self, node: Node, key: Hashable) -> list[tuple[str, ...]]:
+        assert node.signature
+        lengths = choices.lengths_of(node.signature, [each.shape for each in node.inputs])
+        # The sequence is worth splitting only where the batch does not suffice.
+        has_spare_ranks = self._batch % self._grid.ranks(range(len(self._grid.sizes)))
+        labels = [BATCH, *["axis 1"] * bool(has_spare_ranks), COLUMN, ROW]
+        offered = [REPLICATED, *(label for label in labels if label in lengths)]
+        offered += [SCATTERED] * (ROW in lengths and min(lengths.get(BATCH, [1])) > 1)
+        return self._product(
+            offered, self._scope.settled.get(key, [REPLICATED] * len(self._grid.sizes))
         )
 
-    def _at_the_edge(self, node: fx.Node, placement: str) -> Layout:
-        """Only a tensor with a batch can be split along it."""
-        shape = value_of(node).shape
-        return self._layout(placement if shape and shape[0] >= self._size else "R")
 
-    def _add_placeholder(self, node: fx.Node, module: nn.Module, inputs: str) -> None:
-        kind, path = self._trace.state.get(node.name, (InputKind.USER_INPUT, ""))
-        value = value_of(node)
-        if kind != InputKind.PARAMETER:
-            is_input = kind == InputKind.USER_INPUT
-            if is_input and self._training and value.requires_grad:
-                self._has_gradient.add(node)
-            layout = self._at_the_edge(node, inputs if is_input else "R")
-            self._add(node.name, node, [Option(str(layout), layout)], [])
-            return
-        if is_trained := self._training and module.get_parameter(path).requires_grad:
-            self._has_gradient.add(node)
-        options = []
-        for layout in map(self._layout, ["R", *(f"S{axis}" for axis in range(min(value.ndim, 2)))]):
-            held = math.prod(layout.box(value.shape, 0)[1]) * value.itemsize
-            options.append(Option(str(layout), layout, (), 0, held * _PASSES * is_trained, held))
-        self._add(node.name, node, options, [])
+def _given(split: Split) -> Choice:
+    return Choice((None,) * len(split), (), split, split)
 
-    def _add_outputs(self, results: list[fx.Node], placement: str) -> None:
-        for position, (node, buffer) in enumerate(zip(results, self._trace.mutated, strict=True)):
-            if is_tensor(node):
-                layout = self._at_the_edge(node, "R" if buffer else placement)
-                option = Option(str(layout), layout, (Need(layout),))
-                self._add(output_name(position), node, [option], [node])
 
-    def _add_call(self, node: fx.Node) -> None:
-        inputs = tensor_inputs(node)
-        if name_of(node).startswith("as_strided"):
-            raise UsageError(f"{node.name} depends on strides, which resharding does not keep")
-        if name_of(node) != "detach" and self._has_gradient.intersection(node.all_input_nodes):
-            self._has_gradient.add(node)
-        signature = signature_of(node)
-        if signature is None:
-            self.unknown += [node] * bool(inputs)
-            signature = Signature([[] for _ in inputs], [])
-        self.signatures[node.name] = signature
-        self._add(node.name, node, list(self._options(node, inputs, signature)), inputs)
-
-    def _options(
-        self, node: fx.Node, inputs: list[fx.Node], signature: Signature
-    ) -> Iterator[Option]:
-        tensors = [
-            *zip(inputs, signature.inputs, strict=True),
-            *[(node, signature.output)] * is_tensor(node),
-        ]
-        passes = _PASSES if node in self._has_gradient else 1
-        labels = dict.fromkeys(label for _, own in tensors for label in own if label)
-        for label in [None, *labels] if self._size > 1 else [None]:
-            sizes = [
-                value_of(each).shape[own.index(label)]
-                for each, own in tensors
-                if label and label in own
-            ]
-            if any(size % self._size or not size for size in sizes):
-                continue
-            traffic = sum(
-                value_of(each).nbytes / (self._size if label and label in own else 1)
-                for each, own in tensors
-            )
-            needs = tuple(
-                self._need(each, own, label)
-                for each, own in zip(inputs, signature.inputs, strict=True)
-            )
-            yield Option(
-                label or REPLICATED,
-                self._split(signature.output, label, "P" if label else "R"),
-                needs,
-                signature.flops * passes / (self._size if label else 1),
-                0 if signature.is_view else traffic * passes,
-            )
-
-    def _split(self, labels: Labels, label: str | None, otherwise: str) -> Layout:
-        return self._layout(f"S{labels.index(label)}" if label and label in labels else otherwise)
-
-    def _need(self, node: fx.Node, labels: Labels, label: str | None) -> Need:
-        """Where the work is split and an input is not, each rank finds a term of its gradient."""
-        has_terms = label and label not in labels and node in self._has_gradient
-        return Need(self._split(labels, label, "R"), self._layout("P") if has_terms else None)
+def _roles(parameters: Mapping[str, Node], apart: Mapping[str, Hashable]) -> dict[str, Hashable]:
+    """Equal for namesakes in repeated blocks, such as layers.3.up.weight and layers.4.up.weight."""
+    roles = {
+        name: (re.sub(r"(?<![^.])\d+(?=\.[^.]+\.)", "*", name), node.shape, apart.get(name))
+        for name, node in parameters.items()
+    }
+    repeats = Counter(roles.values())
+    return {name: role if repeats[role] >= _LEAST_REPEATS else name for name, role in roles.items()}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,63 +17,45 @@ from plait import errors
 from plait.cost import units
 from plait.errors import MismatchError, UsageError
 from plait.formats import files
-from plait.runtime.group import Group
 from plait.sharding.graph import Rates
-from plait.sharding.solver import solve
 from plait.topology.printable import printable
-from plait.torch.autosharding import layers
-from plait.torch.autosharding.options import Graph
-from plait.torch.autosharding.rates import measure_rates
-from plait.torch.autosharding.rules import name_of
-from plait.torch.autosharding.sharded import ShardedModule
-from plait.torch.autosharding.tracing import Trace
-from plait.torch.dtensor import group_of
-
-FORMAT = "plait-sharding"
-
-Edge = Literal["R", "S0"]
-
-
-class _File(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    format: str = FORMAT
-    version: int = files.VERSION
-    ranks: Annotated[int, msgspec.Meta(ge=1)]
-    training: bool
-    inputs: Edge
-    outputs: Edge
-    trace: str
-    """A hash of the graph that the choices are for."""
-    compute_seconds: float
-    move_seconds: float
-    parameter_bytes: int
-    unknown: dict[str, int]
-    layers: dict[str, str]
-    choices: dict[str, str]
+from plait.torch.autosharding import plan_file
+from plait.torch.autosharding.applying import shard
+from plait.torch.autosharding.costs import Setting
+from plait.torch.autosharding.layers import Pins, layers_of
+from plait.torch.autosharding.moves import Mesh, mesh_of
+from plait.torch.autosharding.plan_file import Edge, ParameterPlan, PlanFile, PlanFile1
+from plait.torch.autosharding.rates import MovePrices, measure_rates
+from plait.torch.autosharding.search import Solution, search
+from plait.torch.autosharding.splits import most_elements
+from plait.torch.autosharding.tracing import Trace, whole_inputs
 
 
 class ShardingPlan:
-    """An option for each operator of one module, at the shapes of its example inputs."""
+    """How each parameter of a module is stored, and how the products with it are split."""
 
-    def __init__(
-        self, file: _File, traced: tuple[nn.Module, Any, DeviceMesh, Trace] | None = None
-    ) -> None:
-        self._file, self._traced = file, traced
+    def __init__(self, file: PlanFile | PlanFile1, mesh: DeviceMesh | None = None) -> None:
+        self._file, self._mesh = file, mesh
         self.layers: dict[str, str] = file.layers
-        """The strategy of each layer that has a weight."""
+        """The strategy of each layer that has a weight, for each dimension of the mesh."""
         self.unknown: dict[str, int] = file.unknown
         """How often each operator without a rule occurs. Those run whole on every rank."""
         self.seconds: float = file.compute_seconds + file.move_seconds
         self.parameter_bytes: int = file.parameter_bytes
+        self.peak_bytes: int | None = file.peak_bytes
+        """The most that a rank holds in a step on the example. A file of version 1 has none."""
 
     def __str__(self) -> str:
-        file, width = self._file, max(map(len, self.layers), default=0)
+        file, layers = self._file, _merged(self.layers)
+        width = max(map(len, layers), default=0)
         unknown = ", ".join(f"{name} ({count})" for name, count in self.unknown.items())
+        peak = f", {units.size(file.peak_bytes)} at the peak" if file.peak_bytes else ""
         lines = [
-            f"{'training' if file.training else 'inference'} on {file.ranks} ranks: "
+            f"{'training' if file.training else 'inference'} on {_text(file.mesh)} ranks: "
             f"{units.duration(file.compute_seconds)} of computing, "
             f"{units.duration(file.move_seconds)} of resharding, "
-            f"{units.size(file.parameter_bytes)} of parameters a rank",
-            *(f"  {name:{width}}  {strategy}" for name, strategy in self.layers.items()),
+            f"{units.size(file.parameter_bytes)} of parameters a rank{peak}",
+            *(f"  {name:{width}}  {strategy}" for name, strategy in layers.items()),
             *[f"replicated for lack of a rule: {unknown}"] * bool(unknown),
         ]
         return "\n".join(map(printable, lines))
@@ -82,41 +65,40 @@ class ShardingPlan:
 
     @classmethod
     def load(cls, path: files.FilePath) -> ShardingPlan:
-        with files.blaming(path):
-            if files.tag_of(text := files.read(path)) != FORMAT:
-                raise UsageError(f'expected "format": "{FORMAT}"')
-            return cls(files.decode(text, FORMAT, _File))
+        return cls(plan_file.load(path))
 
     def apply(
         self, module: nn.Module, example_inputs: Any = None, mesh: DeviceMesh | None = None
     ) -> nn.Module:
-        """Return a sharded module with rank 0's parameters, and leave `module` as it is.
+        """Return a sharded copy of `module` with rank 0's parameters, and leave `module` as it is.
 
-        All ranks call it. A plan from a file needs the example inputs and the mesh again.
+        All ranks call it. A plan from a file needs the mesh again. With `inputs="S0"`,
+        `example_inputs` tell anew which inputs have no batch.
         """
-        file, (first, first_inputs, first_mesh, trace) = self._file, self._traced or (None,) * 4
-        mesh = first_mesh if mesh is None else mesh
-        if mesh is None or (example_inputs is None and trace is None):
-            raise UsageError("a plan from a file needs example_inputs and mesh")
-        if (
-            trace is None
-            or module is not first
-            or example_inputs is not None
-            or module.training != trace.training
-        ):
-            trace = Trace(module, first_inputs if example_inputs is None else example_inputs)
-        if (_group_of(mesh).size, trace.fingerprint()) != (file.ranks, file.trace):
+        if (given := self._mesh if mesh is None else mesh) is None:
+            raise UsageError("a plan from a file needs the mesh")
+        on, file = mesh_of(given), self._file.for_module(module)
+        if on.grid.sizes != file.mesh:
             raise UsageError(
-                f"the plan is for {file.ranks} ranks and another graph, or other shapes"
+                f"the plan is for {_text(file.mesh)} ranks, not {_text(on.grid.sizes)}"
             )
-        graph = Graph(trace, module, file.ranks, file.training, file.inputs, file.outputs)
-        choices = {}
-        for name, each in graph.operators.items():
-            if not (named := [o for o in each.options if o.name == file.choices.get(name)]):
-                raise UsageError(f"the plan has no valid choice for {name!r}")
-            choices[name] = named[0]
-        _require_equal(_group_of(mesh), files.encode(file), "plans")
-        return ShardedModule(module, trace, graph, choices, mesh, file.training)
+        if example_inputs is not None:
+            whole = whole_inputs(example_inputs, on.group.size)
+            file = msgspec.structs.replace(file, whole_inputs=whole)
+        _require_equal(on, file, "plans")
+        return shard(module, file, on)
+
+
+def _text(mesh: tuple[int, ...]) -> str:
+    return "x".join(map(str, mesh))
+
+
+def _merged(layers: Mapping[str, str]) -> dict[str, str]:
+    """Repeated layers with one strategy get one line, with a pattern that `pins` takes."""
+    patterns = {name: re.sub(r"(?<![^.])\d+(?=\.)", "*", name) for name in layers}
+    total, alike = Counter(patterns.values()), Counter((patterns[n], s) for n, s in layers.items())
+    is_merged = {n: 1 < alike[patterns[n], s] == total[patterns[n]] for n, s in layers.items()}
+    return {patterns[name] if is_merged[name] else name: each for name, each in layers.items()}
 
 
 def autoshard(
@@ -130,67 +112,83 @@ def autoshard(
     inputs: Edge = "R",
     outputs: Edge = "R",
     rates: Rates | None = None,
+    optimizer_states: int = 2,
+    accumulates: bool = False,
 ) -> ShardingPlan:
-    """Find the cheapest sharding of `module` on a mesh of one dimension. All its ranks call it.
+    """Find the cheapest sharding of `module` on a mesh. All its ranks call it.
 
-    `example_inputs` are those of the whole batch: a tensor, a tuple, or a dict of keywords. With
-    `inputs` or `outputs` "S0", each rank passes or gets only its share of the batch. `pins` gives
-    layers a strategy, and `memory_limit` bounds a rank's bytes of parameters.
+    `example_inputs` are those of the largest whole batch: a tensor, a tuple, or a dict of keywords.
+    With `inputs` or `outputs` "S0", each rank passes or gets only its share of the batch. `pins`
+    gives layers a strategy. `memory_limit` bounds the bytes of a rank's tensors, given an optimizer
+    that has `optimizer_states` for each parameter, and gradients that last through the next
+    forward pass only if the loop `accumulates` them.
     """
-    group = _group_of(mesh)
+    on = mesh_of(mesh)
     if {inputs, outputs} - {"R", "S0"}:
         raise UsageError(f'inputs and outputs are "R" or "S0", not {inputs!r} and {outputs!r}')
-    trace = Trace(module, example_inputs)
-    _require_equal(group, trace.fingerprint().encode(), "modules or example inputs")
-    graph = Graph(trace, module, group.size, training, inputs, outputs)
-    named = layers.layers_of(trace, graph)
-    operators = layers.pinned(graph, named, pins or {})
-    rates = rates or measure_rates(
-        group, next((p.dtype for p in module.parameters()), torch.float32)
+    if optimizer_states < 0:
+        raise UsageError(f"optimizer_states counts tensors, and cannot be {optimizer_states}")
+    trace = Trace(module, example_inputs, on.grid, training, inputs, outputs)
+    _require_equal(
+        on,
+        [(n.name, n.shape) for n in trace.nodes if n.name or n.parameter],
+        "modules or example inputs",
     )
+    prices = MovePrices.modelled(on, rates.move) if rates else MovePrices.measured(on)
+    rates = rates or measure_rates(on, next((p.dtype for p in module.parameters()), torch.float32))
+    setting = Setting(on.grid, rates, prices, training, optimizer_states, accumulates)
+    layers = layers_of(trace)
 
-    def answer() -> _File:
-        solution = solve(operators, group.topology, rates, memory_limit=memory_limit)
-        return _File(
-            ranks=group.size,
+    def answer() -> PlanFile:
+        solution = search(
+            trace, setting, Pins(pins or {}, layers, on.grid), memory_limit, on.overlaps
+        )
+        chosen = solution.choices
+        return PlanFile(
+            mesh=on.grid.sizes,
             training=training,
             inputs=inputs,
             outputs=outputs,
-            trace=trace.fingerprint(),
+            whole_inputs=whole_inputs(example_inputs, on.group.size),
             compute_seconds=solution.compute,
             move_seconds=solution.moves,
-            parameter_bytes=solution.memory,
-            unknown=dict(Counter(map(name_of, graph.unknown))),
-            layers=layers.strategies_of(named, solution.choices),
-            choices={name: option.name for name, option in solution.choices.items()},
+            parameter_bytes=sum(
+                most_elements(on.grid, node.shape, chosen[node].output) * node.itemsize
+                for node in trace.parameters.values()
+            ),
+            peak_bytes=solution.peak,
+            unknown=dict(trace.unknown),
+            layers={
+                name: ",".join(each.strategy(chosen[each.user], chosen[each.weight]))
+                for name, each in layers.items()
+            },
+            parameters=_parameter_plans(trace, solution),
         )
 
     # One rank solves, as a time limit could end the others' searches elsewhere.
-    reply: _File | tuple[str, str] = ("", "")
+    reply: PlanFile | errors.Error | None = None
     try:
-        reply = answer() if group.rank == 0 else reply
+        reply = answer() if on.group.rank == 0 else None
     except errors.Error as error:
-        reply = type(error).__name__, str(error)
-    reply = msgspec.json.decode(
-        _from_rank_0(group, msgspec.json.encode(reply)), type=_File | tuple[str, str]
-    )
-    if isinstance(reply, tuple):
-        raise getattr(errors, reply[0])(reply[1])
-    return ShardingPlan(reply, (module, example_inputs, mesh, trace))
+        reply = error
+    if isinstance(reply := on.group.broadcast_object(reply), errors.Error):
+        raise reply
+    return ShardingPlan(reply, mesh)
 
 
-def _group_of(mesh: DeviceMesh) -> Group:
-    if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
-        raise UsageError(f"autoshard takes a DeviceMesh of one dimension, not {mesh!r}")
-    return group_of(mesh)[0]
+def _parameter_plans(trace: Trace, solution: Solution) -> dict[str, ParameterPlan]:
+    plans = {}
+    for name, node in trace.parameters.items():
+        axes, regathers = solution.values[node]
+        placements = ",".join("R" if axis is None else f"S{axis}" for axis in axes)
+        plans[name] = ParameterPlan(node.shape, placements, {}, regathers)
+    for node in trace.nodes:
+        if node.weight:
+            plans[node.weight[0]].uses[node.name] = solution.values[node]
+    return plans
 
 
-def _from_rank_0(group: Group, data: bytes) -> bytes:
-    [length] = group.broadcast(np.array([len(data)]))
-    return bytes(group.broadcast(bytearray(data if group.rank == 0 else int(length))))
-
-
-def _require_equal(group: Group, data: bytes, what: str) -> None:
-    differs = group.allgather(np.array([_from_rank_0(group, data) != data]))
-    if differs.any():
-        raise MismatchError(f"ranks 0 and {differs.argmax()} have different {what}")
+def _require_equal(mesh: Mesh, value: object, what: str) -> None:
+    digests = mesh.group.allgather_object(hashlib.blake2b(msgspec.json.encode(value)).digest())
+    for rank in (rank for rank, digest in enumerate(digests) if digest != digests[0]):
+        raise MismatchError(f"ranks 0 and {rank} have different {what}")

@@ -1,37 +1,131 @@
-"""How fast this rank computes, while the others do too."""
+"""How fast a rank computes, and how fast tensors move along each dimension of a mesh."""
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 
-import numpy as np
 import torch
 
-from plait.runtime.group import Group
-from plait.sharding import Layout, reshard
+from plait.sharding import Layout, plan
 from plait.sharding.graph import Rates
+from plait.sharding.layout import Shape
+from plait.torch.autosharding.moves import Mesh
+from plait.torch.autosharding.splits import (
+    TERM,
+    Cut,
+    Grid,
+    Split,
+    Step,
+    most_elements,
+    steps_between,
+)
 
-_SIDE, _ELEMENTS = 512, 1 << 21
+_SIDE, _ELEMENTS = 512, 1 << 23
+_SHORT, _LONG = 1 << 10, 1 << 20
+"""The elements of the two moves from which the price of each kind is drawn as a line."""
+
+_SAMPLES = {
+    "allgather": (Cut(1), None),
+    "reduce_scatter": (TERM, Cut(1)),
+    "alltoall": (Cut(1), Cut(2)),
+    "allreduce": (TERM, None),
+}
+
+_Timer = Callable[[Shape, Split, Split], float]
+"""The seconds of one move of float32, which all groups along its dimension make at once."""
 
 
-def measure_rates(group: Group, dtype: torch.dtype) -> Rates:
-    """The slowest rank's. All ranks call it."""
-
-    def seconds(action: Callable[[], object]) -> float:
+def _measure(mesh: Mesh, action: Callable[[], object], repeats: int) -> float:
+    """The slowest rank's seconds."""
+    times = []
+    for _ in range(1 + repeats):
+        mesh.group.barrier()
+        start = time.perf_counter()
         action()
-        group.barrier()
-        times = []
-        for _ in range(7):
-            start = time.perf_counter()
-            action()
-            times.append(time.perf_counter() - start)
-        return float(group.allreduce(np.array([np.median(times)]), op="max")[0])
+        times.append(time.perf_counter() - start)
+    return float(mesh.group.allreduce(torch.tensor(times[1:]), op="max").median())
 
-    matrix, vector = torch.ones(_SIDE, _SIDE, dtype=dtype), torch.ones(_ELEMENTS, dtype=dtype)
-    terms, whole = Layout(group.size, "P"), Layout(group.size, "R")
+
+def measure_rates(mesh: Mesh, dtype: torch.dtype) -> Rates:
+    """While all ranks compute. They all call it."""
+    matrix, vector = (torch.ones(n, dtype=dtype, device="cpu") for n in ((_SIDE, _SIDE), _ELEMENTS))
     return Rates(
-        2 * _SIDE**3 / seconds(lambda: matrix @ matrix),
-        2 * vector.nbytes / seconds(lambda: vector + 1),
-        seconds(lambda: reshard(group, vector[:1], (1,), terms, whole)),
+        8 * _SIDE**3 / _measure(mesh, lambda: [matrix @ matrix for _ in range(4)], 5),
+        2 * vector.nbytes / _measure(mesh, lambda: vector + 1, 5),
     )
+
+
+class MovePrices:
+    def __init__(self, grid: Grid, timer: _Timer) -> None:
+        self._grid = grid
+        self._lines: dict[tuple[int, str], tuple[float, float]] = {}
+        for dim in (dim for dim, ranks in enumerate(grid.sizes) if ranks > 1):
+            for kind, cuts in _SAMPLES.items():
+                self._lines[dim, kind] = self._line(timer, dim, *cuts)
+        self.seconds = functools.cache(self._seconds)
+
+    @classmethod
+    def measured(cls, mesh: Mesh) -> MovePrices:
+        """All ranks call it."""
+
+        def timer(shape: Shape, source: Split, target: Split) -> float:
+            x = torch.ones(mesh.grid.local_shape(shape, source, mesh.mover.place), device="cpu")
+            return _measure(mesh, lambda: mesh.mover.move(x.float(), shape, source, target), 3)
+
+        return cls(mesh.grid, timer)
+
+    @classmethod
+    def modelled(cls, mesh: Mesh, overhead: float) -> MovePrices:
+        """By the cost model, on the group's topology."""
+
+        def layout(split: Split) -> Layout:
+            texts = ("R" if c is None else "P" if c == TERM else f"S{c.axis}" for c in split)
+            return Layout(mesh.grid.sizes, texts, mesh.ranks)
+
+        def timer(shape: Shape, source: Split, target: Split) -> float:
+            moved = plan(shape, "float32", layout(source), layout(target))
+            return moved.price(mesh.group.topology, fresh=True).seconds + overhead
+
+        return cls(mesh.grid, timer)
+
+    def _line(
+        self, timer: _Timer, dim: int, before: Cut | None, after: Cut | None
+    ) -> tuple[float, float]:
+        """Seconds, and seconds for each byte that one group has."""
+        sizes, points = self._grid.sizes, []
+        source, target = (
+            self._grid.split(cut if each == dim else Cut(0) for each in range(len(sizes)))
+            for cut in (before, after)
+        )
+        for elements in (_SHORT, _LONG):
+            rows = -(-elements // sizes[dim] ** 2)
+            groups = self._grid.ranks(each for each in range(len(sizes)) if each != dim)
+            seconds = timer((groups, sizes[dim], sizes[dim], rows), source, target)
+            points.append((4 * sizes[dim] ** 2 * rows, seconds))
+        (few, least), (many, most) = points
+        return min(least, most), max(most - least, most / 2) / max(many - few, 1)
+
+    def _seconds(
+        self, shape: Shape, itemsize: int, source: Split, target: Split
+    ) -> tuple[float, float]:
+        """Within hosts, and between them."""
+        parts = [0.0, 0.0]
+        for step in steps_between(self._grid, source, target):
+            for dim, kind, elements in self._collectives(shape, step):
+                latency, each_byte = self._lines[dim, kind]
+                parts[dim in self._grid.between_hosts] += latency + each_byte * elements * itemsize
+        return parts[0], parts[1]
+
+    def _collectives(self, shape: Shape, step: Step) -> list[tuple[int, str, float]]:
+        if step.kind == "slice":
+            return []
+        others = tuple(None if dim in step.dims else cut for dim, cut in enumerate(step.before))
+        elements: float = most_elements(self._grid, shape, others)
+        collectives = []
+        # An allreduce of several dimensions crosses each with what the faster ones have left.
+        for dim in sorted(step.dims, key=lambda dim: dim in self._grid.between_hosts):
+            collectives.append((dim, step.kind, elements))
+            elements /= self._grid.sizes[dim]
+        return collectives

@@ -6,64 +6,67 @@ output that lacks it is a sum of terms.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from plait.torch.autosharding.tracing import tensor_inputs, value_of
+from plait.sharding.layout import Shape
+from plait.torch.autosharding.calls import Call, name_of
+from plait.torch.autosharding.rewrites import token_losses
 
-Labels = list[str | None]
+Labels = tuple[str | None, ...]
 """One for each axis. None is an axis that must stay whole."""
+
+COLUMN, ROW = "column", "row"
 
 
 class Signature(NamedTuple):
-    inputs: list[Labels]
+    inputs: tuple[Labels, ...]
     output: Labels
-    flops: float = 0
+    """Of each output, if there are several."""
+    depth: int = 0
+    """The products that are summed for each element of the output."""
     is_view: bool = False
-    takes_shape: bool = False
-    """Whether it must be given the shape of its local output."""
+    shape: Shape | None = None
+    """The output's, if the call names it."""
+    form: str = ""
+    """The function of `local_forms` that runs it on parts, unless its own does."""
+    draws: bool = False
+    """Whether it draws random numbers."""
 
 
-Shapes = list[Sequence[int]]
-Rule = Callable[[fx.Node, Shapes, Sequence[int]], Signature]
+Shapes = list[Shape]
+Rule = Callable[[Call, Shapes], Signature | None]
 
 _RULES: dict[str, Rule] = {}
 
-
-def name_of(node: fx.Node) -> str:
-    return str(
-        getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.target)
-    )
+PLANNED = ("linear", "addmm", "matmul", "mm", "bmm", "embedding", "conv1d", "conv2d", "conv3d")
+"""A plan says how these are split where they use a parameter. All else follows an input."""
 
 
-def signature_of(node: fx.Node) -> Signature | None:
+def signature_of(call: Call, tensors: list[Tensor]) -> Signature | None:
     """None for an operator without a rule."""
-    target = node.target
-    if not isinstance(target, torch._ops.OpOverload) or not isinstance(value_of(node), Tensor):
+    if not call.args or "out" in call.kwargs:
         return None
-    rule = _pointwise if torch.Tag.pointwise in target.tags else _RULES.get(name_of(node))
-    shapes = [value_of(each).shape for each in tensor_inputs(node)]
-    is_known = rule and shapes and target.namespace == "aten"
-    return rule(node, shapes, value_of(node).shape) if rule and is_known else None
+    name = call.name
+    rule = _RULES.get(name) or (_pointwise if _is_pointwise(name) else None)
+    try:
+        return rule(call, [tuple(each.shape) for each in tensors]) if rule else None
+    except (IndexError, RuntimeError, TypeError, ValueError):
+        return None  # the call is wrong, which torch says best of the whole tensors
 
 
-def argument(node: fx.Node, name: str, default: Any = None) -> Any:
-    assert isinstance(node.target, torch._ops.OpOverload)
-    for position, each in enumerate(node.target._schema.arguments):
-        if each.name == name:
-            given = node.args[position] if position < len(node.args) else node.kwargs.get(name)
-            return (
-                given
-                if given is not None
-                else default
-                if each.default_value is None
-                else each.default_value
-            )
-    return default
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    packet = None if name.startswith("_") else getattr(torch.ops.aten, name.rstrip("_"), None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket) or name in ("max", "min", "equal"):
+        return False
+    tags = {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -75,131 +78,239 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def _axes(count: int, whole: Sequence[int] = ()) -> Labels:
-    kept = {axis % max(count, 1) for axis in whole}
-    return [None if axis in kept else f"axis {axis}" for axis in range(count)]
+    kept = {range(max(count, 1))[axis] for axis in whole}
+    return tuple(None if axis in kept else f"axis {axis}" for axis in range(count))
 
 
-def _whole(shape: Sequence[int]) -> Labels:
-    return [None] * len(shape)
+def _whole(shape: Shape) -> Labels:
+    return (None,) * len(shape)
 
 
-def _broadcast(shape: Sequence[int], labels: Labels, full: Sequence[int]) -> Labels:
-    skipped = len(full) - len(shape)
-    return [labels[skipped + i] if n == full[skipped + i] else None for i, n in enumerate(shape)]
+def _broadcast(shape: Shape, labels: Labels) -> Labels:
+    own = labels[len(labels) - len(shape) :]
+    return tuple(label if n != 1 else None for label, n in zip(own, shape, strict=True))
 
 
-@_rule("contiguous", "clone", "to", "_to_copy", "alias", "detach", "detach_", "dropout", "gelu")
-@_rule("silu", "where", "masked_fill", "__and__", "__or__", "__invert__", "rsub", "lift_fresh_copy")
-def _pointwise(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    labels = _axes(len(out))
-    if not all(len(shape) <= len(out) for shape in shapes):
-        return Signature(list(map(_whole, shapes)), _whole(out))
-    return Signature([_broadcast(shape, labels, out) for shape in shapes], labels)
+def _only_first(labels: Labels, shapes: Shapes) -> tuple[Labels, ...]:
+    return labels, *map(_whole, shapes[1:])
+
+
+_CASTS = "to float double half bfloat16 long int bool cpu contiguous clone zeros_like ones_like"
+_ACTIVATIONS = "gelu silu relu relu_ leaky_relu elu mish softplus hardtanh hardswish relu6"
+_OPERATORS = "and or xor invert rsub rdiv rtruediv pow rpow floordiv mod eq ne iand ior ipow"
+
+
+@_rule(*_CASTS.split(), *_ACTIVATIONS.split(), *(f"__{name}__" for name in _OPERATORS.split()))
+@_rule("masked_fill", "masked_fill_", "full_like", "empty_like", "copy_", "fill_", "zero_", "where")
+def _pointwise(call: Call, shapes: Shapes) -> Signature | None:
+    if call.name == "where" and len(call.args) + len(call.kwargs) < 3:
+        return None
+    labels = _axes(len(torch.broadcast_shapes(*shapes)))
+    form = "contiguous" if call.name == "contiguous" else ""
+    return Signature(tuple(_broadcast(shape, labels) for shape in shapes), labels, form=form)
+
+
+@_rule("detach")
+def _detach(call: Call, shapes: Shapes) -> Signature:
+    labels = _axes(len(shapes[0]))
+    return Signature((labels,), labels, is_view=True)
+
+
+@_rule("dropout", "rand_like", "randn_like")
+def _random(call: Call, shapes: Shapes) -> Signature:
+    is_training = call.argument(2, "training", call.kwargs.get("train", True))
+    labels = _axes(len(shapes[0]))
+    return Signature((labels,), labels, draws=bool(is_training and call.argument(1, "p", 1)))
 
 
 @_rule("linear")
-def _linear(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
+def _linear(call: Call, shapes: Shapes) -> Signature | None:
+    if len(call.args) < 2 or len(shapes[1]) != 2:
+        return None
     batch = _axes(len(shapes[0]) - 1)
-    columns: Labels = ["column"] * (len(shapes[1]) - 1)
-    inputs = [
-        [*batch, "row"],
-        [*columns, "row"],
-        *(_broadcast(s, [*batch, *columns], out) for s in shapes[2:]),
-    ]
-    return Signature(inputs, [*batch, *columns], 2 * math.prod(out) * shapes[0][-1])
+    bias = (_broadcast(shape, (*batch, COLUMN)) for shape in shapes[2:])
+    inputs = (*batch, ROW), (COLUMN, ROW), *bias
+    return Signature(inputs, (*batch, COLUMN), shapes[0][-1], form="with_bias")
 
 
 @_rule("addmm")
-def _addmm(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    product = _matmul(node, shapes[1:], out)
-    return product._replace(inputs=[_broadcast(shapes[0], product.output, out), *product.inputs])
+def _addmm(call: Call, shapes: Shapes) -> Signature | None:
+    if len(call.args) != 3 or (product := _matmul(call, shapes[1:])) is None:
+        return None
+    inputs = _broadcast(shapes[0], product.output), *product.inputs
+    return product._replace(inputs=inputs, form="with_bias")
 
 
 @_rule("matmul", "mm", "bmm")
-def _matmul(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    flops = 2 * math.prod(out) * shapes[0][-1]
+def _matmul(call: Call, shapes: Shapes) -> Signature | None:
     if min(map(len, shapes)) < 2:
-        return Signature(list(map(_whole, shapes)), _whole(out), flops)
-    *batch, rows = _axes(len(out) - 1)
-    first, second = (_broadcast(shape[:-2], batch, out[:-2]) for shape in shapes)
-    return Signature(
-        [[*first, rows, "row"], [*second, "row", "column"]], [*batch, rows, "column"], flops
-    )
+        return None
+    labels = _axes(max(map(len, shapes)) - 1)
+    first, second = (_broadcast(shape[:-2], labels[:-1]) for shape in shapes)
+    inputs = (*first, labels[-1], ROW), (*second, ROW, COLUMN)
+    return Signature(inputs, (*labels, COLUMN), shapes[0][-1])
 
 
 @_rule("embedding")
-def _embedding(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    counts_indices = argument(node, "scale_grad_by_freq")
-    batch: Labels = [None] * len(shapes[1]) if counts_indices else _axes(len(shapes[1]))
-    return Signature([[None, "column"], batch], [*batch, "column"])
+def _embedding(call: Call, shapes: Shapes) -> Signature | None:
+    options = call.kwargs
+    if call.function is not torch.nn.functional.embedding or options["max_norm"] is not None:
+        return None
+    if options["scale_grad_by_freq"] or options["sparse"]:
+        return None
+    batch = _axes(len(shapes[0]))
+    return Signature((batch, (ROW, COLUMN)), (*batch, COLUMN), form="embedding")
+
+
+@_rule(name_of(token_losses))
+def _token_losses(call: Call, shapes: Shapes) -> Signature:
+    batch = _axes(len(shapes[1]))
+    # The form itself combines the classes' terms, so no move has to.
+    return Signature(((batch[0], "classes", *batch[1:]), batch), batch, form="token_losses")
 
 
 @_rule("conv1d", "conv2d", "conv3d")
-def _convolution(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    labels = _axes(len(out), range(len(shapes[0]) == len(shapes[1]), len(out)))
-    return Signature(
-        [labels, *map(_whole, shapes[1:])], labels, 2 * math.prod(out) * math.prod(shapes[1][1:])
-    )
+def _convolution(call: Call, shapes: Shapes) -> Signature | None:
+    if len(call.args) < 2 or len(shapes[0]) != len(shapes[1]):
+        return None
+    labels = _axes(len(shapes[0]), range(1, len(shapes[0])))
+    return Signature(_only_first(labels, shapes), labels, math.prod(shapes[1][1:]))
 
 
 @_rule("scaled_dot_product_attention")
-def _attention(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    labels = _axes(len(out), (-2, -1))
-    # Keys may have fewer heads than queries; their split still has to be even.
-    inputs = [
-        [label if n > 1 else None for label, n in zip(labels[-len(s) :], s, strict=True)]
-        for s in shapes
-    ]
-    return Signature(inputs, labels, 4 * math.prod(out) * shapes[1][-2])
+def _attention(call: Call, shapes: Shapes) -> Signature | None:
+    if len(call.args) < 3:
+        return None
+    labels = _axes(max(map(len, shapes)), (-2, -1))
+    # Keys may have fewer heads than queries. A split keeps each group of heads together.
+    inputs = tuple(_broadcast(shape, labels) for shape in shapes)
+    draws = bool(call.argument(4, "dropout_p"))
+    return Signature(inputs, labels, 2 * shapes[1][-2], draws=draws)
 
 
 @_rule("layer_norm", "rms_norm")
-def _norm(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    labels = _axes(len(out), range(-len(argument(node, "normalized_shape")), 0))
-    return Signature([labels, *map(_whole, shapes[1:])], labels)
+def _norm(call: Call, shapes: Shapes) -> Signature:
+    labels = _axes(len(shapes[0]), range(-len(call.argument(1, "normalized_shape")), 0))
+    return Signature(_only_first(labels, shapes), labels)
 
 
-@_rule("softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum", "cat", "slice", "narrow")
-def _along(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    labels = _axes(len(out), [argument(node, "dim", 0)])
-    inputs = [labels if len(shape) == len(out) else _whole(shape) for shape in shapes]
-    return Signature(inputs, labels, is_view=name_of(node) in ("slice", "narrow"))
+@_rule("group_norm", "batch_norm", "interpolate", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d")
+def _by_sample(call: Call, shapes: Shapes) -> Signature | None:
+    if call.name == "batch_norm" and call.kwargs.get("training", True):
+        return None
+    labels = _axes(len(shapes[0]), range(1, len(shapes[0])))
+    return Signature(_only_first(labels, shapes), labels)
 
 
-@_rule("select", "sum", "mean", "amax")
-def _dropping(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    dims, count = argument(node, "dim", []), len(shapes[0])
-    labels = _axes(count, [dims] if isinstance(dims, int) else dims or range(count))
-    kept: Labels = labels if len(out) == count else [label for label in labels if label]
-    return Signature([labels], kept, is_view=name_of(node) == "select")
+@_rule("pad")
+def _pad(call: Call, shapes: Shapes) -> Signature:
+    labels = _axes(len(shapes[0]), range(-len(call.argument(1, "pad")) // 2, 0))
+    return Signature((labels,), labels)
+
+
+@_rule("softmax", "log_softmax", "cumsum", "cat", "concat", "narrow", "split", "chunk")
+def _along(call: Call, shapes: Shapes) -> Signature | None:
+    is_cut = call.name in ("split", "chunk")
+    is_view = is_cut or call.name == "narrow"
+    dim = call.argument(1 + is_cut, "dim", call.kwargs.get("axis", 0))
+    if is_view and len(shapes) > 1:
+        return None
+    labels = _axes(max(map(len, shapes)), [dim])
+    inputs = tuple(labels if len(shape) == len(labels) else _whole(shape) for shape in shapes)
+    return Signature(inputs, labels, is_view=is_view)
+
+
+@_rule("stack")
+def _stack(call: Call, shapes: Shapes) -> Signature:
+    labels = _axes(len(shapes[0]))
+    dim = range(len(labels) + 1)[call.argument(1, "dim", call.kwargs.get("axis", 0))]
+    return Signature((labels,) * len(shapes), (*labels[:dim], None, *labels[dim:]))
+
+
+@_rule("select", "unbind")
+def _select(call: Call, shapes: Shapes) -> Signature:
+    labels = _axes(len(shapes[0]), [call.argument(1, "dim", 0)])
+    return Signature(_only_first(labels, shapes), tuple(filter(None, labels)), is_view=True)
+
+
+@_rule("sum", "mean", "amax", "amin", "logsumexp")
+def _reduction(call: Call, shapes: Shapes) -> Signature:
+    dims, count = call.argument(1, "dim", call.kwargs.get("axis")), len(shapes[0])
+    kept = _axes(count, [dims] if isinstance(dims, int) else dims or range(count))
+    keeps_dims = call.argument(2, "keepdim", call.kwargs.get("keepdims"))
+    output = kept if keeps_dims else tuple(filter(None, kept))
+    if call.name in ("sum", "mean"):
+        return Signature((_axes(count),), output, form="mean" if call.name == "mean" else "")
+    return Signature((kept,), output)
+
+
+@_rule("__getitem__")
+def _index(call: Call, shapes: Shapes) -> Signature | None:
+    given = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
+    kinds = [Tensor if isinstance(each, Tensor) else type(each) for each in given]
+    if {*kinds} - {slice, int, type(None), type(...), Tensor}:
+        return None
+    if Tensor in kinds:
+        index = given[kinds.index(Tensor)]
+        if kinds.count(Tensor) + kinds.count(int) > 1 or index.dtype not in (torch.int, torch.long):
+            return None
+    rest = len(shapes[0]) - sum(kind in (slice, int, Tensor) for kind in kinds)
+    at = kinds.index(type(...)) if type(...) in kinds else len(given)
+    inputs: list[str | None] = []
+    output: list[str | None] = []
+    for each in (*given[:at], *[slice(None)] * rest, *given[at + 1 :]):
+        if each is None:
+            output.append(None)
+            continue
+        label = f"axis {len(inputs)}" if _takes_all(each, shapes[0][len(inputs)]) else None
+        inputs.append(label)
+        output += [label] * (each.ndim if isinstance(each, Tensor) else isinstance(each, slice))
+    is_view = Tensor not in kinds or not shapes[1]
+    return Signature(_only_first(tuple(inputs), shapes), tuple(output), is_view=is_view)
+
+
+def _takes_all(index: Any, length: int) -> bool:
+    """Of an axis of this length, and of any shorter one."""
+    if not isinstance(index, slice) or any(
+        isinstance(n, Tensor) for n in (index.start, index.stop)
+    ):
+        return False
+    return index.indices(length) == (0, length, 1)
 
 
 @_rule("transpose", "permute", "t")
-def _permuting(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    labels = _axes(len(out))
-    order = list(argument(node, "dims", range(len(out))))
-    if name_of(node) != "permute" and len(out) > 1:
-        first, second = argument(node, "dim0", 0), argument(node, "dim1", 1)
+def _permuting(call: Call, shapes: Shapes) -> Signature:
+    labels = _axes(len(shapes[0]))
+    order = list(range(len(labels)))
+    if call.name == "permute":
+        given = call.argument(1, "dims")
+        order = list(call.args[1:] if isinstance(given, int) else given)
+    elif len(order) > 1:
+        first, second = call.argument(1, "dim0", 0), call.argument(2, "dim1", 1)
         order[first], order[second] = order[second], order[first]
-    return Signature([labels], [labels[axis] for axis in order], is_view=True)
+    return Signature((labels,), tuple(labels[axis] for axis in order), is_view=True)
+
+
+def _shape_after(call: Call, shapes: Shapes) -> Shape:
+    return tuple(call.with_tensors([torch.empty(*shapes, device="meta")]).run().shape)
 
 
 @_rule("expand")
-def _expand(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
-    return _pointwise(node, shapes, out)._replace(is_view=True, takes_shape=True)
+def _expand(call: Call, shapes: Shapes) -> Signature:
+    labels = _axes(len(out := _shape_after(call, shapes)))
+    return Signature((_broadcast(shapes[0], labels),), labels, 0, True, out, "expand")
 
 
-@_rule("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
-def _reshape(node: fx.Node, shapes: Shapes, out: Sequence[int]) -> Signature:
+@_rule("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+def _reshape(call: Call, shapes: Shapes) -> Signature | None:
     """Two axes split alike if as many elements lie outside each."""
+    if isinstance(call.argument(1, "dtype"), torch.dtype) or 0 in shapes[0]:
+        return None
 
-    def labels(shape: Sequence[int]) -> Labels:
-        return [
-            f"outer {math.prod(shape[:axis])}" if n > 1 else None for axis, n in enumerate(shape)
-        ]
+    def labels(shape: Shape) -> list[str | None]:
+        return [f"outer {math.prod(shape[:i])}" if n > 1 else None for i, n in enumerate(shape)]
 
-    before, after = labels(shapes[0]), labels(out)
-    if value_of(node).dtype != value_of(tensor_inputs(node)[0]).dtype:
-        return Signature([[None] * len(before)], [None] * len(after), is_view=True)
-    inputs = [[label if label in after else None for label in before]]
-    return Signature(inputs, [each if each in before else None for each in after], 0, True, True)
+    before, after = labels(shapes[0]), labels(out := _shape_after(call, shapes))
+    inputs = tuple(label if label in after else None for label in before)
+    output = tuple(label if label in before else None for label in after)
+    return Signature((inputs,), output, 0, True, out, "reshape")

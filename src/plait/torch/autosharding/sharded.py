@@ -1,287 +1,202 @@
-"""Runs a trace on each rank's parts, with a resharding wherever the plan has one."""
+"""What a sharded module does around a call: it checks the inputs, and gathers the outputs."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-import operator
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, fx, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor import Shard as TorchShard
-from torch.export.graph_signature import InputKind
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
-from plait.errors import UsageError
-from plait.runtime.group import Group
-from plait.sharding import Layout, Partial, Shard, reshard
-from plait.sharding import Replicate as Whole
-from plait.sharding.graph import Need, Option, gradient_of
-from plait.sharding.layout import Shape
-from plait.torch.autosharding.options import REPLICATED, Graph, is_tensor, output_name
-from plait.torch.autosharding.rules import argument, name_of
-from plait.torch.autosharding.tracing import Trace, value_of
-from plait.torch.dtensor import as_dtensor, group_of
+from _plait_torch.patches import convert_inputs_of_custom_functions
+from plait.errors import MismatchError, UsageError
+from plait.torch.autosharding.moves import Mesh
+from plait.torch.autosharding.parts import Part
+from plait.torch.autosharding.plan_file import PlanFile
+from plait.torch.autosharding.proxies import (
+    Proxy,
+    as_whole,
+    batch_of,
+    keeps_split,
+    replaced_parameters,
+)
+from plait.torch.autosharding.running import Runner, is_in_backward
+from plait.torch.autosharding.splits import Grid, Need, Split
+from plait.torch.autosharding.weights import Use, Weight, Weights
 
-Mover = Callable[[Tensor], Tensor]
+convert_inputs_of_custom_functions(as_whole)
 
-
-class _Move(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, there: Mover, back: Mover) -> Tensor:
-        context.back = back
-        return there(x)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.back(gradient), None, None
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def _moved(there: Mover, back: Mover, x: Tensor) -> Any:
-    return _Move.apply(x, there, back)  # type: ignore[no-untyped-call]
+def by_batch(grid: Grid, shape: tuple[int, ...]) -> Split:
+    return grid.sharded(shape, [0] * len(grid.sizes))
 
 
-class ShardedModule(nn.Module):
-    """It has the module's parameters under their names, as DTensors, and takes the traced inputs.
+def output_split(grid: Grid, shape: tuple[int, ...], placement: str, batch: int) -> Split:
+    """Only a tensor with a batch can be split along it."""
+    has_batch = bool(shape) and (shape[0] == batch or shape[0] >= np.prod(grid.sizes))
+    return by_batch(grid, shape) if placement == "S0" and has_batch else grid.whole
 
-    All ranks call it, and run backward, together.
-    """
 
-    def __init__(
+class Sharding:
+    """Makes a module whose parameters are DTensors run as its plan says."""
+
+    def __init__(self, module: nn.Module, plan: PlanFile, mesh: Mesh) -> None:
+        self._plan, self._mesh, self._runner = plan, mesh, Runner(mesh, plan.parameters)
+        self._uses: dict[tuple[str, bool], list[Use]] = {}
+        self._is_generating = False
+        names = {id(parameter): name for name, parameter in module.named_parameters()}
+        for path, owner in module.named_modules():
+            own = {key: names.get(id(parameter)) for key, parameter in owner._parameters.items()}
+            vars(owner)["_names_in_plan"] = own
+            # Any submodule may be the outermost: users call them, and so does checkpointing.
+            if owner is module or next(owner.parameters(), None) is not None:
+                wrap_method(owner, "forward", self._forward, owner, path)
+        wrap_method(module, "generate", self._generate, module)
+
+    def _forward(
         self,
         module: nn.Module,
-        trace: Trace,
-        graph: Graph,
-        choices: Mapping[str, Option],
-        mesh: DeviceMesh,
-        for_training: bool,
-    ) -> None:
-        super().__init__()
-        self.training = trace.training
-        group, ranks = group_of(mesh)
-        writer = _Writer(trace, graph, choices, group, ranks)
-        # The wrapper keeps it from becoming a submodule.
-        self._forward = functools.partial(writer.module())
-        self._trace, self._inputs = trace, writer.inputs
-        self._has_modes, self._for_training = writer.has_modes, for_training
-        # The plan says how gradients add up only for the tensors that had one when it was made.
-        self._differentiable = {name for name, each in graph.operators.items() if each.has_gradient}
-        self._constants: dict[str, Tensor] = {}
-        made: dict[int, nn.Parameter] = {}
-        for name, (kind, path) in trace.state.items():
-            if kind == InputKind.PARAMETER:
-                whole = module.get_parameter(path)
-                made[id(whole)] = _sharded(whole, writer.layout(choices[name].output), group, mesh)
-            elif kind != InputKind.BUFFER:
-                self._constants[path] = trace.program.constants[path]
-        for path, parameter in module.named_parameters(remove_duplicate=False):
-            self._owner(path).register_parameter(path.rpartition(".")[2], made[id(parameter)])
-        saved = module.state_dict().keys()
-        for path, buffer in module.named_buffers(remove_duplicate=False):
-            own = group.broadcast(buffer.clone(), root=ranks[0])
-            self._owner(path).register_buffer(path.rpartition(".")[2], own, path in saved)
+        path: str,
+        forward: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if self._runner.weights is not None:
+            return forward(*args, **kwargs)
+        if is_in_backward():  # a checkpoint computes its part again
+            with self.running(module, path, batch_of((args, kwargs))):
+                return forward(*args, **kwargs)
+        plan, is_as_planned = self._plan, not path and not self._is_generating
+        with (
+            torch.set_grad_enabled(plan.training and torch.is_grad_enabled()),
+            self.agreed(module, (args, kwargs), is_as_planned and plan.inputs == "S0") as inputs,
+            self.running(module, path, batch_of(inputs)),
+        ):
+            result = forward(*inputs[0], **inputs[1])
+            return self._gathered(result, plan.outputs if is_as_planned else "R")
 
-    def _owner(self, path: str) -> nn.Module:
-        owner: nn.Module = self
-        for name in path.split(".")[:-1]:
-            if name not in owner._modules:
-                owner.add_module(name, nn.Module())
-            owner = owner.get_submodule(name)
-        return owner
+    def _generate(
+        self, module: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """All ranks sample from one generator, or their tokens would part."""
+        before, self._is_generating = self._is_generating, True
+        try:
+            with self.agreed(module, (args, kwargs), False):
+                return generate(*args, **kwargs)
+        finally:
+            self._is_generating = before
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        trace = self._trace
-        if self._has_modes and self.training != trace.training:
-            mode = "training" if trace.training else "evaluation"
-            raise UsageError(f"the module was traced in {mode} mode; shard it again for the other")
-        in_order = {name: kwargs[name] for name in trace.keywords if name in kwargs} | kwargs
-        given, structure = pytree.tree_flatten((args, in_order))
-        if structure != trace.program.call_spec.in_spec:
-            raise UsageError("the module must be called as it was with the example inputs")
-        values = dict(zip(trace.inputs, given, strict=True))
-        for name, expected in self._inputs.items():
-            found = values[name]
-            if isinstance(found, Tensor):
-                found = tuple(found.shape), found.dtype
-            if found != expected:
-                raise UsageError(f"the plan has {expected} for the input {name}, not {found}")
-        for name, (kind, path) in trace.state.items():
-            value: Any = (
-                self._constants[path]
-                if path in self._constants
-                else operator.attrgetter(path)(self)
-            )
-            values[name] = value.to_local() if kind == InputKind.PARAMETER else value
-        with torch.set_grad_enabled(self._for_training and torch.is_grad_enabled()):
-            for name in values.keys() - self._differentiable if torch.is_grad_enabled() else ():
-                if getattr(values[name], "requires_grad", False):
-                    raise UsageError(f"{name} requires a gradient, but did not when it was sharded")
-            results = self._forward(values)
-        outputs = []
-        for result, buffer in zip(results, trace.mutated, strict=True):
-            if buffer:
-                self.get_buffer(buffer).copy_(result.detach())
-            else:
-                outputs.append(result)
-        return pytree.tree_unflatten(outputs, trace.program.call_spec.out_spec)
+    @contextlib.contextmanager
+    def running(self, module: nn.Module, path: str, batch: int) -> Iterator[None]:
+        """Within it, the module's parameters are proxies."""
+        runner, named = self._runner, dict[str, Weight]()
 
+        def replace(owner: nn.Module, key: str, parameter: Tensor) -> Tensor:
+            if not isinstance(parameter, DTensor):
+                return parameter
+            name = vars(owner).get("_names_in_plan", {}).get(key) or ""
+            weight = Weight.of(runner, self._mesh, parameter, name)
+            # A tie that was undone leaves two parameters with one name.
+            if name and named.setdefault(name, weight) is not weight:
+                return Weight.of(runner, self._mesh, parameter, "")
+            return weight
 
-def _sharded(whole: Tensor, layout: Layout, group: Group, mesh: DeviceMesh) -> nn.Parameter:
-    """The first rank's values count."""
-    first = Layout(1, "R", layout.ranks[:1])
-    given = whole.detach() if group.rank == layout.ranks[0] else whole.new_empty(0)
-    local = reshard(group, given, whole.shape, first, layout)
-    [placement] = layout.placements
-    theirs = TorchShard(placement.dim) if isinstance(placement, Shard) else Replicate()
-    spread: DTensor = as_dtensor(local, mesh, [theirs], whole.shape)
-    return nn.Parameter(spread, whole.requires_grad)
+        occasion = path, torch.is_grad_enabled()
+        with replaced_parameters(module, replace):
+            weights = Weights(self._mesh, named, self._uses.get(occasion, ()))
+            runner.weights, runner.batch = weights, batch
+            try:
+                yield
+            finally:
+                runner.weights = None
+                weights.close()
+        self._uses[occasion] = list(weights.uses)
 
-
-class _Writer:
-    def __init__(
-        self,
-        trace: Trace,
-        graph: Graph,
-        choices: Mapping[str, Option],
-        group: Group,
-        ranks: list[int],
-    ) -> None:
-        self._trace, self._graph, self._choices = trace, graph, choices
-        self._group, self._ranks = group, ranks
-        self._new = fx.Graph()
-        self._nodes: dict[fx.Node, fx.Node] = {}
-        self._moved: dict[tuple[fx.Node, Need], fx.Node] = {}
-        self._seeds = itertools.count(int(group.broadcast(torch.randint(1 << 60, ()))), group.size)
-        self.inputs: dict[str, object] = {}
-        """The local shape and the dtype of each, or its value if it is no tensor."""
-        self.has_modes = False
-
-    def layout(self, layout: Layout) -> Layout:
-        return Layout(layout.mesh, layout.placements, self._ranks)
-
-    def _local_shape(self, node: fx.Node) -> Shape:
-        return self.layout(self._choices[node.name].output).box(
-            value_of(node).shape, self._group.rank
-        )[1]
-
-    def module(self) -> fx.GraphModule:
-        values = self._new.placeholder("values")
-        for node in self._trace.graph.nodes:
-            if node.op == "placeholder":
-                self._nodes[node] = self._new.call_function(operator.getitem, (values, node.name))
-                if node.name in self._trace.inputs:
-                    value = value_of(node)
-                    self.inputs[node.name] = (
-                        (self._local_shape(node), value.dtype) if is_tensor(node) else value
-                    )
-            elif node.op == "get_attr":
-                self._nodes[node] = self._new.node_copy(node)
-            elif node.op == "output":
-                self._new.output([self._result(*each) for each in enumerate(node.args[0])])
-            else:
-                self._nodes[node] = self._call(node)
-        return fx.GraphModule(self._trace.program.graph_module, self._new)
-
-    def _result(self, position: int, node: Any) -> Any:
-        if not is_tensor(node):
-            return self._nodes[node] if isinstance(node, fx.Node) else node
-        return self._input(node, self._choices[output_name(position)].needs[0])
-
-    def _input(self, node: fx.Node, need: Need) -> fx.Node:
-        if (node, need) not in self._moved:
-            given, shape = self._choices[node.name].output, tuple(value_of(node).shape)
-            gradients = need.gradient or gradient_of(need.layout), gradient_of(given)
-            self._moved[node, need] = self._nodes[node]
-            if given != need.layout or gradients[0] != gradients[1]:
-                there, back = self._mover(shape, given, need.layout), self._mover(shape, *gradients)
-                self._moved[node, need] = self._apply(
-                    functools.partial(_moved, there, back), self._nodes[node]
-                )
-        return self._moved[node, need]
-
-    def _mover(self, shape: Shape, source: Layout, target: Layout) -> Mover:
-        group, source, target = self._group, self.layout(source), self.layout(target)
-        [before], [after] = source.placements, target.placements
-        if source == target:
-            return lambda x: x.view_as(x)
-        if isinstance(before, Whole) and isinstance(after, Shard):  # no rank need wait for another
-            offset, local = target.box(shape, group.rank)
-            axis = after.dim
-            return lambda x: x.narrow(axis, offset[axis], local[axis]).clone(
-                memory_format=torch.contiguous_format
-            )
-        return functools.partial(_reshard, group, shape, source, target)
-
-    def _apply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-        def step(*args: Any, **kwargs: Any) -> Any:  # fx wants a function with a name
-            return function(*args, **kwargs)
-
-        return self._new.call_function(step, args, kwargs)
-
-    def _call(self, node: fx.Node) -> fx.Node:
-        option, name = self._choices[node.name], name_of(node)
-        needs = iter(option.needs)
-        args: Any
-        args, kwargs = fx.node.map_arg(
-            (node.args, node.kwargs),
-            lambda each: self._input(each, next(needs)) if is_tensor(each) else self._nodes[each],
+    @contextlib.contextmanager
+    def agreed(self, module: nn.Module, inputs: Inputs, are_shares: bool) -> Iterator[Inputs]:
+        """Checks that the ranks were called alike, and lends them the first one's generator."""
+        leaves, structure = pytree.tree_flatten_with_path(inputs)
+        facts: dict[str, object] = {"training": (module.training, torch.is_grad_enabled())}
+        lengths: dict[int, int] = {}
+        for position, (key, leaf) in enumerate(leaves):
+            if isinstance(leaf, Tensor) and not isinstance(leaf, Proxy | DTensor):
+                name = name_of_input(key)
+                if are_shares and leaf.ndim and name not in self._plan.whole_inputs:
+                    lengths[position], facts[name] = len(leaf), (leaf.dtype, leaf.shape[1:])
+                else:
+                    facts[name] = leaf.dtype, leaf.shape, _checksum(leaf)
+        state, group, first = torch.get_rng_state(), self._mesh.group, self._mesh.ranks[0]
+        replies = group.allgather_object((facts, list(lengths.values()), _checksum(state)))
+        theirs, their_lengths, states = zip(
+            *(replies[rank] for rank in self._mesh.ranks), strict=True
         )
-        target: Any = node.target
-        if self._graph.signatures[node.name].takes_shape:
-            # A moved tensor may have other strides than the traced one, so a view may need a copy.
-            method = "expand" if name == "expand" else "reshape"
-            return self._new.call_method(method, (args[0], self._local_shape(node)))
-        bias = {"linear": 2, "addmm": 0}.get(name, len(args))
-        has_terms = isinstance(option.output.placements[0], Partial)
-        if has_terms and bias < len(args) and args[bias] is not None and self._group.rank:
-            # Only one term has the bias. The others keep it in the graph, as backward has a move.
-            args = (
-                *args[:bias],
-                self._new.call_function(operator.mul, (args[bias], 0)),
-                *args[bias + 1 :],
+        _require_equal(theirs, self._mesh.device_mesh.mesh.flatten().tolist())
+        values = [leaf for _, leaf in leaves]
+        for position, shares in zip(lengths, zip(*their_lengths, strict=True), strict=True):
+            values[position] = self._joined(values[position], shares)
+        if len(set(states)) > 1:
+            torch.set_rng_state(group.broadcast(state.clone(), root=first))
+        try:
+            yield pytree.tree_unflatten(values, structure) if lengths else inputs
+        finally:
+            if _checksum(state) != states[0]:
+                torch.set_rng_state(state)
+
+    def _joined(self, local: Tensor, shares: tuple[int, ...]) -> Part:
+        grid, shape = self._mesh.grid, (sum(shares), *local.shape[1:])
+        split = by_batch(grid, shape)
+        due = tuple(len(grid.extent(shape[0], 0, split, place)) for place in np.ndindex(grid.sizes))
+        if shares != due:
+            raise UsageError(
+                f"the ranks' shares of a batch of {shape[0]} must be {due}, not {shares}"
             )
-        if isinstance(target, torch._ops.OpOverload):
-            modes = ("train", "training", "dropout_p", "use_input_stats")
-            self.has_modes |= "batch_norm" in name or any(
-                a.name in modes for a in target._schema.arguments
+        return Part(self._runner, shape, local, None, split)
+
+    def _gathered(self, result: Any, placement: str) -> Any:
+        runner, grid = self._runner, self._mesh.grid
+        is_lazy = keeps_split(result, torch.is_grad_enabled() and placement == "R")
+
+        def gather(output: Tensor) -> Tensor:
+            if isinstance(output, Part) and any(output.cuts) and is_lazy(output):
+                return output
+            split = output_split(grid, tuple(output.shape), placement, runner.batch)
+            return runner.take(output, Need(split, split))
+
+        return pytree.tree_map_only(Tensor, gather, result)
+
+
+def wrap_method(owner: nn.Module, name: str, wrapper: Callable[..., Any], *first: Any) -> None:
+    """Of this instance, if it has it. Libraries read the signature, which stays."""
+    if callable(method := getattr(owner, name, None)) and not isinstance(method, nn.Module):
+        vars(owner)[name] = functools.update_wrapper(
+            functools.partial(wrapper, *first, method), method
+        )
+
+
+def name_of_input(key: Any) -> str:
+    """Such as "input [0]" or "input ['labels']"."""
+    return f"input {pytree.keystr(key[1:])}"
+
+
+def _checksum(tensor: Tensor) -> int:
+    flat = tensor.detach().to_dense().resolve_conj().reshape(-1).contiguous()
+    return zlib.crc32(flat.view(torch.uint8).numpy().data) if len(flat) else 0
+
+
+def _require_equal(facts: tuple[dict[str, object], ...], ranks: list[int]) -> None:
+    for rank, own in zip(ranks, facts, strict=True):
+        for name in (name for name in facts[0] | own if facts[0].get(name) != own.get(name)):
+            raise MismatchError(
+                f"ranks {ranks[0]} and {rank} called the sharded module with a difference in "
+                f'{name}. All ranks pass the same whole batch, or with inputs="S0" shares of one '
+                "that are padded to the same length"
             )
-            if _draws(node):
-                return self._apply(self._seeded(target, option.name != REPLICATED), *args, **kwargs)
-        return self._new.call_function(target, args, kwargs)
-
-    def _seeded(self, target: Callable[..., Any], is_split: bool) -> Callable[..., Any]:
-        """Replicas must draw the same numbers, and shards different ones."""
-        seeds, own = self._seeds, self._group.rank * is_split
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with _seed(next(seeds) + own):
-                return target(*args, **kwargs)
-
-        return run
-
-
-def _reshard(group: Group, shape: Shape, source: Layout, target: Layout, x: Tensor) -> Tensor:
-    moved: Tensor = reshard(group, x, shape, source, target)
-    return moved
-
-
-def _draws(node: fx.Node) -> bool:
-    assert isinstance(node.target, torch._ops.OpOverload)
-    is_off = not all(argument(node, name, True) for name in ("train", "training", "p", "dropout_p"))
-    return torch.Tag.nondeterministic_seeded in node.target.tags and not is_off
-
-
-@contextlib.contextmanager
-def _seed(seed: int) -> Iterator[None]:
-    state = torch.default_generator.get_state()
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        torch.default_generator.set_state(state)
