@@ -34,7 +34,7 @@ def test_every_version_of_every_format_has_a_saved_file():
     listed = re.findall(r"^\| .* \| `plait.(\w+)` \| (\d+) \|", PAGE, re.MULTILINE)
     versions = {name: int(version) for name, version in listed}
     assert versions.pop("adasum") == 2 and versions.pop("topology") == topology_file.VERSION
-    assert versions.pop("schedule") == 2 and list(versions.values()) == [files.VERSION] * 2
+    assert versions == {"schedule": 2, "collective": files.VERSION, "sharding": 2}
     for name, latest in listed:
         for version in range(1, int(latest) + 1):
             assert list(SAVED.glob(f"{name}*-{version}.*")), f"no {name} of version {version}"
@@ -44,7 +44,7 @@ def test_files_of_version_1_open():
     topology = load_topology(SAVED / "topology-1.json")
     assert (topology.size, topology.cores) == (8, (2,))
     assert topology.link(0, 3).bandwidth == pytest.approx(12e6, rel=0.02)
-    assert topology.processor[-3:] == Processor()[-3:]
+    assert topology.processor[-5:] == Processor()[-5:]
     schedule = plait.load_schedule(SAVED / "schedule-1.json")
     assert (schedule.collective, schedule.size, schedule.programs[0].chunks) == ("allreduce", 4, 4)
     timetable = plait.load_schedule(SAVED / "schedule-1-timetable.json").timetable

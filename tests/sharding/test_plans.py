@@ -14,6 +14,7 @@ from plait.schedule.steps import Peer
 from plait.sharding import Layout, Partial, Shard, plan
 from plait.sharding.programs import ZERO_COPY
 from plait.topology import Processor, Topology
+from plait.topology.parts import NO_PROCESSOR_LIMITS
 
 SHAPE = (2048, 2048)
 
@@ -154,10 +155,24 @@ def test_a_later_axis_costs_its_gaps_and_no_more():
 
     host = Topology.named("host:2")
     assert 1 < ratio(SHAPE, host) < 1.2 < 2 < ratio((1 << 21, 2), host)
-    assert ratio(SHAPE, host.replace(processor=Processor(strided_copy=math.inf))) == pytest.approx(
-        1
-    )
-    assert ratio(SHAPE, host.replace(shared_memory=False)) > 1.2  # a socket needs it in one piece
+    assert ratio(
+        SHAPE, host.replace(processor=Processor(strided_copy=math.inf, row_start=math.inf))
+    ) == pytest.approx(1)
+    # A socket needs it in one piece.
+    sockets = host.replace(shared_memory=False, processor=Processor(uncached_memory=math.inf))
+    assert ratio(SHAPE, sockets) > 1.2
+
+
+def test_uncached_memory_costs_each_byte_read_or_written_and_rows_their_reading():
+    def seconds(source, target, **rates):
+        topology = Topology.named("host:2").replace(processor=NO_PROCESSOR_LIMITS._replace(**rates))
+        return moved(2, source, target, (1024, 4096)).price(topology).copy
+
+    whole = 1024 * 4096 * 4
+    assert seconds("S0", "R", uncached_memory=whole) == pytest.approx(1 / 2 + 1)
+    # Rows of 8 KiB, of which half is not prefetched.
+    assert seconds("S0", "S1", row_start=whole) == pytest.approx(1 / 2 / 2)
+    assert seconds("S1", "S0", row_start=whole) == 0
 
 
 def test_a_price_never_falls_as_the_size_grows():

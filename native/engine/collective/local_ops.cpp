@@ -13,6 +13,7 @@ void LocalOps::evaluate(const Job& job) {
       while (done < end) {
         const ByteRange rest{done, end - done};
         const size_t length = by_rows ? next_run(job, index, rest) : rest.bytes;
+        if (length < rest.bytes) prefetch_row(job, index, done + length);
         evaluate_part(job, index, {done, length}, in_message + done, scratch_[thread]);
         done += length;
       }
@@ -40,6 +41,22 @@ size_t LocalOps::next_run(const Job& job, size_t index, ByteRange rest) {
   const bool is_long =
       row >= long_row || row == rest.bytes || adjacent(rest.offset + row) >= long_row;
   return is_long ? row : rest.bytes;
+}
+
+// A processor follows a stream of loads, but not its jump to the next row.
+void LocalOps::prefetch_row(const Job& job, size_t index, size_t offset) {
+  constexpr size_t line = 64;
+  constexpr size_t most_bytes = 4096;
+  for (const Source& source : job.step.sources) {
+    if (source.chunks.empty() || source.chunks[index].buffer == Buffer::scratch) continue;
+    const Chunk& chunk = source.chunks[index];
+    const View& view = job.slice.layout.view_of(chunk);
+    const size_t start = job.slice.range_of(chunk).offset + offset;
+    const size_t bytes = std::min(view.adjacent(start), most_bytes);
+    const std::byte* row = view.locate(start, bytes);
+    for (size_t at = 0; row != nullptr && at < bytes; at += line)
+      __builtin_prefetch(row + at, 0, 2);
+  }
 }
 
 // `part` lies within the slice of the step's chunk `index`.

@@ -51,6 +51,7 @@ class LocalOps {
   };
 
   static size_t next_run(const Job& job, size_t index, ByteRange rest);
+  static void prefetch_row(const Job& job, size_t index, size_t offset);
   void evaluate_part(const Job& job, size_t index, ByteRange part, size_t in_message,
                      ThreadScratch& scratch) const;
   void reduce(const Job& job, std::span<const std::byte*> sources, size_t bytes,

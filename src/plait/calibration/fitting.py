@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,6 +14,11 @@ from plait.topology import Topology
 
 # A weak pull towards the usual values settles what the measurements leave open.
 _PULL = 0.01
+
+
+class Measurement(Protocol):
+    def error_on(self, topology: Topology) -> float:
+        """The logarithm of its price over its time."""
 
 
 class Timing(NamedTuple):
@@ -31,7 +36,7 @@ class Timing(NamedTuple):
 
 
 def fit(
-    build: Callable[..., Topology], guesses: Sequence[float], timings: Sequence[Timing]
+    build: Callable[..., Topology], guesses: Sequence[float], timings: Sequence[Measurement]
 ) -> list[float]:
     """The arguments of `build` that fit best, by Gauss-Newton steps on logarithms."""
     prior = np.log(guesses)

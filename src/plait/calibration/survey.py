@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.bench.trials import measure
-from plait.calibration import memory, wires
+from plait.calibration import memory, uncached, wires
 from plait.calibration.fitting import Timing, fit
 from plait.calibration.wiring import evened, wired
 from plait.formats import topology_file
@@ -136,13 +136,15 @@ class _Survey:
             probes += _SHARED_ARRAYS
 
         # A hypervisor moves cores about, so each call is timed at several moments.
-        passes, start = [], time.monotonic()
+        passes, moves, cold, start = [], [], uncached.Probes(mates), time.monotonic()
+        cold.timed()  # it plans them
         for _ in range(_MAX_PASSES):
             if mates.broadcast(np.array([time.monotonic() - start]))[0] < _HOST_SECONDS:
                 long = [probe.timed(mates, n) for probe in probes for n in probe.sizes]
                 # These are cut into chunks, and so need the engine's whole setup.
                 cut = _timed(mates, "allreduce", _SMALL_BYTES * mates.size, ["direct2", "ring"])
                 passes.append([*_small_calls(mates, _SECONDS_A_PROBE), *cut, *long])
+                moves.append(cold.timed())
             self._tick("messages in a host")
         if mates.rank:
             return
@@ -175,6 +177,18 @@ class _Survey:
                 if timing[:2] == (probe.collective, probe.algorithm)
             ]
             self._topology = self._set(**{probe.rate: tuple(points)})
+        self._fit_uncached(moves)
+
+    def _fit_uncached(self, passes: list[list[uncached.Move]]) -> None:
+        def with_rates(memory: float, row_start: float) -> Topology:
+            return self._set(uncached_memory=memory, row_start=row_start)
+
+        moves = [
+            same[0]._replace(seconds=statistics.median(each.seconds for each in same))
+            for same in zip(*passes, strict=True)
+        ]
+        best = fit(lambda *rates: with_rates(*rates).restricted(self._mates), [2e10] * 2, moves)
+        self._topology = with_rates(*best)
 
     def _fit_rate(self, rate: str, timing: Timing) -> float:
         def build(value: float) -> Topology:

@@ -207,7 +207,13 @@ class _Rates:
         self._slice = np.minimum(self._chunk, most)
         self._slices = np.maximum(self._chunk / most, 1)
         self._zero = np.zeros(len(block_bytes))
-        held = block_bytes * profile.candidate.definition.blocks_held(profile.topology.size)
+        definition = profile.candidate.definition
+        # The way to and from uncached arrays is priced apart, so all else is as fast as in a cache.
+        held = (
+            block_bytes
+            * definition.blocks_held(profile.topology.size)
+            * (not definition.is_uncached)
+        )
 
         def cost(name: str) -> Vector:
             return seconds_a_byte(getattr(processor, name), held) * self._slice
@@ -223,6 +229,9 @@ class _Rates:
         self._reduced_there = np.maximum(self._pulled - self._reduced, 0)
         self._strided = cost("strided_copy")
         self._read = self._strided if strided else self._zero
+        self._row_start = self._zero
+        if definition.is_uncached:
+            self._read, self._row_start = self._read + cost("uncached_memory"), cost("row_start")
         self._written = self._read + (cost("fresh_memory") if fresh else 0)
 
     def phase(self, phase: Phase) -> Parts:
@@ -288,7 +297,7 @@ class _Rates:
         )
         parts[2] = own.copied * self._copied + own.read * self._read + own.written * self._written
         if own.strided:
-            parts[2] += own.strided * self._strided
+            parts[2] += own.strided * self._strided + own.row_starts * self._row_start
         parts[3] = own.reduced * self._reduced
         if own.reduced_there:
             parts[3] += own.reduced_there * self._reduced_there

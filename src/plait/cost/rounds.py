@@ -30,7 +30,8 @@ class Act(NamedTuple):
     """Whether it stores a message beside working on it, as Adasum does."""
     strided: float = 0
     is_scattered: bool = False
-    """This field and the one before it are as in `Volume`."""
+    row_starts: float = 0
+    """This field and the two before it are as in `Volume`."""
     sent_from: Buffer | None = None
     """The shared array in which its receivers read the message."""
     zero_copy_sources: Sequence[int] = ()
@@ -110,9 +111,9 @@ def act_of(collective: Collective, rank: int, size: int, step: Step, turn: int) 
     sources = ranks(each for each in step.sources if isinstance(each, Peer))
     own = tuple(each[0].buffer for each in step.sources if not isinstance(each, Peer) and each)
     stores = step.into[0].buffer if step.into else None
-    chunks, strided, is_scattered = collective.volume(rank, step)
+    volume = collective.volume(rank, step)
     keeps = step.action == Action.MEASURE
-    return Act(rank, sources, ranks(step.to), chunks, own, stores, 1, keeps, strided, is_scattered)
+    return Act(rank, sources, ranks(step.to), volume.chunks, own, stores, 1, keeps, *volume[1:])
 
 
 def _entry(

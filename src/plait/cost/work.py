@@ -26,6 +26,8 @@ class Work(NamedTuple):
     """Chunks stored in them."""
     strided: float = 0
     """What the gaps of boxes cost, in chunks of an element-wise copy."""
+    row_starts: float = 0
+    """Chunks of boxes that are not prefetched."""
     pulled: float = 0
     """Chunks copied from a peer's shared array."""
     split: float = 0
@@ -135,4 +137,5 @@ def _combining(act: Act, in_place: bool) -> Work:
         read=chunks * (len(own) - own.count(Buffer.SCRATCH)),
         written=chunks if stores and act.stores == Buffer.OUTPUT else 0,
         strided=act.strided * act.steps,
+        row_starts=act.row_starts * act.steps,
     )

@@ -18,7 +18,7 @@ from plait.topology.topology import MAX_RANKS
 
 FORMAT = "plait-topology"
 VERSION = 3
-"""Version 2 is the same without switches, and 1 also lacks the processor's last three fields."""
+"""Version 2 is the same without switches and the processor's last two fields, and 1 lacks five."""
 _MAX_SHARED = 1024
 
 # JSON has no infinity, so null stands for no limit.
@@ -63,6 +63,8 @@ class _Processor(Struct, forbid_unknown_fields=True):
     setup: float | UnsetType = UNSET
     shared_read_rate: _Rate = UNSET
     shared_write_rate: _Rate = UNSET
+    uncached_memory: _Rate = UNSET
+    row_start: _Rate = UNSET
 
 
 class _File(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):

@@ -25,6 +25,8 @@ class Volume(NamedTuple):
     """The chunks that an element-wise copy would handle in the time that its gaps cost."""
     is_scattered: bool = False
     """Whether its data lies in several places, so that a socket cannot take it as it is."""
+    row_starts: float = 0
+    """The chunks that lie too near the start of a row to be prefetched."""
 
 
 class Collective:
@@ -51,6 +53,8 @@ class Collective:
         self.has_in_place_form = len(per_rank) < 2
         self.keeps_scratch = False
         """Whether scratch holds whole chunks, from one phase to the next."""
+        self.is_uncached = False
+        """Whether its arrays are priced as in no cache, whatever their size."""
         self.in_lockstep = False
         """Whether all lanes of a rank must finish a slice before any begins the next."""
 

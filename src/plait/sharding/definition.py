@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from plait.schedule import Schedule
@@ -12,7 +11,7 @@ from plait.sharding.layout import Shape
 from plait.sharding.overlay import Overlay
 from plait.sharding.programs import Block, Share
 
-_LINE_BYTES = 64
+_LINE_BYTES, _PAGE_BYTES = 64, 4096
 
 
 class Resharding(Collective):
@@ -22,6 +21,7 @@ class Resharding(Collective):
         super().__init__("reshard", reduces=len(overlay.terms) > 1)
         self.has_in_place_form, self.has_counts = False, True
         self._overlay, self._item_bytes = overlay, item_bytes
+        self.is_uncached = True  # it moves what a layer has made, or a checkpoint holds, once
         self.in_lockstep = True  # no rank knows all programs, so none could size a window
         self._blocks = [[share.inputs for share in shares], [share.outputs for share in shares]]
         self._numbers: dict[tuple[int, ...], int] = {}
@@ -57,16 +57,12 @@ class Resharding(Collective):
         wanted = self._blocks[Buffer.OUTPUT][rank][block]
         return bits_of(self._overlay.givers(wanted.box, wanted.replica)), self._number(wanted)
 
-    def blocks_held(self, size: int) -> float:
-        """The whole array, so that all its layouts are priced as equally far from the cache."""
-        return math.prod(self._overlay.shape) / self.longest
-
     def volume(self, rank: int, step: Step) -> Volume:
         if not step.like:
             return Volume(0)
         [like] = step.like
         share = self._blocks[like.buffer][rank][like.first].elements / self.longest
-        strided = 0.0
+        strided = row_starts = 0.0
         for runs in (*step.sources, step.into):
             for run in () if isinstance(runs, Peer) else runs:
                 block, shape = (
@@ -76,7 +72,9 @@ class Resharding(Collective):
                 if (row := _row_elements(block, shape)) < block.box.elements:
                     # Starting a row costs what an element-wise copy of a cache line does.
                     strided += share * min(_LINE_BYTES / (row * self._item_bytes), 1)
-        return Volume(share, strided, is_scattered=strided > 0)
+                    if runs is not step.into:  # a load waits for memory, and a store does not
+                        row_starts += share * min(_PAGE_BYTES / (row * self._item_bytes), 1)
+        return Volume(share, strided, strided > 0, row_starts)
 
 
 def _row_elements(block: Block, local_shape: Shape) -> int:

@@ -66,6 +66,10 @@ class Processor(NamedTuple):
     """Of copying from a peer's shared array."""
     shared_write_rate: Rate = 60e9
     """What writing over a chunk that a peer has read there costs, on top of the write."""
+    uncached_memory: Rate = 25e9
+    """What reading or writing an array that is in no cache costs, on top of the copy."""
+    row_start: Rate = 20e9
+    """What reading the first page of each row of a box costs there, on top of that."""
 
 
 TIMES = ("call", "setup", "context_switch", "shm_overhead", "tcp_overhead", "latency")
