@@ -1,6 +1,6 @@
 """Time the synthesis of the rows of Cai et al. (PPoPP 2021), on relabelled topologies too.
 
-    python benchmarks/synthesis.py [--relabel SEED] [--large]
+    python benchmarks/synthesis.py [--relabel SEED]
     python benchmarks/synthesis.py --tables TOPOLOGY ... [--op OP ...]
 
 The Gigabyte Z52 is a ring of eight. Times include the bounds and the verifier, but no import.
@@ -77,23 +77,14 @@ def time_tables(names: list[str], collectives: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--relabel", type=int, metavar="SEED", help="shuffle the ranks first")
-    parser.add_argument("--large", action="store_true", help="time allgather on two tori instead")
     parser.add_argument("--tables", nargs="+", metavar="TOPOLOGY", help="names or files instead")
     parser.add_argument("--op", nargs="+", default=["allgather", "reduce_scatter"])
     options = parser.parse_args()
     if options.tables:
         time_tables(options.tables, options.op)
         return
-    if not options.large:
-        times = time_rows(ROWS, "found", options.relabel)
-        print(f"slowest: {max(times, time_rows(INFEASIBLE, 'infeasible', options.relabel)):.2f} s")
-        return
-    for name in ("torus:8x8", "torus:16x16"):
-        topology, _ = relabelled(name, options.relabel)
-        start = time.perf_counter()
-        result = synthesize("allgather", topology)
-        seconds = time.perf_counter() - start
-        print(f"{name}: {result.schedule.name} in {seconds:.1f} s, {result.gap:.1%} over the bound")
+    times = time_rows(ROWS, "found", options.relabel)
+    print(f"slowest: {max(times, time_rows(INFEASIBLE, 'infeasible', options.relabel)):.2f} s")
 
 
 if __name__ == "__main__":

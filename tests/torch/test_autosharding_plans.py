@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import json
+import os
 import re
 from pathlib import Path
 
@@ -187,18 +188,20 @@ def test_three_dimensions(ranks):
     ranks(8).run(work, patience=100)
 
 
-def test_the_link_between_hosts_carries_the_least(ranks, monkeypatch):
-    """At this batch tensor parallelism moves more than sharded weights do, but computes faster."""
+def test_the_link_between_hosts_carries_the_least(ranks, tmp_path):
+    """At this batch tensor parallelism is the faster, but its exchanges cannot be hidden."""
 
     def work(_):
+        rank, os.environ["PLAIT_TOPOLOGY"] = dist.get_rank(), "cluster:2x2@1"
+        dist.destroy_process_group()
+        dist.init_process_group("plait", f"file://{tmp_path}/store", rank=rank, world_size=4)
         with torch.device("meta"):
-            module, x = blocks(3, 512), torch.empty(3072, 512)
+            module, x = blocks(16, 512), torch.empty(1792, 512)
         options = {"inputs": "S0", "outputs": "S0", "rates": Rates(1e11, 1e10)}
         by_host, across = ([[0, 1], [2, 3]], [[0, 2], [1, 3]])
         plans = (autoshard(module, x, DeviceMesh("cpu", n), **options) for n in (by_host, across))
         return [plan.layers["1.0"] for plan in plans]
 
-    monkeypatch.setenv("PLAIT_TOPOLOGY", "cluster:2x2@1")
     assert ranks(4).run(work, patience=100)[0] == ["gather-on-use,column", "column,gather-on-use"]
 
 

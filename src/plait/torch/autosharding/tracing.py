@@ -5,9 +5,11 @@ Masks and positions do not depend on one, so they are computed, and code that lo
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import logging
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -31,11 +33,6 @@ from plait.torch.autosharding.rules import PLANNED, Signature, signature_of
 from plait.torch.autosharding.sharded import Inputs, by_batch, name_of_input, output_split
 from plait.torch.autosharding.splits import Grid, Split
 
-_NEEDS_VALUES = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-)
 _READ_VALUES = ("tolist", "numpy", "__array__", "__repr__", "__format__")
 
 
@@ -236,16 +233,22 @@ class Trace:
         return pytree.tree_unflatten(leaves, structure)
 
     def _find_outcome(self, call: Call, tensors: list[Tensor]) -> _Outcome:
-        """On fake tensors, or if the result depends on values, on zeros."""
+        """On fake tensors, or on zeros where those fail, as when a shape depends on values."""
         signature = signature_of(call, tensors)
         if call.name not in _READ_VALUES:
-            try:
-                with self._mode:
-                    return _observe(call, [_stand_in(x, torch.empty) for x in tensors], signature)
-            except _NEEDS_VALUES:
-                pass
+            with contextlib.suppress(RuntimeError), _silenced(fake_tensor.log), self._mode:
+                return _observe(call, [_stand_in(x, torch.empty) for x in tensors], signature)
         zeros = [_stand_in(x, torch.zeros) if isinstance(x, _Traced) else x for x in tensors]
         return _observe(call, zeros, signature)
+
+
+@contextlib.contextmanager
+def _silenced(logger: logging.Logger) -> Iterator[None]:
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
