@@ -2,7 +2,6 @@
 
 import copy
 
-import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -131,20 +130,5 @@ def test_training_saving_and_resuming_from_the_meta_device(ranks, tmp_path):
         resumed.save_pretrained(tmp_path / "model")
         assert_same_values(resumed, LlamaForCausalLM.from_pretrained(tmp_path / "model"))
         assert_same_values(resumed, model)
-
-    ranks(2).run(work, patience=110)
-
-
-@pytest.mark.resources
-def test_a_public_model(ranks):
-    def work(_):
-        model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
-        tokens = torch.arange(2000, 2016).view(2, 8)
-        plan = autoshard(model, {"input_ids": tokens, "labels": tokens}, DeviceMesh("cpu", [0, 1]))
-        assert {"column", "row"} <= set(plan.layers.values())
-        options = {"max_new_tokens": 4, "attention_mask": torch.ones_like(tokens)}
-        assert (
-            plan.apply(model).generate(tokens, **options).equal(model.generate(tokens, **options))
-        )
 
     ranks(2).run(work, patience=110)

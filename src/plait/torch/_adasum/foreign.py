@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plait.algorithms import adasum
-from plait.errors import MismatchError
+from plait.errors import MismatchError, UsageError
 from plait.schedule.steps import Action, Buffer, Peer, Program, Step
 from plait.torch._adasum.arithmetic import Arithmetic, PlainTorch
 from plait.utils.extras import require_extra
@@ -35,6 +35,8 @@ def run(
     group: dist.ProcessGroup,
     arithmetic: Arithmetic | None = None,
 ) -> None:
+    if flat.is_cuda and group._get_backend(flat.device).name() == "gloo":
+        raise UsageError('Gloo cannot send CUDA tensors; use the backend "nccl" or "plait"')
     if group.size() > 1:
         _check_once(flat, sizes, group)
         _Runner(flat, sizes, group, arithmetic or _arithmetic_for(flat)).run()
