@@ -92,7 +92,7 @@ def by_hand(
     ddp = nn.parallel.DistributedDataParallel
     ways = {
         "DDP": (
-            lambda model: ddp(model, gradient_as_bucket_view=True, broadcast_buffers=False),
+            lambda model: ddp(model, gradient_as_bucket_view=True, forward_sync_buffers=False),
             flat,
         ),
         "FSDP2": (lambda model: fsdp(model, flat, True), flat),
@@ -159,6 +159,7 @@ def work(options: argparse.Namespace) -> None:
     shape = options.mesh or (dist.get_world_size(),)
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=tuple(map(str, range(len(shape)))))
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).train()
+    model = copy.deepcopy(model)  # or its file's pages would count towards the first peak
     tokens = torch.randint(1000, 20000, options.batch, generator=torch.Generator().manual_seed(0))
     example = {"input_ids": tokens, "labels": tokens, "use_cache": False}
     builders, predicted = {}, {}
