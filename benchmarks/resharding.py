@@ -74,16 +74,17 @@ def work(g: plait.Group, mesh_shape: tuple[int, ...], cold: bool, store: str) ->
     if not cold:
         libc.mallopt(M_MMAP_THRESHOLD, 1 << 25)
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
-    for _ in range(TURNS + 2):
-        for row in rows:
-            for name, call in row["calls"].items():
+    for columns in ({"plait": "plait", "dtensor": "dtensor"}, {"alone": "plait"}):
+        for row in rows * (TURNS + 2):
+            for column, name in columns.items():
                 g.barrier()
                 start = time.perf_counter()
-                call()
-                row.setdefault(name, []).append(worst(time.perf_counter() - start))
+                row["calls"][name]()
+                row.setdefault(column, []).append(worst(time.perf_counter() - start))
     dist.destroy_process_group()
     for row in rows:
-        row |= {name: statistics.median(row[name][2:]) for name in row.pop("calls")}
+        del row["calls"]
+        row |= {name: statistics.median(row[name][2:]) for name in ("plait", "dtensor", "alone")}
     return rows
 
 
@@ -125,6 +126,12 @@ def main() -> None:
         f"rank correlation {np.corrcoef(*ranked)[0, 1]:.2f}; "
         f"at most {max(row['extra'] for row in rows):.1f} MiB beyond the output"
     )
+    for column, turns in [("plait", "DTensor's"), ("alone", "the other cases alone")]:
+        errors = [row["price"] / row[column] - 1 for row in rows]
+        print(
+            f"by turns with {turns}, the prices' median error is "
+            f"{statistics.median(map(abs, errors)):.0%}, from {min(errors):+.0%} to {max(errors):+.0%}"
+        )
 
 
 if __name__ == "__main__":

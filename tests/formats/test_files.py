@@ -44,7 +44,7 @@ def test_files_of_version_1_open():
     topology = load_topology(SAVED / "topology-1.json")
     assert (topology.size, topology.cores) == (8, (2,))
     assert topology.link(0, 3).bandwidth == pytest.approx(12e6, rel=0.02)
-    assert topology.processor[-5:] == Processor()[-5:]
+    assert topology.processor[-6:] == Processor()[-6:]
     schedule = plait.load_schedule(SAVED / "schedule-1.json")
     assert (schedule.collective, schedule.size, schedule.programs[0].chunks) == ("allreduce", 4, 4)
     timetable = plait.load_schedule(SAVED / "schedule-1-timetable.json").timetable

@@ -158,9 +158,10 @@ def test_a_later_axis_costs_its_gaps_and_no_more():
     assert ratio(
         SHAPE, host.replace(processor=Processor(strided_copy=math.inf, row_start=math.inf))
     ) == pytest.approx(1)
-    # A socket needs it in one piece.
-    sockets = host.replace(shared_memory=False, processor=Processor(uncached_memory=math.inf))
-    assert ratio(SHAPE, sockets) > 1.2
+    # A socket needs it in one piece: beside its own half, a rank packs one and unpacks one.
+    only_copies = NO_PROCESSOR_LIMITS._replace(copy=1e3)
+    sockets = host.replace(shared_memory=False, processor=only_copies)
+    assert ratio(SHAPE, sockets) == pytest.approx(3, rel=1e-3)
 
 
 def test_uncached_memory_costs_each_byte_read_or_written_and_rows_their_reading():

@@ -180,15 +180,15 @@ class _Survey:
         self._fit_uncached(moves)
 
     def _fit_uncached(self, passes: list[list[uncached.Move]]) -> None:
-        def with_rates(memory: float, row_start: float) -> Topology:
-            return self._set(uncached_memory=memory, row_start=row_start)
+        def build(memory: float, row_start: float, call: float) -> Topology:
+            return self._set(uncached_memory=memory, row_start=row_start, uncached_call=call)
 
         moves = [
             same[0]._replace(seconds=statistics.median(each.seconds for each in same))
             for same in zip(*passes, strict=True)
         ]
-        best = fit(lambda *rates: with_rates(*rates).restricted(self._mates), [2e10] * 2, moves)
-        self._topology = with_rates(*best)
+        best = fit(lambda *v: build(*v).restricted(self._mates), [2e10, 2e10, 1e-4], moves)
+        self._topology = build(*best)
 
     def _fit_rate(self, rate: str, timing: Timing) -> float:
         def build(value: float) -> Topology:

@@ -14,7 +14,11 @@ from plait.sharding import Layout, Plan, plan, reshard
 from plait.topology import Topology
 
 _ROWS, _BYTES_A_ROW = 1536, 6 << 10
-_MOVES = ("S0", "R"), ("P", "S0"), ("S0", "S1"), ("S1", "S0")
+_MOVES = [
+    (rows, *move)
+    for rows in (_ROWS // 16, _ROWS)
+    for move in (("S0", "R"), ("P", "S0"), ("S0", "S1"), ("S1", "S0"))
+]
 
 
 class Move(NamedTuple):
@@ -31,12 +35,12 @@ class Probes:
     def __init__(self, mates: Group) -> None:
         self._mates, pairs = mates, mates.size // 2
         self._evicting = np.ones(SIZES[-1] // 4 // pairs, "f4")
-        shape = _ROWS * pairs, 2 * _BYTES_A_ROW // 4
+        columns = 2 * _BYTES_A_ROW // 4
         self._plans = [
-            plan(shape, "f4", *(Layout((pairs, 2), f"S0,{each}") for each in move))
-            for move in _MOVES
+            plan((rows * pairs, columns), "f4", *(Layout((pairs, 2), f"S0,{x}") for x in move))
+            for rows, *move in _MOVES
         ]
-        self._input, self._output = np.ones((2, _ROWS * shape[1]), "f4")
+        self._input, self._output = np.ones((2, _ROWS * columns), "f4")
 
     def timed(self) -> list[Move]:
         return [Move(each, self._seconds(each)) for each in self._plans]

@@ -119,6 +119,7 @@ class Profile:
         rates = _Rates(self, sizes, strided, fresh)
         total = sum((rates.phase(phase) for phase in self.phases), np.zeros((4, len(sizes))))
         total[0] += self.topology.processor.call
+        total[0] += self.topology.processor.uncached_call * self.candidate.definition.is_uncached
         if self._platform.shares_memory and self.topology.size > 1:
             is_inline = self._is_simple & (sizes <= _CELL_BYTES)
             total[0] += self.topology.processor.setup * ~is_inline

@@ -18,7 +18,7 @@ from plait.topology.topology import MAX_RANKS
 
 FORMAT = "plait-topology"
 VERSION = 3
-"""Version 2 is the same without switches and the processor's last two fields, and 1 lacks five."""
+"""Version 2 is the same without switches and the processor's last three fields; 1 lacks six."""
 _MAX_SHARED = 1024
 
 # JSON has no infinity, so null stands for no limit.
@@ -65,6 +65,7 @@ class _Processor(Struct, forbid_unknown_fields=True):
     shared_write_rate: _Rate = UNSET
     uncached_memory: _Rate = UNSET
     row_start: _Rate = UNSET
+    uncached_call: float | UnsetType = UNSET
 
 
 class _File(Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):

@@ -68,11 +68,21 @@ class Processor(NamedTuple):
     """What writing over a chunk that a peer has read there costs, on top of the write."""
     uncached_memory: Rate = 25e9
     """What reading or writing an array that is in no cache costs, on top of the copy."""
-    row_start: Rate = 20e9
+    row_start: Rate = 30e9
     """What reading the first page of each row of a box costs there, on top of that."""
+    uncached_call: float = 0.0
+    """Beyond `call`, of a call on such arrays, whose own code has left the caches too."""
 
 
-TIMES = ("call", "setup", "context_switch", "shm_overhead", "tcp_overhead", "latency")
+TIMES = (
+    "call",
+    "setup",
+    "uncached_call",
+    "context_switch",
+    "shm_overhead",
+    "tcp_overhead",
+    "latency",
+)
 """The fields that are seconds."""
 
 NO_PROCESSOR_LIMITS = Processor(
