@@ -4,8 +4,9 @@
     python benchmarks/netlab.py --hosts 2 --ranks-per-host 2 --mbit 1000 -- \\
         python benchmarks/autosharding.py --mesh 2x2
 
-All run on plait, with one thread a rank and the same whole batch. `--memory` adds each one's peak,
-as the growth of a rank's resident memory. `--limit` adds a plan under so many MiB.
+All run on plait, with one thread a rank and the same whole batch. malloc keeps what it frees, which
+spares all of them page faults. `--memory` gives each one's peak instead, as the growth of a rank's
+resident memory. `--limit` adds a plan under so many MiB.
 """
 
 import argparse
@@ -35,7 +36,8 @@ from transformers import AutoModelForCausalLM
 
 import plait.torch
 
-LIBC, M_MMAP_THRESHOLD = ctypes.CDLL(None), -3
+LIBC = ctypes.CDLL(None)
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 STATES = {"adamw": 2, "sgd": 0}
 
 
@@ -142,17 +144,20 @@ def peak_of(build: Callable[[], Callable[[], None]]) -> int:
     return plait.torch.group().allreduce(resident("VmHWM") - before, op="max")
 
 
-def seconds_of(step: Callable[[], None], steps: int) -> list[float]:
-    group, times = plait.torch.group(), []
-    for _ in range(1 + steps):
-        group.barrier()
-        start = time.perf_counter()
-        step()
-        times.append(group.allreduce(time.perf_counter() - start, op="max"))
-    return times[1:]
+def seconds_of(step: Callable[[], None]) -> float:
+    group = plait.torch.group()
+    group.barrier()
+    start = time.perf_counter()
+    step()
+    return group.allreduce(time.perf_counter() - start, op="max")
 
 
 def work(options: argparse.Namespace) -> None:
+    if options.memory:
+        LIBC.mallopt(M_MMAP_THRESHOLD, 64 << 10)
+    else:
+        LIBC.mallopt(M_MMAP_MAX, 0)
+        LIBC.mallopt(M_TRIM_THRESHOLD, -1)
     torch.set_num_threads(1)
     dist.init_process_group("plait")
     say = print if dist.get_rank() == 0 else lambda *_, **__: None
@@ -179,22 +184,19 @@ def work(options: argparse.Namespace) -> None:
             lambda p=plan: p.apply(model),
             None,
         )
-        predicted[name] = f"{plan.seconds:.2f} s, {plan.peak_bytes >> 20} MiB"
+        predicted[name] = f"predicted: {plan.seconds:.2f} s, {plan.peak_bytes >> 20} MiB"
     for name, (shard, over) in by_hand(mesh).items():
         if re.search(options.rivals, name):
             add(name, lambda shard=shard: shard(copy.deepcopy(model)), over)
-    times: dict[str, list[float]] = {name: [] for name in builders}
-    for name in [*builders] * options.turns:
-        gc.collect()
-        times[name] += seconds_of(builders[name](), options.steps)
-    peaks = {}
-    if options.memory:  # last, because freed tensors now go back to the system, which is slow
-        LIBC.mallopt(M_MMAP_THRESHOLD, 64 << 10)
-        peaks = {name: peak_of(build) >> 20 for name, build in builders.items()}
-    say("| Sharding | Step, s | Peak, MiB | Predicted |")
-    for name, own in times.items():
-        median = f"{statistics.median(own):.3f}" if own else ""
-        say(f"| {name} | {median} | {peaks.get(name, '')} | {predicted.get(name, '')} |")
+    if options.memory:
+        found = {name: f"{peak_of(build) >> 20} MiB" for name, build in builders.items()}
+    else:
+        steps = [build() for build in builders.values()]
+        _, *turns = ([seconds_of(step) for step in steps] for _ in range(1 + options.turns))
+        medians = map(statistics.median, zip(*turns, strict=True))
+        found = {name: f"{each:.3f} s" for name, each in zip(builders, medians, strict=True)}
+    for name, figure in found.items():
+        say(f"{name:28}{figure:>10}  {predicted.get(name, '')}")
     dist.destroy_process_group()
 
 
@@ -210,8 +212,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, nargs="*", default=[])
     parser.add_argument("--memory", action="store_true")
     parser.add_argument("--rivals", default="", help="a pattern of their names")
-    parser.add_argument("--turns", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=2, help="in each turn, after one to warm up")
+    parser.add_argument("--turns", type=int, default=5, help="after one to warm up")
     work(parser.parse_args())
 
 

@@ -174,7 +174,7 @@ class Costs:
             traffic = 2 * made * passes + read[1] * node.has_gradient
         depth = node.signature.depth if node.signature else 0
         flops = 2 * math.prod(node.shape) * depth * share * passes
-        return flops / rates.flops + traffic / rates.traffic
+        return max(flops / rates.flops, traffic / rates.traffic)
 
     def _move_seconds(
         self, node: Node, split: Split, need: Need, regathers: bool = False

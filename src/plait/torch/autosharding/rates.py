@@ -22,7 +22,7 @@ from plait.torch.autosharding.splits import (
     steps_between,
 )
 
-_SIDE, _ELEMENTS = 512, 1 << 23
+_SIDE, _ELEMENTS, _TURNS = 512, 1 << 23, 5
 _SHORT, _LONG = 1 << 10, 1 << 20
 """The elements of the two moves from which the price of each kind is drawn as a line."""
 
@@ -37,24 +37,27 @@ _Timer = Callable[[Shape, Split, Split], float]
 """The seconds of one move of float32, which all groups along its dimension make at once."""
 
 
-def _measure(mesh: Mesh, action: Callable[[], object], repeats: int) -> float:
-    """The slowest rank's seconds."""
+def _measure(
+    mesh: Mesh, action: Callable[[], object], before: Callable[[], object] = int
+) -> torch.Tensor:
+    """The slowest rank's seconds, for each of several turns."""
     times = []
-    for _ in range(1 + repeats):
+    for _ in range(1 + _TURNS):
         mesh.group.barrier()
+        before()
         start = time.perf_counter()
         action()
         times.append(time.perf_counter() - start)
-    return float(mesh.group.allreduce(torch.tensor(times[1:]), op="max").median())
+    slowest: torch.Tensor = mesh.group.allreduce(torch.tensor(times[1:], device="cpu"), op="max")
+    return slowest
 
 
 def measure_rates(mesh: Mesh, dtype: torch.dtype) -> Rates:
-    """While all ranks compute. They all call it."""
+    """While all ranks compute. They all call it. A disturbance only slows, so the best counts."""
     matrix, vector = (torch.ones(n, dtype=dtype, device="cpu") for n in ((_SIDE, _SIDE), _ELEMENTS))
-    return Rates(
-        8 * _SIDE**3 / _measure(mesh, lambda: [matrix @ matrix for _ in range(4)], 5),
-        2 * vector.nbytes / _measure(mesh, lambda: vector + 1, 5),
-    )
+    products = _measure(mesh, lambda: [matrix @ matrix for _ in range(4)])
+    passes = _measure(mesh, lambda: [vector.mul_(1) for _ in range(4)])
+    return Rates(8 * _SIDE**3 / float(products.min()), 8 * vector.nbytes / float(passes.min()))
 
 
 class MovePrices:
@@ -68,11 +71,14 @@ class MovePrices:
 
     @classmethod
     def measured(cls, mesh: Mesh) -> MovePrices:
-        """All ranks call it."""
+        """All ranks call it. As in a step, each move follows work that empties the caches."""
+        work = torch.ones(_ELEMENTS, device="cpu").neg_
 
         def timer(shape: Shape, source: Split, target: Split) -> float:
-            x = torch.ones(mesh.grid.local_shape(shape, source, mesh.mover.place), device="cpu")
-            return _measure(mesh, lambda: mesh.mover.move(x.float(), shape, source, target), 3)
+            local_shape = mesh.grid.local_shape(shape, source, mesh.mover.place)
+            x = torch.ones(local_shape, dtype=torch.float32, device="cpu")
+            move = functools.partial(mesh.mover.move, x, shape, source, target)
+            return float(_measure(mesh, move, work).median())
 
         return cls(mesh.grid, timer)
 
