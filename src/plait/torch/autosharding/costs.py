@@ -93,6 +93,8 @@ class Costs:
         self.moves: dict[int, float] = defaultdict(float)
         self.hideable: dict[int, float] = defaultdict(float)
         """Seconds in which weights and their gradients cross the network, beside computing."""
+        self.blocking: set[int] = set()
+        """The columns with which repeated layers wait for the network."""
         self._moves_of: dict[Hashable, _Moves] = {}
         kinds: dict[Node, Hashable] = {node: self._kind(node) for node in graph.options}
         examples = {kind: node for node, kind in kinds.items()}
@@ -126,6 +128,8 @@ class Costs:
             self.compute[column] += count * self._compute_seconds(node, choice)
             summing = self._move_seconds(node, choice.produced, Need(choice.output, choice.output))
             self.moves[column] += count * sum(summing)
+            if count > 1 and summing[1]:
+                self.blocking.add(column)
         gives = {
             column: _Give(choice.output, bool(node.parameter) and value.regathers)
             for (column, choice), value in zip(own.items(), variable.values, strict=True)
@@ -139,6 +143,8 @@ class Costs:
             near, far = self._move_seconds(node, give.split, need, give.regathers)
             self.moves[column] += count * (near if node.parameter else near + far)
             self.hideable[column] += count * far * bool(node.parameter)
+            if count > 1 and far and not node.parameter:
+                self.blocking.add(column)
 
     def _is_sensible(self, node: Node, users: int) -> Callable[[_Give, Need], bool]:
         """A parameter that one operator takes split is stored so. That shrinks the program."""

@@ -116,12 +116,13 @@ class MovePrices:
     def _seconds(
         self, shape: Shape, itemsize: int, source: Split, target: Split
     ) -> tuple[float, float]:
-        """Within hosts, and between them."""
+        """What the cores spend, and what the bytes take between hosts."""
         parts = [0.0, 0.0]
         for step in steps_between(self._grid, source, target):
             for dim, kind, elements in self._collectives(shape, step):
                 latency, each_byte = self._lines[dim, kind]
-                parts[dim in self._grid.between_hosts] += latency + each_byte * elements * itemsize
+                parts[0] += latency
+                parts[dim in self._grid.between_hosts] += each_byte * elements * itemsize
         return parts[0], parts[1]
 
     def _collectives(self, shape: Shape, step: Step) -> list[tuple[int, str, float]]:

@@ -42,26 +42,43 @@ def search(
     for free in rounds:
         scope = Scope(free, settled, memory_limit is not None, pins.of_parameters(trace))
         graph = Graph(trace, lifetimes, grid, scope)
-        costs = Costs(graph, lifetimes, setting)
-        for variable, index in pins.excluded(graph, free):
-            costs.program.bound(costs.columns[variable][index], 0)
-        taken = _Solver(costs).cheapest(memory_limit)
-        picked = {
-            v: next(i for i, c in enumerate(own) if c in taken) for v, own in costs.columns.items()
-        }
-        settled = {key: each.values[picked[each]] for key, each in graph.variables.items()}
-    if (peak := costs.memory.peak(taken)[1]) > (peak if memory_limit is None else memory_limit):
-        advice = f"the smallest limit is {peak:,}"
+        found = []
+        for hiding in (0, _HIDING) if overlaps and grid.between_hosts else (0,):
+            costs = Costs(graph, lifetimes, setting)
+            excluded = (costs.columns[each][index] for each, index in pins.excluded(graph, free))
+            # A layer's own exchanges would queue behind the weights, and nothing would be hidden.
+            for column in (*excluded, *(costs.blocking if hiding else ())):
+                costs.program.bound(column, 0)
+            if taken := _Solver(costs, hiding).cheapest(memory_limit):
+                found.append(_solution(graph, costs, taken, hiding))
+        if not found:
+            raise UsageError("no sharding is possible: the pins contradict each other")
+        best = min(found, key=lambda each: (_excess(each, memory_limit), each.compute + each.moves))
+        values = {graph.options[node].variable: value for node, value in best.values.items()}
+        settled = {key: values[each] for key, each in graph.variables.items()}
+    if _excess(best, memory_limit):
+        advice = f"the smallest limit is {best.peak:,}"
         raise UsageError(f"no sharding fits {memory_limit:,} bytes a rank; {advice}")
-    compute, moves, hideable = (
-        _total(c, taken) for c in (costs.compute, costs.moves, costs.hideable)
-    )
+    return best
+
+
+def _excess(solution: Solution, memory_limit: int | None) -> int:
+    return 0 if memory_limit is None else max(solution.peak - memory_limit, 0)
+
+
+def _solution(graph: Graph, costs: Costs, taken: set[int], hiding: float) -> Solution:
+    picked = {
+        variable: next(index for index, column in enumerate(columns) if column in taken)
+        for variable, columns in costs.columns.items()
+    }
+    compute = _total(costs.compute, taken)
+    exposed = max(_total(costs.hideable, taken) - hiding * compute, 0)
     return Solution(
         {node: each.choices[picked[each.variable]] for node, each in graph.options.items()},
         {node: each.variable.values[picked[each.variable]] for node, each in graph.options.items()},
         compute,
-        moves + max(hideable - _HIDING * compute, 0),
-        peak,
+        _total(costs.moves, taken) + exposed,
+        costs.memory.peak(taken)[1],
     )
 
 
@@ -72,7 +89,7 @@ def _total(terms: Terms, taken: set[int]) -> float:
 class _Solver:
     """Memory is bounded only at the moments at which some solution has had its peak."""
 
-    def __init__(self, costs: Costs) -> None:
+    def __init__(self, costs: Costs, hiding: float) -> None:
         self._program, self._memory = costs.program, costs.memory
         self._peak, exposed = self._program.real(), self._program.real()
         self._moments: set[int] = set()
@@ -83,17 +100,16 @@ class _Solver:
         self._time = {c: (costs.compute.get(c, 0) + costs.moves.get(c, 0)) * scale for c in columns}
         if any(costs.hideable.values()):
             excess = {
-                c: (costs.hideable.get(c, 0) - _HIDING * costs.compute.get(c, 0)) * scale
+                c: (costs.hideable.get(c, 0) - hiding * costs.compute.get(c, 0)) * scale
                 for c in columns
             }
             self._program.at_most(excess | {exposed: -1}, 0)
             self._time[exposed] = 1
 
-    def cheapest(self, limit: int | None) -> set[int]:
-        """Or the smallest, if none fits."""
-        taken = self._minimize(self._time)
-        if taken is None:
-            raise UsageError("no sharding is possible: the pins contradict each other")
+    def cheapest(self, limit: int | None) -> set[int] | None:
+        """Or the smallest, if none fits. None if no choices go together."""
+        if (taken := self._minimize(self._time)) is None:
+            return None
         moment, peak = self._memory.peak(taken)
         if limit is None or peak <= limit:
             return taken
