@@ -1,5 +1,6 @@
 """Time a language model's training step under autoshard's plan, by turns with plans made by hand.
 
+    export GLIBC_TUNABLES=glibc.malloc.hugetlb=1
     plait run -n 2 --bind benchmarks/autosharding.py --model distilbert/distilgpt2 --batch 8x128
     python benchmarks/netlab.py --hosts 2 --ranks-per-host 2 --mbit 1000 -- \\
         python benchmarks/autosharding.py --mesh 2x2
