@@ -130,7 +130,8 @@ def main() -> None:
         errors = [row["price"] / row[column] - 1 for row in rows]
         print(
             f"by turns with {turns}, the prices' median error is "
-            f"{statistics.median(map(abs, errors)):.0%}, from {min(errors):+.0%} to {max(errors):+.0%}"
+            f"{statistics.median(map(abs, errors)):.0%}, "
+            f"from {min(errors):+.0%} to {max(errors):+.0%}"
         )
 
 
