@@ -138,6 +138,13 @@ def under_accelerate(folder):
     with raises(plait.UsageError, "plain one"):
         accelerator.prepare(plait.torch.AdasumOptimizer(adam(Net())[0]))
 
+    # An optimizer that skips `prepare` must not let the ranks drift apart.
+    use_adasum(accelerator := Accelerator(cpu=True))
+    layer = nn.Linear(1, 1)
+    model, _ = accelerator.prepare(layer, torch.optim.SGD([layer.weight], 0.1))
+    accelerator.backward(model(torch.ones(1)).sum() * (1 + dist.get_rank()))
+    assert (layer.weight.grad.item(), layer.bias.grad.item()) == (1 + dist.get_rank(), 1.5)
+
 
 def under_trainer(folder):
     from accelerate.state import AcceleratorState

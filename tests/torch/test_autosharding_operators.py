@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 from support.cases import naming
 from support.errors import raises
-from support.sharded import assert_matches, randomly_sharded, whole
+from support.sharded import SLOW, assert_matches, randomly_sharded, whole
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import plait
+from plait.torch import autoshard
 from plait.torch.autosharding.moves import mesh_of
 from plait.torch.autosharding.splits import TERM, Cut
 
@@ -150,6 +151,27 @@ def test_gradients_accumulate_apart_though_autograd_gives_one_tensor(ranks, tmp_
             assert [whole(each.grad).tolist() for each in sharded.parameters()] == [[2] * 4] * 2
 
     ranks(2).run(work)
+
+
+def test_gathers_start_ahead_and_gradients_are_awaited_late(ranks):
+    def work(_):
+        mesh, events = DeviceMesh("cpu", [0, 1]), []
+        module = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
+        plan = autoshard(
+            module, x := torch.ones(2, 4), mesh, rates=SLOW, pins={"*": "gather-on-use"}
+        )
+        sharded, on = plan.apply(module), mesh_of(mesh)
+        on.overlaps, start = True, on.start
+        sharded(x)  # it learns the order
+        on.start = lambda task: events.append("start") or start(task)
+        for layer in sharded:
+            layer.register_forward_hook(lambda *_: events.append("used"))
+            layer.weight.register_post_accumulate_grad_hook(lambda _: events.append("summed"))
+        sharded(x).sum().backward()
+        return " ".join(events)
+
+    forward, backward = "start start used start used used", "start start summed start summed summed"
+    assert ranks(2).run(work) == [f"{forward} {backward}"] * 2
 
 
 class Checkpointed(nn.Module):

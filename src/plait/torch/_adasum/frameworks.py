@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from plait.errors import UsageError
 from plait.torch._adasum.calls import AdasumState
-from plait.torch._adasum.managed import Adasum
+from plait.torch._adasum.managed import Adasum, average_other_gradients
 from plait.torch._adasum.wrappers import if_loaded
 
 _Method = Callable[..., Any]
@@ -111,7 +111,10 @@ def _prepare_optimizer(
 def _backward(accelerator: Any, original: _Method, *args: Any, **kwargs: Any) -> Any:
     if not accelerator._optimizers:
         raise UsageError("use_adasum needs the optimizer to go through accelerator.prepare")
-    return original(*args, **kwargs)
+    result = original(*args, **kwargs)
+    if accelerator.sync_gradients:
+        average_other_gradients(_optimizers(accelerator))
+    return result
 
 
 def _files(accelerator: Any, folder: str) -> Iterator[tuple[Adasum, Path]]:

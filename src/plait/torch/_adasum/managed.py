@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ class Adasum(AdasumOptimizer):
         if name in _STEP_IN_BACKWARD or hasattr(optimizer, "eval"):  # the latter is schedule-free
             raise UsageError(f"{name} moves the parameters outside step(), where Adasum cannot see")
         self._unequal: list[Tensor] = []
-        self._models: set[DistributedDataParallel] = set()
+        self._models: dict[DistributedDataParallel, None] = {}  # in one order on all ranks
         self._steps = 0
         self.own_file: Path | None = None
         """Where the next `load_state_dict` looks for this rank's state, with {} for the rank."""
@@ -71,7 +72,7 @@ class Adasum(AdasumOptimizer):
             if isinstance(ddp, DistributedDataParallel) and not own.isdisjoint(ddp.parameters()):
                 ddp.__class__ = _Unsynchronized
                 ddp.static_graph = False  # or its first backward would average even so
-                self._models.add(ddp)
+                self._models[ddp] = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if self._unequal:
@@ -131,3 +132,17 @@ class Adasum(AdasumOptimizer):
 
 def _for_rank(pattern: Path, rank: int) -> Path:
     return pattern.with_name(pattern.name.format(rank))
+
+
+def average_other_gradients(optimizers: Sequence[Adasum]) -> None:
+    """As DDP would have, for parameters that an optimizer unknown to the framework may step."""
+    own = {parameter for each in optimizers for parameter in each._parameters()}
+    for model in dict.fromkeys(model for each in optimizers for model in each._models):
+        if others := [p for p in model.parameters() if p.requires_grad and p not in own]:
+            used = torch.tensor([int(p.grad is not None) for p in others], device=others[0].device)
+            dist.all_reduce(used, group=model.process_group)
+            for each in itertools.compress(others, used.tolist()):
+                each.grad = torch.zeros_like(each) if each.grad is None else each.grad
+                dist.all_reduce(
+                    each.grad.div_(model.process_group.size()), group=model.process_group
+                )
