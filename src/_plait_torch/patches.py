@@ -6,11 +6,12 @@ torch only inside functions. A patch whose target is missing raises; none is ski
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -302,9 +303,19 @@ def wrap_checkpoint_loads(
 # For `autoshard`.
 
 
-@functools.cache
-def convert_inputs_of_custom_functions(convert: Callable[[Any], Any]) -> None:
-    """`Function.apply` does not ask `__torch_function__`, but passes its arguments by here."""
-    from torch._functorch import utils
+@contextlib.contextmanager
+def converting_inputs_of_custom_functions(convert: Callable[[Any], Any]) -> Iterator[None]:
+    """`Function.apply` does not ask `__torch_function__`."""
+    from torch.autograd import Function
 
-    _wrap(utils, "unwrap_dead_wrappers", lambda original, args: original(convert(args)))
+    function: Any = Function
+    original = vars(function)["apply"]
+
+    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        return original.__get__(None, kind)(*convert(args), **kwargs)
+
+    function.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        function.apply = original

@@ -196,6 +196,8 @@ def test_checkpoints_and_torchs_own_layers(ranks, tmp_path):
             torch.testing.assert_close(list(sharded.buffers()), list(module.buffers()))
         with raises(plait.UsageError, "use_reentrant=False"):
             randomly_sharded(Checkpointed(True).double(), mesh, 0, tmp_path)(x)
+        with raises(plait.UsageError, "saved alias"):
+            randomly_sharded(Around(Reversed.apply), mesh, 0, tmp_path)(torch.ones(2, 4).long())
 
     ranks(2).run(work)
 

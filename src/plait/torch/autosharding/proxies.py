@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from _plait_torch.patches import converting_inputs_of_custom_functions
 from plait.errors import UsageError
 from plait.sharding.layout import Shape
 from plait.torch.autosharding.calls import Call, name_of
@@ -117,7 +118,7 @@ def _attribute(call: Call) -> str:
     return str(getattr(getattr(call.function, "__self__", None), "__name__", ""))
 
 
-def as_whole(args: Any) -> Any:
+def _as_whole(args: Any) -> Any:
     """Autograd cannot see through a proxy, so a custom `Function` gets whole tensors."""
     if not any(isinstance(each, Proxy) for each in args):
         return args
@@ -156,7 +157,7 @@ def keeps_split(result: Any, has_gradients: bool) -> Callable[[Tensor], bool]:
 def replaced_parameters(
     module: nn.Module, replace: Callable[[nn.Module, str, Tensor], Tensor]
 ) -> Iterator[None]:
-    """A parameter with several names is replaced once."""
+    """By proxies, while the module runs. One with several names is replaced once."""
     slots = [
         (owner, name, parameter)
         for owner in module.modules()
@@ -169,7 +170,8 @@ def replaced_parameters(
             if id(parameter) not in made:
                 made[id(parameter)] = replace(owner, name, parameter)
             owner._parameters[name] = made[id(parameter)]
-        yield
+        with converting_inputs_of_custom_functions(_as_whole):
+            yield
     finally:
         for owner, name, parameter in slots:
             owner._parameters[name] = parameter

@@ -227,8 +227,9 @@ def _refuse_hidden_gradients(tensors: list[Tensor]) -> None:
         return
     if any(isinstance(each, Part) and each.requires_grad for each in tensors):
         raise UsageError(
-            "a custom autograd Function uses a tensor of the sharded module that it was not "
-            "passed, so its gradient would be lost. To checkpoint, pass use_reentrant=False"
+            "a custom autograd Function would lose the gradient of a sharded module's tensor. Pass "
+            "it each tensor that it uses, and call it as Name.apply(...), not through a saved "
+            "alias. To checkpoint, pass use_reentrant=False"
         )
 
 

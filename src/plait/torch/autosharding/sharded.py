@@ -14,14 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
-from _plait_torch.patches import convert_inputs_of_custom_functions
 from plait.errors import MismatchError, UsageError
 from plait.torch.autosharding.moves import Mesh
 from plait.torch.autosharding.parts import Part
 from plait.torch.autosharding.plan_file import PlanFile
 from plait.torch.autosharding.proxies import (
     Proxy,
-    as_whole,
     batch_of,
     keeps_split,
     replaced_parameters,
@@ -29,8 +27,6 @@ from plait.torch.autosharding.proxies import (
 from plait.torch.autosharding.running import Runner, is_in_backward
 from plait.torch.autosharding.splits import Grid, Need, Split
 from plait.torch.autosharding.weights import Use, Weight, Weights
-
-convert_inputs_of_custom_functions(as_whole)
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
