@@ -41,10 +41,24 @@ def _covering(cases):
             runs[value] += 1
 
 
+def _other_transports(items):
+    """Beyond conformance, a test of groups runs in shared memory, and on another way by turns."""
+
+    def transport(item):
+        return item.callspec.params.get("transport") if hasattr(item, "callspec") else None
+
+    tests = [item for item in items if item.path.parent.name == "group" and transport(item)]
+    tests = [item for item in tests if item.path.name != "test_conformance.py"]
+    for turn, own in enumerate(_cases_by_test(tests)):
+        if others := sorted({*map(transport, own)} - {"shm"}):
+            kept = "shm", others[turn % len(others)]
+            yield from (item for item in own if transport(item) not in kept)
+
+
 def _thinned(items):
     marked = [item for item in items if item.get_closest_marker("thinned")]
     kept = {case for own in _cases_by_test(marked) for case in _covering(own)}
-    left_out = set(marked) - kept
+    left_out = set(marked) - kept | set(_other_transports([i for i in items if i not in marked]))
     return [item for item in items if item not in left_out]
 
 

@@ -48,16 +48,6 @@ def test_getting_started(tmp_path, monkeypatch, number):
     assert sorted(run_python("-m", *command.split()[1:]).stdout.splitlines()) == shown
 
 
-@pytest.mark.processes
-@pytest.mark.resources
-def test_the_program_that_shards_a_public_model(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("shard.py").write_text(block("docs/autosharding.md", "python"))
-    printed = run_python("-m", "plait", "run", "-n", "2", "shard.py", patience=110).stdout
-    first, second = re.findall(r"tensor\(.*", printed)
-    assert first == second and "column" in printed and Path("tuned/model.safetensors").exists()
-
-
 BESIDE_MPI = """
 import numpy as np, plait, json, sys
 from mpi4py import MPI

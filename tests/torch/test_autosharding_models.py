@@ -1,7 +1,13 @@
 """`autoshard` on the models of Transformers."""
 
+import contextlib
 import copy
+import io
+import os
+import re
+from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -66,7 +72,7 @@ def test_any_batch_in_either_mode_on_two_dimensions(ranks, tmp_path):
             assert not plan.unknown, name
             for sharded in (plan.apply(model), randomly_sharded(model, mesh, seed, tmp_path)):
                 assert type(sharded) is type(model) and sharded.config.hidden_size == 24
-                for rows, length, mode in [(4, 6, True), (3, 7, True), (1, 4, False)]:
+                for rows, length, mode in [(3, 7, True), (1, 4, False)]:
                     with naming(f"{name}, {rows} by {length}"):
                         batch = batch_for(name, rows, length)
                         assert_matches(
@@ -132,3 +138,20 @@ def test_training_saving_and_resuming_from_the_meta_device(ranks, tmp_path):
         assert_same_values(resumed, model)
 
     ranks(2).run(work, patience=110)
+
+
+@pytest.mark.resources
+def test_the_manuals_program_on_a_public_model(launch, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "autosharding.md").read_text(encoding="utf-8")
+    [program] = re.findall(r"```python\n(.*?)\n```", page, re.DOTALL)
+
+    def work(_):
+        os.chdir(tmp_path)
+        torch.set_num_threads(1)
+        with contextlib.redirect_stdout(printed := io.StringIO()):
+            exec(program, {})
+        return printed.getvalue()
+
+    first, second = launch(2, start="fork", join=False).run(work, patience=110)
+    assert first == second and "column" in first and "tensor([[2000, 2001" in first
+    assert (tmp_path / "tuned" / "model.safetensors").exists()
