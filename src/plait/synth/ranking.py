@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +18,7 @@ from plait.cost.pricing import price_of
 from plait.schedule import Schedule
 from plait.schedule.agreement import without_last_lane
 from plait.schedule.collectives import COLLECTIVES, Collective
+from plait.schedule.effort import without_collector
 from plait.synth import timing
 from plait.synth.bounds import Bounds, as_fraction, is_faithful, name_distance, slowest_intake
 from plait.synth.planning import MOST_CUT, NEAR, Plan, Planner, handicap
@@ -209,7 +208,7 @@ class Ranking:
     def _offer_plan(self, plan: Plan) -> float:
         rounds = as_fraction(plan.packing.busiest * plan.copies * self._unit)
         name = self._announce(plan.chunks, plan.packing.depth, math.ceil(rounds))
-        with _without_collector():
+        with without_collector():
             schedule = Schedule(name, self._collective, self.planner.programs(plan), self._root)
             schedule.wiring = self._wiring(plan)
             self._offer(schedule, plan.packing.depth, rounds)
@@ -258,15 +257,3 @@ class Ranking:
 
 def _rank(offer: Offer) -> float:
     return offer.seconds * handicap(offer.chunks)
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """It would go through millions of steps again and again, and free none."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()
