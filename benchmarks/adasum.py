@@ -2,7 +2,8 @@
 
 python benchmarks/adasum.py --ranks 2 --arrays shared
 
-With --optimizer, time a step of AdasumOptimizer with and without its overlap:
+Adasum must finish its dot products before it combines, so it passes over memory about twice as
+often as a sum. With --optimizer, time a step of AdasumOptimizer with and without its overlap:
 
 python benchmarks/netlab.py --hosts 2 --mbit 5000 -- python benchmarks/adasum.py --optimizer
 """
@@ -12,9 +13,9 @@ import os
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
+from harness import emit, memory_mib, slowest_seconds
 
 import plait
 from plait.algorithms import adasum
@@ -23,11 +24,6 @@ from plait.cost import price
 
 TURNS, TENSORS = 21, 200
 STEP_TURNS, LAYER = 9, (512, 1024)
-
-
-def resident_mib() -> float:
-    rows = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
-    return next(int(row[1]) / 1024 for row in rows if row[0] == "RssAnon:")
 
 
 def work(g: plait.Group, nbytes: int, arrays: str, store: str) -> dict[str, float]:
@@ -41,9 +37,9 @@ def work(g: plait.Group, nbytes: int, arrays: str, store: str) -> dict[str, floa
     copy = plait.array if arrays == "shared" else np.array
     x = copy(data)
     parts = [copy(part) for part in np.array_split(data, TENSORS)]
-    before = resident_mib()
+    before = memory_mib("RssAnon")
     g.allreduce(x, op="adasum")
-    figures = {"extra MiB": resident_mib() - before}
+    figures = {"extra_mib": g.allreduce(memory_mib("RssAnon") - before, op="max")}
     calls = {
         "sum": lambda: g.allreduce(x),
         "adasum": lambda: g.allreduce(x, op="adasum"),
@@ -56,14 +52,11 @@ def work(g: plait.Group, nbytes: int, arrays: str, store: str) -> dict[str, floa
             targets = parts if name == "fused" else [x]
             for target, source in zip(targets, np.array_split(data, len(targets)), strict=True):
                 target[:] = source
-            g.barrier()
-            start = time.perf_counter()
-            call()
-            times[name].append(g.allreduce(np.array([time.perf_counter() - start]), op="max")[0])
+            times[name].append(slowest_seconds(g, call))
     dist.destroy_process_group()
     schedule = adasum.schedule(g.size)
-    figures["predicted"] = price(schedule, g.topology, nbytes, shared=arrays == "shared").seconds
-    return figures | {name: statistics.median(each) for name, each in times.items()}
+    figures["price_s"] = price(schedule, g.topology, nbytes, shared=arrays == "shared").seconds
+    return figures | {f"{name}_s": statistics.median(each) for name, each in times.items()}
 
 
 def time_steps(mib: int, backend: str) -> None:
@@ -85,7 +78,7 @@ def time_steps(mib: int, backend: str) -> None:
         with adamw.register_step_post_hook(lambda *_: None):  # a hook must see one whole step
             optimizer.step()
 
-    calls = {"AdamW alone": adamw.step, "without overlap": step_whole, "with": optimizer.step}
+    calls = {"adamw_s": adamw.step, "serial_s": step_whole, "overlapped_s": optimizer.step}
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(1 + STEP_TURNS):
         for name, call in calls.items():
@@ -95,12 +88,8 @@ def time_steps(mib: int, backend: str) -> None:
             dist.all_reduce(seconds := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
             times[name].append(seconds.item())
     if dist.get_rank() == 0:
-        t = {name: statistics.median(each[1:]) for name, each in times.items()}
-        print(*(f"{name} {seconds * 1e3:.1f} ms;" for name, seconds in t.items()))
-        print(
-            f"For {mib} MiB on {dist.get_world_size()} ranks of {backend}, a step with overlap "
-            f"takes {t['with'] / t['without overlap']:.2f} of one without."
-        )
+        medians = {name: statistics.median(each[1:]) for name, each in times.items()}
+        emit(ranks=dist.get_world_size(), mib=mib, backend=backend, **medians)
     dist.destroy_process_group()
 
 
@@ -115,18 +104,10 @@ def main() -> None:
     if options.optimizer:
         time_steps(options.mib or 128, options.backend)
         return
+    mib = options.mib or 16
     with tempfile.TemporaryDirectory() as folder:
-        results = plait.spawn(
-            work, options.ranks, (options.mib or 16) << 20, options.arrays, f"{folder}/store"
-        )
-    t = results[0]
-    print(*(f"{name} {t[name] * 1e3:.2f} ms;" for name in t if name != "extra MiB"))
-    print(
-        f"On {options.arrays} arrays, Adasum takes {t['adasum'] / t['sum']:.2f} of plait's sum "
-        f"and {t['adasum'] / t['gloo']:.2f} of Gloo's. "
-        f"As {TENSORS} tensors it takes {t['fused'] / t['adasum']:.2f} of that. "
-        f"Extra memory: {max(each['extra MiB'] for each in results):.1f} MiB."
-    )
+        figures = plait.spawn(work, options.ranks, mib << 20, options.arrays, f"{folder}/store")[0]
+    emit(ranks=options.ranks, mib=mib, arrays=options.arrays, tensors=TENSORS, **figures)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,9 @@
 All run on plait, with one thread a rank and the same whole batch. malloc keeps what it frees, which
 spares all of them page faults. `--memory` gives each one's peak instead, as the growth of a rank's
 resident memory. `--limit` adds a plan under so many MiB.
+
+A ratio moves by several percent from run to run. The plan loses where DDP is nearly ideal, as each
+operator of a sharded module passes through Python.
 """
 
 import argparse
@@ -23,6 +26,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from harness import emit, memory_mib, slowest_seconds
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -129,28 +133,16 @@ def stepper(
     return step
 
 
-def resident(field: str) -> int:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-
-
-def peak_of(build: Callable[[], Callable[[], None]]) -> int:
+def peak_mib(build: Callable[[], Callable[[], None]]) -> float:
     gc.collect()
     LIBC.malloc_trim(0)
-    before, step = resident("VmRSS"), build()
+    before, step = memory_mib("VmRSS"), build()
     step()
     gc.collect()
     LIBC.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     step()
-    return plait.torch.group().allreduce(resident("VmHWM") - before, op="max")
-
-
-def seconds_of(step: Callable[[], None]) -> float:
-    group = plait.torch.group()
-    group.barrier()
-    start = time.perf_counter()
-    step()
-    return group.allreduce(time.perf_counter() - start, op="max")
+    return plait.torch.group().allreduce(memory_mib("VmHWM") - before, op="max")
 
 
 def work(options: argparse.Namespace) -> None:
@@ -168,7 +160,7 @@ def work(options: argparse.Namespace) -> None:
     model = copy.deepcopy(model)  # or its file's pages would count towards the first peak
     tokens = torch.randint(1000, 20000, options.batch, generator=torch.Generator().manual_seed(0))
     example = {"input_ids": tokens, "labels": tokens, "use_cache": False}
-    builders, predicted = {}, {}
+    builders, planned = {}, {}
 
     def add(name: str, shard: Callable[[], nn.Module], over: DeviceMesh | None) -> None:
         own = tokens.chunk(over.size())[over.get_local_rank()] if over else tokens
@@ -179,25 +171,36 @@ def work(options: argparse.Namespace) -> None:
         plan = plait.torch.autoshard(
             model, example, mesh, memory_limit=limit and limit << 20, optimizer_states=states
         )
-        say(f"planned in {time.perf_counter() - start:.1f} s: {plan}", flush=True)
+        planning = time.perf_counter() - start
+        say(plan, flush=True)
         add(
             name := f"plan under {limit} MiB" if limit else "plan",
             lambda p=plan: p.apply(model),
             None,
         )
-        predicted[name] = f"predicted: {plan.seconds:.2f} s, {plan.peak_bytes >> 20} MiB"
+        planned[name] = {
+            "planning_s": planning,
+            "price_s": plan.seconds,
+            "predicted_mib": plan.peak_bytes >> 20,
+        }
     for name, (shard, over) in by_hand(mesh).items():
         if re.search(options.rivals, name):
             add(name, lambda shard=shard: shard(copy.deepcopy(model)), over)
     if options.memory:
-        found = {name: f"{peak_of(build) >> 20} MiB" for name, build in builders.items()}
+        found = [{"peak_mib": peak_mib(build)} for build in builders.values()]
     else:
-        steps = [build() for build in builders.values()]
-        _, *turns = ([seconds_of(step) for step in steps] for _ in range(1 + options.turns))
-        medians = map(statistics.median, zip(*turns, strict=True))
-        found = {name: f"{each:.3f} s" for name, each in zip(builders, medians, strict=True)}
-    for name, figure in found.items():
-        say(f"{name:28}{figure:>10}  {predicted.get(name, '')}")
+        steps, g = [build() for build in builders.values()], plait.torch.group()
+        _, *turns = ([slowest_seconds(g, step) for step in steps] for _ in range(1 + options.turns))
+        found = [{"step_s": statistics.median(each)} for each in zip(*turns, strict=True)]
+    case = {
+        "model": Path(options.model).name,
+        "mesh": "x".join(map(str, shape)),
+        "batch": "x".join(map(str, options.batch)),
+        "optimizer": options.optimizer,
+    }
+    for name, figure in zip(builders, found, strict=True):
+        if dist.get_rank() == 0:
+            emit(**case, way=name, **figure, **planned.get(name, {}))
     dist.destroy_process_group()
 
 

@@ -4,7 +4,8 @@
 
 `clear` is plait with PLAIT_ENCRYPT=off, and Gloo is in the clear too. The limit is what the cipher
 and the socket together allow one thread: the time of a bare exchange of the call's bytes, and that
-of OpenSSL's AES-128-GCM on cached data for all that a rank sends and receives.
+of OpenSSL's AES-128-GCM on cached data for all that a rank sends and receives. Long calls are
+bound by the cipher, and by the copies that TLS makes on each side of it.
 """
 
 import _ssl
@@ -18,6 +19,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from harness import emit
 from line_rate import call_of, case
 
 import plait
@@ -102,12 +104,11 @@ def compare(groups: dict, peer: socket.socket, op: str, nbytes: int, rounds: int
     outgoing, incoming = (np.ones(count, "u1").data for count in (sent, received))
     calls["socket"] = lambda: exchange(peer, outgoing, incoming)
     times = by_turns(g, calls, min(max(BYTES_A_TURN // nbytes, 1), MOST_CALLS_A_TURN), rounds)
-    ours = times["encrypted"]
-    limit = times["socket"] + (sent + received) * cipher_seconds_per_byte()
+    per_byte = cipher_seconds_per_byte()
+    times["limit"] = times.pop("socket") + (sent + received) * per_byte
     if g.rank == 0:
-        shown = (ours, times["clear"], times["gloo"], limit)
-        ratios = (f"{ours / other:12.2f}" for other in shown[1:])
-        print(f"{op:15}{nbytes:9}", *(f"{each * 1e6:10.1f}" for each in shown), *ratios, flush=True)
+        seconds = {f"{name}_s": each for name, each in times.items()}
+        emit(op=op, bytes=nbytes, **seconds, cipher_gb_s=1e-9 / per_byte)
 
 
 def main() -> None:
@@ -123,11 +124,6 @@ def main() -> None:
     if dist.get_world_size() != 2:
         raise SystemExit("this needs two ranks, on a host each")
     with plait.init(encrypt="auto") as private, plait.init(encrypt="off") as g, connect(g) as peer:
-        if g.rank == 0:
-            print(f"AES-128-GCM: {1e-9 / cipher_seconds_per_byte():.1f} GB/s. Times are in µs.")
-            times = (f"{name:>10}" for name in ("encrypted", "clear", "Gloo", "limit"))
-            ratios = (f"{'over ' + name:>12}" for name in ("clear", "Gloo", "limit"))
-            print(f"{'':15}{'bytes':>9}", *times, *ratios)
         for op in options.ops.split(","):
             for size in options.sizes.split(","):
                 groups = {"encrypted": private, "clear": g}

@@ -1,21 +1,22 @@
 """Time how long a group takes to admit one more rank.
 
-python benchmarks/growing.py [RANKS ...]
+python benchmarks/growing.py [--ranks N ...]
 
 The first time is that of `g.grow(1)` and a first allreduce, on the slowest member, with the
 newcomer waiting. The second also has the start of the newcomer's interpreter, and its imports.
 """
 
+import argparse
 import statistics
 import subprocess
 import sys
 import time
 
 import numpy as np
+from harness import emit
 
 import plait
 
-ROUNDS = 3
 NEWCOMER = """
 import sys, numpy, plait
 print(flush=True)
@@ -47,18 +48,21 @@ def admit_one(g: plait.Group, is_waiting: bool) -> float:
 
 
 def main() -> None:
-    print("ranks  transport  newcomer waits, s  with its start, s")
-    for size in map(int, sys.argv[1:] or [8]):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8])
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    for size in options.ranks:
         for transport in ("auto", "tcp"):
             # A new job each time: later grows would find the algorithms priced.
             waiting, starting = (
                 statistics.median(
                     plait.spawn(admit_one, size, is_waiting, transport=transport)[0]
-                    for _ in range(ROUNDS)
+                    for _ in range(options.rounds)
                 )
                 for is_waiting in (True, False)
             )
-            print(f"{size:5}{transport:>11}{waiting:19.3f}{starting:19.3f}")
+            emit(ranks=size, transport=transport, grow_s=waiting, with_start_s=starting)
 
 
 if __name__ == "__main__":

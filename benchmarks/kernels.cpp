@@ -1,6 +1,8 @@
 // Times the engine's kernels on one thread and on several, by turns, a slice at a time.
 //
 //     build/release/kernels_benchmark [THREADS]
+//
+// It prints a JSON list. A rate is in GB/s of result.
 #include <sys/mman.h>
 
 #include <array>
@@ -89,8 +91,7 @@ int main(int count, char** arguments) {
       {"sum of bfloat16", &Bench::sum<Scalar::bfloat16>},
       {"Adasum's dot products", &Bench::measure},
       {"Adasum's weighted sum", &Bench::blend}};
-  std::printf("%s, GB/s of result\n%-24s%6s%10s%9zu%9s\n", one.kernels.name, "kernel", "MiB",
-              "1 thread", several.pool.size(), "ratio");
+  const char* separator = "[";
   for (const auto& [name, kernel] : kernels) {
     for (const size_t bytes : {size_t{1} << 20, most_bytes}) {
       std::vector<double> alone;
@@ -99,8 +100,12 @@ int main(int count, char** arguments) {
         alone.push_back(one.gigabytes_a_second(kernel, bytes));
         shared.push_back(several.gigabytes_a_second(kernel, bytes));
       }
-      std::printf("%-24s%6zu%10.1f%9.1f%9.2f\n", name, bytes >> 20, median(alone), median(shared),
-                  median(shared) / median(alone));
+      std::printf(R"(%s{"kernel": "%s", "vectors": "%s", "bytes": %zu, "threads": %zu, )"
+                  R"("alone": %.2f, "together": %.2f})",
+                  separator, name, one.kernels.name, bytes, several.pool.size(), median(alone),
+                  median(shared));
+      separator = ",\n ";
     }
   }
+  std::puts("]");
 }

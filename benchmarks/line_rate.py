@@ -7,7 +7,11 @@
 A runner is `plait` with its own choice, `clear` for the same without encryption, `gloo`, or the
 name of one of plait's algorithms. The line rate is for the bytes that the busiest host must
 receive. A call is timed from a barrier to its end on the slowest rank, and every result is checked.
-Sent bytes are the interface's own count.
+Sent bytes are the busiest interface's own count.
+
+Gloo does not encrypt, and its sockets have the system's congestion control, where plait's have
+Reno. The hosts share this machine's cores for their ciphers. netlab.py's --loss drops UDP in the
+kernel's batches, of up to 44 datagrams.
 """
 
 import argparse
@@ -19,6 +23,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from harness import emit
 
 import plait
 from plait.bench.plan import parse_bytes
@@ -102,14 +107,17 @@ def compare(g: plait.Group, clear: plait.Group, op: str, options: argparse.Names
             if not np.array_equal(y, expected):
                 raise SystemExit(f"rank {g.rank}: {runner} gave a wrong {op}")
     ideal = must_receive(g, op, options.bytes) * 8 / (options.mbit * 1e6)
-    first = statistics.median(times[options.runners[0]][1:])
     for runner in options.runners if g.rank == 0 else ():
         seconds = statistics.median(times[runner][1:])
-        print(
-            f"{op:15}{runner:11}{ran[runner]:11}{seconds * 1e3:8.1f} ms{ideal / seconds:5.0%} of "
-            f"line rate{seconds / first:6.2f}x the first's time"
-            f"{statistics.median(sent[runner][1:]) / 1e6:7.2f} MB sent",
-            flush=True,
+        emit(
+            op=op,
+            hosts=g.topology.host_count,
+            bytes=options.bytes,
+            runner=runner,
+            algorithm=ran[runner],
+            seconds=seconds,
+            of_line_rate=ideal / seconds,
+            sent_mb=statistics.median(sent[runner][1:]) / 1e6,
         )
 
 

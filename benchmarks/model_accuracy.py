@@ -3,7 +3,9 @@
     plait run -n 2 --bind benchmarks/model_accuracy.py
     python benchmarks/netlab.py --hosts 4 --mbit 1000 -- python benchmarks/model_accuracy.py -e 8M
 
-It calibrates, and then times every candidate at sizes that calibration does not use.
+It calibrates, and then times every candidate at sizes that calibration does not use. --cliffs
+also times again each size that takes over 2.5 times as long as half of it, beside a plain copy or
+a raw socket: a message that outgrows a cache, or the shaper's burst, slows those as much.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from harness import emit
 
 import plait
 from plait.bench.plan import parse_bytes
@@ -90,16 +93,17 @@ def socket_seconds(g: plait.Group, connection: socket.socket | None, nbytes: int
     return statistics.median(times or [1.0])
 
 
-def report(title: str, cells: list[Cell], tolerance: float) -> None:
+def report(sizes: str, cells: list[Cell], tolerance: float) -> None:
     if cells:
-        every = statistics.median(cell.error(name) for cell in cells for name in cell.measured)
-        chosen = statistics.median(cell.error(cell.chosen) for cell in cells)
-        within = sum(cell.loss <= tolerance for cell in cells)
         worst = max(cells, key=lambda cell: cell.loss)
-        print(
-            f"{title}: median error {every:.0%} over all candidates, {chosen:.0%} over the chosen; "
-            f"choice within {tolerance:.0%} of the best in {within} of {len(cells)} cells, "
-            f"{worst.loss:.0%} slower at worst ({worst.op}, {worst.nbytes} B)"
+        emit(
+            sizes=sizes,
+            cells=len(cells),
+            error=statistics.median(cell.error(name) for cell in cells for name in cell.measured),
+            error_of_chosen=statistics.median(cell.error(cell.chosen) for cell in cells),
+            tolerance=tolerance,
+            within=sum(cell.loss <= tolerance for cell in cells),
+            worst={"op": worst.op, "bytes": worst.nbytes, "loss": worst.loss},
         )
 
 
@@ -118,9 +122,9 @@ def report_cliffs(g: plait.Group, cells: list[Cell]) -> None:
         if (before.op, 2 * before.nbytes) == (after.op, after.nbytes)
     ]
     steps.sort(key=lambda step: -step[0])
-    rival, yardstick = "a plain copy", copy_seconds
+    rival, yardstick = "plain_copy", copy_seconds
     if g.topology.host_count > 1:
-        rival, yardstick = "a raw socket", functools.partial(socket_seconds, g, raw_connection(g))
+        rival, yardstick = "raw_socket", functools.partial(socket_seconds, g, raw_connection(g))
     for in_sweep, cell in [step for step in steps if step[0] > 2.5] or steps[:1]:
         own, plain = [], []
         for _ in range(5):
@@ -128,10 +132,8 @@ def report_cliffs(g: plait.Group, cells: list[Cell]) -> None:
             own.append(measure(g, cell.op, whole, [None])[0] / measure(g, cell.op, half, [None])[0])
             plain.append(yardstick(whole) / yardstick(half))
         if g.rank == 0:
-            print(
-                f"doubling {cell.op} to {cell.nbytes} B: {in_sweep:.2f}x in the sweep, "
-                f"{statistics.median(own):.2f}x by turns; {rival}: {statistics.median(plain):.2f}x"
-            )
+            ratios = {"in_sweep": in_sweep, "by_turns": statistics.median(own)}
+            emit(op=cell.op, bytes=cell.nbytes, **ratios, **{rival: statistics.median(plain)})
 
 
 def main() -> None:
@@ -142,6 +144,7 @@ def main() -> None:
     parser.add_argument("-f", type=int, default=2, help="the factor between sizes")
     parser.add_argument("--topology", help="a file to use, instead of calibrating")
     parser.add_argument("--shared", action="store_true", help="on shared arrays")
+    parser.add_argument("--cliffs", action="store_true", help="on ordinary arrays")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -150,7 +153,7 @@ def main() -> None:
                 start = time.perf_counter()
                 save_topology(calibrate(g), path := Path(folder, "calibrated.json"))
                 if g.rank == 0:
-                    print(f"calibrated in {time.perf_counter() - start:.1f} s")
+                    emit(calibration_s=time.perf_counter() - start)
         g = plait.init(topology=path)
     count = int(math.log(options.e / options.b, options.f) + 1e-9) + 1
     cells, drifts = [], []
@@ -165,14 +168,13 @@ def main() -> None:
             print(f"{op} {cell.nbytes} B, {cell.loss:+.0%}; µs predicted/measured:", *pairs)
     if g.rank == 0:
         shaped = 1 << 20 if g.topology.host_count > 1 else math.inf
-        report("from 1 MiB up", [cell for cell in cells if cell.nbytes >= shaped], 0.1)
+        report("from 1 MiB", [cell for cell in cells if cell.nbytes >= shaped], 0.1)
         rest = [cell for cell in cells if cell.nbytes < shaped]
-        report("all sizes" if len(rest) == len(cells) else "below 1 MiB", rest, 0.3)
+        report("all" if len(rest) == len(cells) else "below 1 MiB", rest, 0.3)
         if g.topology.host_count == 1:
             steady = [c for c, each in zip(cells, drifts, strict=True) if abs(each - 1) < 0.2]
-            print(f"the cores' latency was within 20% of calibration's after {len(steady)} cells")
-            report("in those", steady, 0.3)
-    if not options.shared:
+            report("those after which the cores' latency was within 20% of its price", steady, 0.3)
+    if options.cliffs:
         report_cliffs(g, cells)
 
 

@@ -1,19 +1,20 @@
 """Print docs/predictions.md: what the cost model expects of large Ethernet clusters."""
 
+from tables import table
+
 from plait.cost import explain, units
 from plait.topology import Topology
 
 HEAD = """# Predictions
 
-These are **predictions**: nobody has run plait on such clusters.
-`python benchmarks/predictions.py` prints this page from the [cost model](cost.md).
+These are **predictions** of the [cost model](cost.md): nobody has run plait on such clusters.
+`python benchmarks/predictions.py` prints this page.
 
-Each host has a core for each rank and one Ethernet card, on a switch that is no limit, with 20 µs
-of latency and the default processor. A cell has the chosen algorithm, its time, and the share of
-the bound that it reaches.
+Each host has a core a rank and one Ethernet card, on an unlimited switch with 20 µs of latency.
+A cell has the chosen algorithm, its time, and its share of the bound.
 """
-CLUSTERS = ((64, 1, 10), (8, 8, 10), (128, 8, 25), (256, 16, 100))
-SIZES = (8 << 10, 1 << 20, 64 << 20, 1 << 30)
+CLUSTERS = ((64, 1, 10), (128, 8, 25), (256, 16, 100))
+SIZES = (8 << 10, 64 << 20)
 COLLECTIVES = ("allreduce", "allgather", "reduce_scatter", "broadcast", "alltoall")
 
 
@@ -28,12 +29,8 @@ def main() -> None:
     for hosts, per_host, gigabits in CLUSTERS:
         topology = Topology.cluster(hosts, per_host, gigabits=gigabits)
         print(f"\n## {topology.size:,} ranks: {hosts} hosts of {per_host}, {gigabits} Gbit/s\n")
-        print("| Whole vector |", " | ".join(map(units.size, SIZES)), "|")
-        print("|---" * (1 + len(SIZES)) + "|")
-        for collective in COLLECTIVES:
-            print(
-                f"| {collective} |", " | ".join(cell(collective, n, topology) for n in SIZES), "|"
-            )
+        rows = ([each, *(cell(each, n, topology) for n in SIZES)] for each in COLLECTIVES)
+        print(table("|".join(["Whole vector", *map(units.size, SIZES)]), rows))
 
 
 if __name__ == "__main__":

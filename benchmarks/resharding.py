@@ -3,6 +3,8 @@
     python benchmarks/resharding.py --mesh 2x2 [--cold]
 
 The array is 2048 by 2048 float32. malloc recycles large blocks, or with --cold gives new pages.
+Where ranks outnumber cores, plait is slower right after a call on Gloo. So `alone_s`, which the
+price should meet, is from turns with the other cases alone.
 """
 
 import argparse
@@ -16,13 +18,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+from harness import emit, memory_mib, slowest_seconds
 
 import plait
 from plait.calibration import calibrate
 from plait.sharding import Layout, plan, reshard
 from plait.topology import Topology
 
-SHAPE, TURNS = (2048, 2048), 11
+SHAPE = (2048, 2048)
 CASES = {
     1: "S0>R S1>R S0>S1 S1>S0 P>S0 P>S1 P>R",
     2: "S0,S0>R,R S0,S1>R,R S0,S0>S0,R S0,S0>R,S0 S0,R>R,S0 S0,S1>S1,S0 S0,S0>S1,S1 "
@@ -31,18 +34,12 @@ CASES = {
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
-def status_mib(key: str) -> float:
-    rows = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
-    return next(int(row[1]) / 1024 for row in rows if row[0] == f"{key}:")
-
-
-def work(g: plait.Group, mesh_shape: tuple[int, ...], cold: bool, store: str) -> list[dict]:
+def work(
+    g: plait.Group, mesh_shape: tuple[int, ...], cold: bool, turns: int, store: str
+) -> list[dict]:
     import torch
     import torch.distributed as dist
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
-
-    def worst(value: float) -> float:
-        return float(g.allreduce(np.array([value]), op="max")[0])
 
     logging.disable(logging.WARNING)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -65,26 +62,24 @@ def work(g: plait.Group, mesh_shape: tuple[int, ...], cold: bool, store: str) ->
         }
         libc.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-        resident = status_mib("VmRSS")
+        resident = memory_mib("VmRSS")
         result = calls["plait"]()
-        extra = worst(status_mib("VmHWM") - resident - result.nbytes / 2**20)
+        extra = g.allreduce(memory_mib("VmHWM") - resident - result.nbytes / 2**20, op="max")
         assert torch.equal(result, calls["dtensor"]()), name
         price = plan(SHAPE, "float32", src, dst).price(topology, fresh=cold).seconds
-        rows.append({"case": name, "extra": extra, "price": price, "calls": calls})
+        rows.append({"case": name, "extra_mib": extra, "price_s": price, "calls": calls})
     if not cold:
         libc.mallopt(M_MMAP_THRESHOLD, 1 << 25)
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
-    for columns in ({"plait": "plait", "dtensor": "dtensor"}, {"alone": "plait"}):
-        for row in rows * (TURNS + 2):
+    for columns in ({"plait_s": "plait", "dtensor_s": "dtensor"}, {"alone_s": "plait"}):
+        for row in rows * (turns + 2):
             for column, name in columns.items():
-                g.barrier()
-                start = time.perf_counter()
-                row["calls"][name]()
-                row.setdefault(column, []).append(worst(time.perf_counter() - start))
+                row.setdefault(column, []).append(slowest_seconds(g, row["calls"][name]))
     dist.destroy_process_group()
     for row in rows:
         del row["calls"]
-        row |= {name: statistics.median(row[name][2:]) for name in ("plait", "dtensor", "alone")}
+        for column in ("plait_s", "dtensor_s", "alone_s"):
+            row[column] = statistics.median(row[column][2:])
     return rows
 
 
@@ -98,12 +93,13 @@ def time_planning() -> None:
             whole = plan((rows, 4096), "float32", *(Layout(mesh, side) for side in case.split(">")))
             whole.share(5, whole.method(topology))
             times.append(time.perf_counter() - start)
-        print(f"{mesh} {case}: {statistics.median(times) * 1e3:.1f} ms")
+        emit(mesh="x".join(map(str, mesh)), case=case, planning_s=statistics.median(times))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mesh", default="2x2")
+    parser.add_argument("--turns", type=int, default=11)
     parser.add_argument("--cold", action="store_true")
     parser.add_argument("--planning", action="store_true", help="time one rank's plan of 1,024")
     options = parser.parse_args()
@@ -112,27 +108,9 @@ def main() -> None:
         return
     mesh = tuple(map(int, options.mesh.split("x")))
     with tempfile.TemporaryDirectory() as folder:
-        rows = plait.spawn(work, math.prod(mesh), mesh, options.cold, f"{folder}/store")[0]
-    print("| Case | plait, ms | Predicted | DTensor on Gloo | Ratio |\n|---|---|---|---|---|")
-    for row in rows:
-        times = " | ".join(f"{row[name] * 1e3:.1f}" for name in ("plait", "price", "dtensor"))
-        print(
-            f"| {row['case'].replace('>', ' → ')} | {times} | {row['dtensor'] / row['plait']:.1f} |"
-        )
-    ratios = [row["dtensor"] / row["plait"] for row in rows]
-    ranked = [np.argsort(np.argsort([row[name] for row in rows])) for name in ("plait", "price")]
-    print(
-        f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}; "
-        f"rank correlation {np.corrcoef(*ranked)[0, 1]:.2f}; "
-        f"at most {max(row['extra'] for row in rows):.1f} MiB beyond the output"
-    )
-    for column, turns in [("plait", "DTensor's"), ("alone", "the other cases alone")]:
-        errors = [row["price"] / row[column] - 1 for row in rows]
-        print(
-            f"by turns with {turns}, the prices' median error is "
-            f"{statistics.median(map(abs, errors)):.0%}, "
-            f"from {min(errors):+.0%} to {max(errors):+.0%}"
-        )
+        arguments = mesh, options.cold, options.turns, f"{folder}/store"
+        for row in plait.spawn(work, math.prod(mesh), *arguments)[0]:
+            emit(mesh=options.mesh, **row)
 
 
 if __name__ == "__main__":

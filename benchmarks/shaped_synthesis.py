@@ -9,7 +9,7 @@ collective is set against every built-in. Prices come from the links' nominal ra
 fitted, and are for calls in a row. A call is timed from a barrier to its end on the slowest rank,
 and every result is checked. It all takes a quarter of an hour.
 
-The exit status is 1 if a figure misses its aim. Choose links slow enough for the cores to keep up.
+Choose links slow enough for the cores to keep up.
 """
 
 import argparse
@@ -20,13 +20,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import line_rate
 import netlab
 import numpy as np
+from harness import emit, slowest_seconds
 
 import plait
 from plait.bench.plan import parse_bytes
@@ -41,7 +41,6 @@ HOSTS = 8
 MTU = 1500
 GOODPUT = (MTU - 52) / (MTU + 14)  # what the headers of TCP, IP and Ethernet leave
 LATENCY = 50e-6
-RING_SHARE, MOST_SLOWER, MOST_ERROR = 0.85, 0.05, 0.10
 DGX1 = Topology.named("dgx1")
 
 
@@ -86,10 +85,7 @@ def calls(g: plait.Group, op: str, algorithm: Schedule | str, nbytes: int) -> It
     call = line_rate.call_of(g, algorithm, op, x, y)
     while True:
         y[:] = x if op in ("allreduce", "broadcast") else -1
-        g.barrier()
-        start = time.perf_counter()
-        call()
-        seconds = g.allreduce(np.array([time.perf_counter() - start]), op="max")[0]
+        seconds = slowest_seconds(g, call)
         if not np.array_equal(y, expected):
             raise SystemExit(f"rank {g.rank}: {algorithm} gave a wrong {op}")
         yield seconds
@@ -141,8 +137,7 @@ def built_ins(op: str, topology: Topology) -> Iterator[BuiltIn]:
             yield each
 
 
-def compare(name: str, options: argparse.Namespace) -> Iterator[bool]:
-    """Yields whether each figure meets its aim."""
+def compare(name: str, options: argparse.Namespace) -> None:
     topology = topology_of(name, options.mbit)
     nbytes = options.bytes or (64 << 20 if name == "ring" else 8 << 20)
     runners = {
@@ -152,29 +147,17 @@ def compare(name: str, options: argparse.Namespace) -> Iterator[bool]:
         for op in (["broadcast"] if name == "ring" else options.ops.split(","))
     }
     for op, times in measured(topology, runners, nbytes, options).items():
-        print(f"\n{op} of {nbytes / 2**20:g} MiB on {name}, links of up to {options.mbit:g} Mbit/s")
-        errors = {}
         for runner, seconds in times.items():
-            predicted = price(runners[op][runner], topology, nbytes, collective=op).seconds
-            errors[runner] = seconds / predicted - 1
-            print(
-                f"  {runner:12}{seconds:8.3f} s, predicted{predicted:8.3f} s{errors[runner]:+8.1%}"
-            )
-        own = times.pop("synthesized")
-        best = min(times, key=times.get)
-        aims = {
-            f"{own / times[best]:.2f} of {best}'s time": own <= (1 + MOST_SLOWER) * times[best],
-            f"{errors['synthesized']:+.1%} on its price": abs(errors["synthesized"]) <= MOST_ERROR,
-        }
-        if name == "ring":
-            used = nbytes / own / (2 * topology.link(0, 1).bandwidth)
-            aims[f"{used:.1%} of both links"] = used >= RING_SHARE
-        verdicts = (figure + ("" if is_met else " (MISSED)") for figure, is_met in aims.items())
-        print("  synthesized:", ", ".join(verdicts), flush=True)
-        yield from aims.values()
+            figures = {
+                "seconds": seconds,
+                "price_s": price(runners[op][runner], topology, nbytes, collective=op).seconds,
+            }
+            if name == "ring":
+                figures["of_both_links"] = nbytes / seconds / (2 * topology.link(0, 1).bandwidth)
+            emit(network=name, mbit=options.mbit, op=op, bytes=nbytes, runner=runner, **figures)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--networks", default=",".join(NETWORKS))
     parser.add_argument("--ops", default="allgather,reduce_scatter,allreduce,broadcast")
@@ -185,10 +168,10 @@ def main() -> int:
     options = parser.parse_args()
     if options.worker:
         time_all(options.worker)
-        return 0
-    met = [each for name in options.networks.split(",") for each in compare(name, options)]
-    return int(not all(met))
+        return
+    for name in options.networks.split(","):
+        compare(name, options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,10 +1,13 @@
 """Count the store operations and TCP connections of jobs with more and more real ranks.
 
-python benchmarks/start_up.py [RANKS ...]
+python benchmarks/start_up.py [--ranks N ...]
+
+The ranks use TCP alone. Reads of the store are polls, so they also grow with the time that ranks
+wait for each other.
 """
 
+import argparse
 import multiprocessing
-import sys
 import threading
 import time
 from collections import Counter
@@ -12,6 +15,7 @@ from multiprocessing.managers import BaseManager
 from pathlib import Path
 
 import numpy as np
+from harness import emit
 
 import plait
 
@@ -75,8 +79,9 @@ def work(store: CountingStore, rank: int, size: int, together, results) -> None:
 
 
 def main() -> None:
-    print("ranks  init s  store writes  reads  connections after init  after an allreduce  pairs")
-    for size in map(int, sys.argv[1:] or (8, 16, 32, 64)):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 16, 32, 64])
+    for size in parser.parse_args().ranks:
         with Manager() as manager:
             store, together = manager.Store(), multiprocessing.Barrier(size)
             results = multiprocessing.Queue()
@@ -90,10 +95,8 @@ def main() -> None:
             for process in ranks:
                 process.join()
             counts = store.counts()
-        print(
-            f"{size:5}{max(seconds):8.2f}{counts['writes']:14}{counts['reads']:7}"
-            f"{sum(before) // 2:24}{sum(after) // 2:20}{size * (size - 1) // 2:7}"
-        )
+        connections = {"after_init": sum(before) // 2, "after_allreduce": sum(after) // 2}
+        emit(ranks=size, init_s=max(seconds), store=dict(counts), connections=connections)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,16 @@
     python benchmarks/synthesis.py --tables TOPOLOGY ... [--op OP ...]
 
 The Gigabyte Z52 is a ring of eight. Times include the bounds and the verifier, but no import.
+A row is chunks, steps and rounds. The exit status is 1 if one is not solved, or not proved
+infeasible, as the paper has it.
 """
 
 import argparse
 import random
 import resource
 import time
+
+from harness import emit
 
 from plait.formats import load_topology
 from plait.synth import synthesize
@@ -39,22 +43,22 @@ def relabelled(name: str, seed: int | None) -> tuple[Topology, int]:
     return topology.restricted(order), order.index(0)
 
 
-def time_rows(table: dict[tuple[str, str], str], expected: str, seed: int | None) -> float:
-    slowest = 0.0
+def time_rows(table: dict[tuple[str, str], str], expected: str, seed: int | None) -> None:
     for (name, collectives), rows in table.items():
         topology, root = relabelled(name, seed)
         for collective in collectives.split():
-            cells = []
             for row in rows.split():
                 chunks, steps, rounds = map(int, row.split(","))
                 start = time.perf_counter()
                 result = synthesize(
                     collective, topology, chunks=chunks, steps=steps, rounds=rounds, root=root
                 )
-                slowest = max(slowest, seconds := time.perf_counter() - start)
-                cells.append(f"({row}) {seconds:.2f}" + " WRONG" * (result.status != expected))
-            print(f"{name} {collective}, {expected}, seconds:", *cells, flush=True)
-    return slowest
+                seconds = time.perf_counter() - start
+                if result.status != expected:
+                    raise SystemExit(
+                        f"{name} {collective} ({row}): {result.status}, not {expected}"
+                    )
+                emit(topology=name, op=collective, row=row, status=expected, seconds=seconds)
 
 
 def time_tables(names: list[str], collectives: list[str]) -> None:
@@ -66,11 +70,13 @@ def time_tables(names: list[str], collectives: list[str]) -> None:
             result = synthesize(collective, topology, nbytes=16 << 30)
             seconds = time.perf_counter() - start
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-            print(
-                f"{topology.name} {collective}: {(16 << 30) / result.seconds / 1e9:.1f} GB/s, "
-                f"{result.bound.seconds / result.seconds:.1%} of the bound, C = {result.chunks}, "
-                f"in {seconds:.1f} s; peak so far {peak:.2f} GB",
-                flush=True,
+            emit(
+                topology=name,
+                ranks=topology.size,
+                op=collective,
+                of_bound=result.bound.seconds / result.seconds,
+                seconds=seconds,
+                peak_gb_so_far=peak,
             )
 
 
@@ -83,8 +89,8 @@ def main() -> None:
     if options.tables:
         time_tables(options.tables, options.op)
         return
-    times = time_rows(ROWS, "found", options.relabel)
-    print(f"slowest: {max(times, time_rows(INFEASIBLE, 'infeasible', options.relabel)):.2f} s")
+    time_rows(ROWS, "found", options.relabel)
+    time_rows(INFEASIBLE, "infeasible", options.relabel)
 
 
 if __name__ == "__main__":

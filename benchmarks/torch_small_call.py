@@ -5,13 +5,15 @@
 The idle group makes a work for each call, as any backend must, and the two take turns.
 """
 
+import argparse
 import statistics
 import time
 
 import torch
 import torch.distributed as dist
+from harness import emit
 
-TURNS, CALLS = 41, 5000
+CALLS = 5000
 
 
 class IdleWork(dist.Work):
@@ -33,16 +35,17 @@ def microseconds(x: torch.Tensor, group: dist.ProcessGroup) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--turns", type=int, default=41)
+    options = parser.parse_args()
     dist.init_process_group("plait")
     groups = dist.group.WORLD, IdleGroup(dist.get_rank(), dist.get_world_size())
     for count in (2, 256):
         x = torch.zeros(count)
-        turns = [[microseconds(x, group) for group in groups] for _ in range(TURNS)]
+        turns = [[microseconds(x, group) for group in groups] for _ in range(options.turns)]
         plait, idle = map(statistics.median, zip(*turns, strict=True))
         if dist.get_rank() == 0:
-            print(
-                f"{x.nbytes} B: plait {plait:.2f} µs, idle {idle:.2f} µs, {plait / idle:.2f} times"
-            )
+            emit(bytes=x.nbytes, plait_us=plait, idle_us=idle)
     dist.destroy_process_group()
 
 

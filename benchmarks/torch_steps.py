@@ -1,9 +1,10 @@
 """Gloo's step time over plait's, for each workload of torch_workloads.py.
 
-    python torch_steps.py [--ranks 2] [--rounds 5] [--ceiling] [--only ddp_mlp,fsdp2]
+    python benchmarks/torch_steps.py [--ranks 2] [--rounds 5] [--ceiling] [--only ddp_mlp,fsdp2]
 
 The backends take turns, a job each, and a workload's time is its median over the rounds.
-`--ceiling` adds the ratio that free communication would give: see torch_ceiling.py.
+`--ceiling` adds the time with communication made free: see torch_ceiling.py. Times move much from
+job to job, so plait's can come in under that one.
 """
 
 import argparse
@@ -15,6 +16,9 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from harness import emit
+
+TIMED_OUT = 124
 JOBS = {
     "gloo": ("torch_workloads.py", "gloo"),
     "plait": ("torch_workloads.py", "plait"),
@@ -24,7 +28,7 @@ JOBS = {
 
 def step_times(script: str, backend: str, ranks: int, options: list[str]) -> dict[str, float]:
     # Gloo's destructor sometimes deadlocks on the GIL. SIGTERM lets torchrun end its workers.
-    torchrun = ["timeout", "180", sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    torchrun = ["timeout", "120", sys.executable, "-m", "torch.distributed.run", "--standalone"]
     placement = ["--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
     finished = subprocess.run(
         [*torchrun, *placement, Path(__file__).with_name(script), "--backend", backend, *options],
@@ -32,9 +36,10 @@ def step_times(script: str, backend: str, ranks: int, options: list[str]) -> dic
         capture_output=True,
         text=True,
     )
-    if finished.returncode:
-        sys.exit(f"{backend} failed:\n{finished.stdout}{finished.stderr}")
     rows = [json.loads(line) for line in finished.stdout.splitlines() if line.startswith("{")]
+    hung_at_the_end = backend == "gloo" and finished.returncode == TIMED_OUT and rows
+    if (finished.returncode and not hung_at_the_end) or not all(row["ok"] for row in rows):
+        sys.exit(f"{backend} failed:\n{finished.stdout}{finished.stderr}")
     return {row["name"]: row["step_ms"] for row in rows}
 
 
@@ -52,12 +57,9 @@ def main() -> None:
             for name, time in step_times(*JOBS[job], arguments.ranks, options).items():
                 samples[name][job].append(time)
 
-    headings = ["gloo ms", "plait ms", "ratio", "ceiling"][: len(jobs) + 1]
-    print(f"{'workload':22}", *(f"{heading:>9}" for heading in headings))
     for name, by_job in samples.items():
-        gloo, *others = (statistics.median(by_job[job]) for job in jobs)
-        figures = gloo, others[0], *(gloo / other for other in others)
-        print(f"{name:22}", *(f"{figure:9.2f}" for figure in figures))
+        times = {f"{job}_ms": statistics.median(by_job[job]) for job in jobs}
+        emit(workload=name, ranks=arguments.ranks, **times)
 
 
 if __name__ == "__main__":

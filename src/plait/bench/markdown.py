@@ -1,4 +1,4 @@
-"""Rows as the Markdown tables of docs/speed.md: a line a collective, a column a size."""
+"""Rows as Markdown tables: a line a collective, a column a size."""
 
 from __future__ import annotations
 
