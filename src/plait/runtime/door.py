@@ -6,6 +6,7 @@ kernel vouches that it is the same user on the same host.
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import os
 import socket
@@ -87,20 +88,22 @@ class Door:
         self._lacks_key_file = not (self._has_users_secret or is_loopback(ip))
         self._native: _engine.Door | None = None
         self._tenants: list[Tenant] = []
+        self._opening = _thread.allocate_lock()
 
     def open(self) -> str:
         """Return the address. A job of one opens its door only when that is asked for."""
         if not self._tenants:
             raise UsageError("the group is closed")
-        if self._native is None:
-            ip, _, number = self._address
-            name = self._address.socket_name
-            self._native = _engine.Door(number, name, ip, not self._has_users_secret)
-            self._address = self._address._replace(port=self._native.port)
-            if self._secret:
-                self._native.add_key(*Pass.of_secret(self._secret))
-            for tenant in self._tenants:
-                tenant.announce()
+        with self._opening:
+            if self._native is None:
+                ip, _, number = self._address
+                name = self._address.socket_name
+                self._native = _engine.Door(number, name, ip, not self._has_users_secret)
+                self._address = self._address._replace(port=self._native.port)
+                if self._secret:
+                    self._native.add_key(*Pass.of_secret(self._secret))
+                for tenant in self._tenants:
+                    tenant.announce()
         return str(self._address)
 
     @property
@@ -158,7 +161,7 @@ class Tenant:
             if len(peers) == 1:  # it had no address when it met itself
                 from plait.runtime.hosts import PeerInfo
 
-                peers = [PeerInfo.decode(peers[0])._replace(door=self.door.open()).encode()]
+                peers = [PeerInfo.decode(peers[0])._replace(door=str(self.door._address)).encode()]
             native.add_job(*observer, observer.key + b"\n".join(peers), endpoint)
 
     def leave(self) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import _thread
 import functools
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -54,7 +55,7 @@ class Group(ObjectCollectives, Messages):
         self._job = job
         self._identity = identity
         self._members = members
-        self._offspring: dict[object, int] = {}
+        self._offspring: dict[object, Iterator[int]] = {}
         self.rank: int = self._calls.rank
         self.size: int = len(members)
         self.parent_ranks: list[int | None] = list(parent_ranks)
@@ -150,8 +151,8 @@ class Group(ObjectCollectives, Messages):
             return Survivors(communicator, calls, self.rank, self.size, patience).agree()
 
     def _count(self, what: object) -> int:
-        self._offspring[what] = self._offspring.get(what, 0) + 1
-        return self._offspring[what]
+        """No two threads get the same number."""
+        return next(self._offspring.setdefault(what, itertools.count(1)))
 
     def _child(self, ranks: Sequence[int], occasion: tuple[object, ...]) -> Group:
         import hashlib

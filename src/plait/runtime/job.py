@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import sys
 from collections.abc import Callable, Sequence
@@ -59,8 +60,12 @@ class Job:
         self._cpu = cpu
         self._topology = files.topology or self.assumed_topology(range(len(peers)))
         logs.info("rank %d chooses algorithms for %r", rank, self._topology)
+        # A group may close on any thread, in a finalizer or after a fork, so no lock is waited for.
+        # Each of these changes in single steps instead.
         self._open: list[_engine.Communicator] = []
-        self._closed_with_requests: list[_engine.Communicator] = []
+        self._open_or_closing: set[_engine.Communicator] = set()
+        self._closed_with_requests: dict[_engine.Communicator, None] = {}
+        self._has_left = _thread.allocate_lock()
         self._is_exiting = False
         atexit.register(self._close_at_exit)
 
@@ -76,6 +81,7 @@ class Job:
         communicator = _engine.Communicator(
             self._endpoint, identity, rank, members, self.settings.timeout
         )
+        self._open_or_closing.add(communicator)
         self._open.append(communicator)
         # Only the probed terms count, and the group that does the probing has none yet.
         multicast = (
@@ -140,12 +146,18 @@ class Job:
         try:
             communicator.close(finish)
         finally:
-            closed = self._closed_with_requests + ([] if failed else [communicator])
-            self._closed_with_requests = [each for each in closed if each.has_requests]
-            if not self._open and not self._endpoint.inherited_by_fork:
+            if not failed:
+                self._closed_with_requests[communicator] = None
+            for closed in self._closed_with_requests.copy():
+                if not closed.has_requests:
+                    self._closed_with_requests.pop(closed, None)
+            self._open_or_closing.remove(communicator)
+            if not self._open_or_closing:
                 self._leave(failed)
 
     def _leave(self, failed: bool) -> None:
+        if self.is_inherited or not self._has_left.acquire(blocking=False):
+            return
         if not self._closed_with_requests:
             atexit.unregister(self._close_at_exit)
         linger = min(self.settings.timeout, _LINGER_SECONDS)
@@ -165,11 +177,12 @@ class Job:
     def _close_at_exit(self) -> None:
         self._is_exiting = True
         failed = hasattr(sys, "last_value")
-        while self._open:
-            self.close(self._open[-1], finish=not failed, failed=failed)
-        if failed or self._endpoint.inherited_by_fork:
+        for communicator in reversed(self._open.copy()):
+            self.close(communicator, finish=not failed, failed=failed)
+        self._leave(failed)  # a daemon thread may still be closing a group
+        if failed or self.is_inherited:
             return
-        for communicator in self._closed_with_requests:
+        for communicator in self._closed_with_requests.copy():
             try:
                 communicator.raise_unreported(at_exit=True)
             except Error as error:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from plait import _engine
 from plait.utils import logs
 
-_written: Counter[str] = Counter()  # a process has an endpoint for each `init` and each `grow`
+_serials: dict[str, Iterator[int]] = {}  # a process has an endpoint for each `init` and `grow`
 
 
 def write(endpoint: _engine.Endpoint, folder: str, rank: int) -> None:
@@ -38,8 +39,9 @@ def write(endpoint: _engine.Endpoint, folder: str, rank: int) -> None:
     if dropped:
         logs.warn(f"the trace of rank {rank} is full, and lacks its last {dropped} spans")
 
-    _written[stem := f"plait-{rank}-{os.getpid()}"] += 1
-    path = Path(folder, f"{stem}.json" if _written[stem] == 1 else f"{stem}-{_written[stem]}.json")
+    stem = f"plait-{rank}-{os.getpid()}"
+    serial = next(_serials.setdefault(stem, itertools.count(1)))
+    path = Path(folder, f"{stem}.json" if serial == 1 else f"{stem}-{serial}.json")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"traceEvents": events}))
