@@ -66,7 +66,8 @@ if(PLAIT_PYTHON)
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
-  nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
+  nanobind_add_module(_engine FREE_THREADED NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+                      ${binding_sources})
   # It alone defines the table of NumPy's functions.
   set_source_files_properties(native/bindings/module.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(_engine PRIVATE engine Python::NumPy)

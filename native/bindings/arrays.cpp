@@ -11,7 +11,7 @@ namespace plait {
 namespace {
 
 // By NumPy's type number. Those of other packages, such as bfloat16, begin at 256.
-std::array<const DType*, 512> known_dtypes{};
+std::array<std::atomic<const DType*>, 512> known_dtypes{};
 
 const DType& register_dtype(nb::handle dtype, const std::string& name,
                             std::vector<std::pair<size_t, size_t>> field_ranges) {
@@ -31,14 +31,10 @@ nb::object array_at(uintptr_t address, nb::handle dtype, const std::vector<npy_i
   if (strides.size() != shape.size()) throw nb::value_error("expected a stride for each axis");
   for (npy_intp& stride : strides) stride *= PyDataType_ELSIZE(descr);
   dtype.inc_ref();
-  nb::object array = nb::steal(PyArray_NewFromDescr(
-      &PyArray_Type, descr, static_cast<int>(shape.size()), shape.data(), strides.data(),
-      reinterpret_cast<void*>(address), NPY_ARRAY_WRITEABLE, nullptr));
-  if (!array.is_valid() || PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()),
-                                                 owner.inc_ref().ptr()) != 0) {
-    throw nb::python_error();
-  }
-  return array;
+  return based_on(
+      owner, PyArray_NewFromDescr(&PyArray_Type, descr, static_cast<int>(shape.size()),
+                                  shape.data(), strides.data(), reinterpret_cast<void*>(address),
+                                  NPY_ARRAY_WRITEABLE, nullptr));
 }
 
 // For a new contiguous array, whose first writes then take one fault for each 2 MiB.
@@ -72,8 +68,8 @@ bool lie_apart(const nb::tuple& arrays) {
 
 const DType* known_dtype(PyArrayObject* array) {
   const auto number = static_cast<size_t>(PyArray_TYPE(array));
-  return number < known_dtypes.size() && PyArray_ISNOTSWAPPED(array) ? known_dtypes[number]
-                                                                     : nullptr;
+  if (number >= known_dtypes.size() || !PyArray_ISNOTSWAPPED(array)) return nullptr;
+  return known_dtypes[number].load(std::memory_order_acquire);
 }
 
 View view_of(nb::handle arrays, const DType& dtype) {

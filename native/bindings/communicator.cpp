@@ -197,25 +197,29 @@ void PythonCommunicator::raise(const Failure& failure) {
 
 void bind_communicator(nb::module_& module) {
   using Self = PythonCommunicator;
+  const nb::lock_self locked;
   nb::class_<Self>(module, "Communicator")
       .def(nb::init<std::shared_ptr<Endpoint>, uint64_t, uint32_t, std::vector<uint32_t>, double>())
-      .def_prop_ro("collectives", &Self::collectives)
-      .def_prop_ro("has_requests", [](Self& self) { return !self.requests().is_empty(); })
-      .def("set_timeout", &Self::set_timeout)
+      .def_prop_ro("collectives", &Self::collectives, locked)
+      .def_prop_ro(
+          "has_requests", [](Self& self) { return !self.requests().is_empty(); }, locked)
+      .def("set_timeout", &Self::set_timeout, locked)
       .def("loosen_receives", [](Self& self) { self.communicator().loosen_receives(); })
-      .def("add_route", add_route)
-      .def("route_uneven_alltoall",
-           [](Self& self, std::shared_ptr<Program> program) {
-             self.routes().add_uneven_alltoall(std::move(program));
-           })
+      .def("add_route", add_route, locked)
+      .def(
+          "route_uneven_alltoall",
+          [](Self& self, std::shared_ptr<Program> program) {
+            self.routes().add_uneven_alltoall(std::move(program));
+          },
+          locked)
       .def(
           "raise_unreported",
           [](Self& self, bool at_exit) {
             self.raise_unreported(at_exit ? Occasion::exit : Occasion::close);
           },
-          nb::arg("at_exit"))
-      .def("skip_collective", &Self::skip_collective)
-      .def("abort", &Self::abort)
+          nb::arg("at_exit"), locked)
+      .def("skip_collective", &Self::skip_collective, locked)
+      .def("abort", &Self::abort, locked)
       .def("close", &Self::close)
       .def("departed", departed)
       .def("stats", stats);

@@ -1,4 +1,5 @@
-// A communicator as Python holds it. The GIL guards its fields.
+// A communicator as Python holds it. The `ObjectLock` of its Python object guards its fields, and
+// those of its operations.
 #pragma once
 
 #include "bindings/requests.hpp"
@@ -51,7 +52,8 @@ class PythonCommunicator {
   Routes routes_;
 };
 
-// Starts a call on the Python object `communicator`, and returns its `_engine.Operation`.
+// Starts a call on the Python object `communicator`, which this thread has locked, and returns its
+// `_engine.Operation`.
 nb::object start_call(nb::handle communicator, std::unique_ptr<OwnedCall> call);
 
 }  // namespace plait

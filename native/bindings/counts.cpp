@@ -29,6 +29,7 @@ std::optional<Counts> read_counts(PyObject* given, uint32_t size) {
   if (PyArray_CheckExact(given))
     return read_count_array(reinterpret_cast<PyArrayObject*>(given), size);
   if (!PyList_CheckExact(given) && !PyTuple_CheckExact(given)) return std::nullopt;
+  const ObjectLock lock(given);
   if (Py_SIZE(given) != size) return std::nullopt;
   PyObject* const* items = PySequence_Fast_ITEMS(given);
   Counts counts(size);

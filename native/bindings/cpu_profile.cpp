@@ -16,7 +16,7 @@ namespace nb = nanobind;
 
 using TrialMemory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-// It keeps the GIL for its few milliseconds, so that no Python thread spoils the time.
+// It keeps the GIL, if there is one, for its few milliseconds, so that no thread spoils the time.
 double seconds_of_trial(const TrialMemory& memory, const std::vector<int>& cores, int runs,
                         double timeout, TrialPattern pattern, size_t bytes, size_t slice_bytes,
                         size_t skew, CopyMethod staging_copy, CopyMethod output_copy,
@@ -24,6 +24,8 @@ double seconds_of_trial(const TrialMemory& memory, const std::vector<int>& cores
   using FloatSeconds = std::chrono::duration<double>;
   const Time deadline = Clock::now() + std::chrono::duration_cast<Duration>(FloatSeconds(timeout));
   const std::span whole(reinterpret_cast<std::byte*>(memory.data()), memory.size());
+  PythonCaller caller;
+  if (!has_gil) caller.before_blocking();
   const auto took = time_trial(
       {pattern, bytes, slice_bytes, skew, staging_copy, output_copy, copies_after_reducing}, whole,
       cores, runs, deadline);

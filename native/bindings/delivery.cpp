@@ -11,15 +11,29 @@ PyTypeObject* status_type;
 
 // None for a hash of no scalar's name. These are never freed.
 nb::handle numpy_dtype(uint32_t hash) {
-  static std::array<nb::handle, static_cast<size_t>(Scalar::complex256) + 1> known;
+  static std::array<Lazy<PyObject>, static_cast<size_t>(Scalar::complex256) + 1> known;
   const auto index = static_cast<size_t>(scalar_with_hash(hash));
   if (index >= known.size()) return Py_None;
-  if (!known[index].is_valid()) {
+  return known[index].get([&] {
     const std::string name(scalar_names[index]);
-    known[index] =
-        nb::module_::import_("plait.calls.dtypes").attr("named_dtype")(name.c_str(), 0).release();
-  }
-  return known[index];
+    return nb::module_::import_("plait.calls.dtypes")
+        .attr("named_dtype")(name.c_str(), 0)
+        .release()
+        .ptr();
+  });
+}
+
+nb::object new_status() {
+  static Lazy<PyObject> type;
+  return nb::inst_alloc_zero(type.get([] {
+    return nb::getattr(nb::module_::import_("plait.runtime.request"), "Status").release().ptr();
+  }));
+}
+
+// Another thread that waits for the same call may have come first, while Python made `value`.
+const nb::object& keep_first(nb::object& kept, nb::object value) {
+  if (!kept.is_valid()) kept = std::move(value);
+  return kept;
 }
 
 uint32_t source_of(const MessageOp& operation) {
@@ -48,11 +62,7 @@ MessageStatus* as_status(PyObject* object) {
 }
 
 nb::object Delivery::status(const MessageOp& operation) {
-  if (!status_.is_valid()) {
-    static const nb::handle type =
-        nb::getattr(nb::module_::import_("plait.runtime.request"), "Status").release();
-    status_ = nb::inst_alloc_zero(type);
-  }
+  if (!status_.is_valid()) keep_first(status_, new_status());
   const Envelope& envelope = operation.envelope();
   const DType* dtype = operation.call().dtype;
   *nb::inst_ptr<MessageStatus>(status_) = {
@@ -68,25 +78,22 @@ nb::object Delivery::status(const MessageOp& operation) {
 nb::object Delivery::array(MessageOp& operation) {
   if (array_.is_valid()) return array_;
   if (!dtype_.is_valid()) {
-    dtype_ = operation.call().dtype == &any_dtype()
-                 ? nb::borrow(numpy_dtype(operation.envelope().dtype))
-                 : nb::steal(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
+    keep_first(dtype_,
+               operation.call().dtype == &any_dtype()
+                   ? nb::borrow(numpy_dtype(operation.envelope().dtype))
+                   : nb::steal(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8))));
   }
   const npy_intp count = static_cast<npy_intp>(operation.envelope().message_bytes) /
                          std::max<npy_intp>(PyDataType_ELSIZE(as_descr(dtype_)), 1);
   auto memory = std::make_unique<Workspace>();
-  nb::capsule owner(memory.get(),
-                    [](void* held) noexcept { delete static_cast<Workspace*>(held); });
+  const nb::capsule owner(memory.get(),
+                          [](void* held) noexcept { delete static_cast<Workspace*>(held); });
   Workspace& held = *memory.release();
-  nb::object made =
-      nb::steal(PyArray_NewFromDescr(&PyArray_Type, as_descr(dtype_.inc_ref()), 1, &count, nullptr,
-                                     operation.allocated().data(), NPY_ARRAY_WRITEABLE, nullptr));
-  if (!made.is_valid() || PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(made.ptr()),
-                                                owner.release().ptr()) != 0) {
-    throw nb::python_error();
-  }
+  nb::object made = based_on(
+      owner, PyArray_NewFromDescr(&PyArray_Type, as_descr(dtype_.inc_ref()), 1, &count, nullptr,
+                                  operation.allocated().data(), NPY_ARRAY_WRITEABLE, nullptr));
   held = std::move(operation.allocated());
-  return array_ = std::move(made);
+  return keep_first(array_, std::move(made));
 }
 
 nb::object Delivery::result(MessageOp& operation) {
@@ -99,9 +106,9 @@ nb::object Delivery::result(MessageOp& operation) {
   if (bytes == 0) return result_ = nb::none();  // only a loose receive takes such a message
   if (!array_.is_valid()) {
     const std::span<const std::byte> message(operation.allocated().data(), bytes);
-    if (is_short_pickle(message)) return result_ = unpickle(message);
+    if (is_short_pickle(message)) return keep_first(result_, unpickle(message));
   }
-  return result_ = decode_object(array(operation));
+  return keep_first(result_, decode_object(array(operation)));
 }
 
 void bind_delivery(nb::module_& module) {

@@ -178,15 +178,12 @@ bool is_plain_number(const Callee& callee, PyObject* x, Operator op) {
                 : !is_plain_number(callee, x, reduces(kind) ? options.op : Operator::min)) {
     return {};
   }
-  const nb::object held = nb::steal(is_numpys ? PyArray_FromScalar(x, nullptr) : PyArray_FROM_O(x));
-  if (!held.is_valid()) throw nb::python_error();
+  const nb::object held = checked(is_numpys ? PyArray_FromScalar(x, nullptr) : PyArray_FROM_O(x));
   nb::object result = try_collective(callee, kind, held.ptr(), options);
   if (!result.is(held)) return result;
   auto* array = reinterpret_cast<PyArrayObject*>(held.ptr());
-  result = nb::steal(is_numpys ? PyArray_ToScalar(PyArray_DATA(array), array)
-                               : PyArray_GETITEM(array, PyArray_BYTES(array)));
-  if (!result.is_valid()) throw nb::python_error();
-  return result;
+  return checked(is_numpys ? PyArray_ToScalar(PyArray_DATA(array), array)
+                           : PyArray_GETITEM(array, PyArray_BYTES(array)));
 }
 
 }  // namespace

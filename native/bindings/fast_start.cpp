@@ -18,11 +18,11 @@ struct RequestModule {
 
 // Does what `Request.__init__` does, without its frame.
 nb::object make_request(const Callee& callee, std::unique_ptr<OwnedCall> call, nb::handle result) {
-  static const RequestModule python;
+  static Lazy<const RequestModule> lazy;
+  const RequestModule& python = *lazy.get([] { return new RequestModule; });
   const nb::object operation = start_call(callee.handle, std::move(call));
   const nb::handle type = result.is_valid() ? python.request : python.receipt;
-  nb::object made = nb::steal(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
-  if (!made.is_valid()) throw nb::python_error();
+  nb::object made = checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
   nb::setattr(made, python.operation_slot, operation);
   nb::setattr(made, python.group_slot, callee.group);
   nb::setattr(made, python.result_slot, result.is_valid() ? result : nb::handle(Py_None));

@@ -9,7 +9,7 @@
 
 namespace plait {
 
-// The group whose method was called, and its communicator.
+// The group whose method was called, and its communicator, whose `ObjectLock` this thread holds.
 struct Callee {
   PyObject* group;
   PyObject* handle;

@@ -81,15 +81,10 @@ class HostMapping {
 
 nb::object map_host_memory(int fd, npy_intp bytes) {
   auto mapping = std::make_unique<HostMapping>(fd, bytes);
-  nb::capsule owner(mapping.get(),
-                    [](void* held) noexcept { delete static_cast<HostMapping*>(held); });
+  const nb::capsule owner(mapping.get(),
+                          [](void* held) noexcept { delete static_cast<HostMapping*>(held); });
   void* data = mapping.release()->data();
-  nb::object array = nb::steal(PyArray_SimpleNewFromData(1, &bytes, NPY_UINT8, data));
-  if (!array.is_valid() || PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()),
-                                                 owner.release().ptr()) != 0) {
-    throw nb::python_error();
-  }
-  return array;
+  return based_on(owner, PyArray_SimpleNewFromData(1, &bytes, NPY_UINT8, data));
 }
 
 }  // namespace

@@ -3,37 +3,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/class_slot.hpp"
 #include "bindings/fast_calls.hpp"
 #include "bindings/mpi_exchange.hpp"
-
-// After Python.h.
-#include <structmember.h>
+#include "bindings/native_method.hpp"
 
 namespace plait {
 namespace {
-
-// One of a Python class's `__slots__`.
-class ClassSlot {
- public:
-  ClassSlot() = default;
-  ClassSlot(nb::handle owner, const char* name)
-      : owner_(reinterpret_cast<PyTypeObject*>(owner.inc_ref().ptr())) {
-    const nb::object slot = owner.attr(name);
-    if (!Py_IS_TYPE(slot.ptr(), &PyMemberDescr_Type)) throw nb::type_error("expected a slot");
-    offset_ = reinterpret_cast<PyMemberDescrObject*>(slot.ptr())->d_member->offset;
-  }
-
-  // Null if the object is null, or of another class.
-  [[nodiscard]] PyObject* of(PyObject* object) const {
-    if (object == nullptr || owner_ == nullptr || !PyObject_TypeCheck(object, owner_))
-      return nullptr;
-    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset_);
-  }
-
- private:
-  PyTypeObject* owner_ = nullptr;
-  Py_ssize_t offset_ = 0;
-};
 
 struct MpiClasses {
   ClassSlot group_of_comm;
@@ -47,19 +23,17 @@ nb::object flat_view(PyArrayObject* array, PyArray_Descr* element, npy_intp coun
   if (PyArray_NDIM(array) == 1 && PyArray_DESCR(array) == element && PyArray_DIM(array, 0) == count)
     return nb::borrow(reinterpret_cast<PyObject*>(array));
   Py_INCREF(element);
-  nb::object view = nb::steal(
+  return based_on(
+      reinterpret_cast<PyObject*>(array),
       PyArray_NewFromDescr(&PyArray_Type, element, 1, &count, nullptr, PyArray_DATA(array),
                            PyArray_FLAGS(array) & NPY_ARRAY_WRITEABLE, nullptr));
-  if (!view.is_valid() ||
-      PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(view.ptr()), Py_NewRef(array)) != 0) {
-    throw nb::python_error();
-  }
-  return view;
 }
 
-// Nothing unless it is exactly a list or a tuple.
-std::span<PyObject* const> items_in(PyObject* spec) {
+// Nothing unless it is exactly a list or a tuple. Without a GIL, a list could change under its
+// reader, so `copy` gets its items.
+std::span<PyObject* const> items_in(PyObject* spec, nb::object& copy) {
   if (!PyTuple_CheckExact(spec) && !PyList_CheckExact(spec)) return {};
+  if (!has_gil && PyList_CheckExact(spec)) spec = (copy = checked(PyList_AsTuple(spec))).ptr();
   return {PySequence_Fast_ITEMS(spec), static_cast<size_t>(PySequence_Fast_GET_SIZE(spec))};
 }
 
@@ -75,10 +49,10 @@ nb::object plain_elements(PyObject* given, PyObject* datatype, bool writable,
   }
   PyArray_Descr* element = PyArray_DESCR(array);
   npy_intp count = PyArray_NDIM(array) == 1 ? PyArray_DIM(array, 0) : PyArray_SIZE(array);
+  const nb::object named = mpi_classes.element_of_datatype.of(datatype);
   if (datatype != nullptr) {
-    PyObject* named = mpi_classes.element_of_datatype.of(datatype);
-    if (named == nullptr || named == Py_None) return {};
-    element = reinterpret_cast<PyArray_Descr*>(named);
+    if (!named.is_valid() || named.is_none()) return {};
+    element = reinterpret_cast<PyArray_Descr*>(named.ptr());
     if (element != PyArray_DESCR(array)) {
       const npy_intp bytes = count * PyArray_ITEMSIZE(array);
       count = bytes / PyDataType_ELSIZE(element);
@@ -95,7 +69,8 @@ nb::object plain_elements(PyObject* given, PyObject* datatype, bool writable,
 // `array`, `[array, datatype]` or `[array, count, datatype]`, where a count is that of one block.
 nb::object plain_buffer(PyObject* spec, bool writable, size_t blocks) {
   if (spec == nullptr) return {};
-  const std::span items = items_in(spec);
+  nb::object copy;
+  const std::span items = items_in(spec, copy);
   if (items.empty()) return plain_elements(spec, nullptr, writable, {});
   if (items.size() == 2) return plain_elements(items[0], items[1], writable, {});
   uint32_t each = 0;
@@ -106,15 +81,17 @@ nb::object plain_buffer(PyObject* spec, bool writable, size_t blocks) {
 // `[array, counts, displacements, datatype]` in any of its spellings, if the blocks lie in a row.
 // `listed` is then the counts as they were given.
 bool read_plain_blocks(PyObject* spec, bool writable, uint32_t size, MpiSide& side,
-                       PyObject*& listed) {
-  const std::span items = items_in(spec);
+                       nb::object& listed) {
+  nb::object copy;
+  const std::span items = items_in(spec, copy);
   if (items.size() < 2) return false;
-  const bool has_type = mpi_classes.element_of_datatype.of(items.back()) != nullptr;
+  const bool has_type = mpi_classes.element_of_datatype.of(items.back()).is_valid();
   std::span rest = items.subspan(1, items.size() - (has_type ? 2 : 1));
   if (rest.size() == 1 && PyTuple_Check(rest[0]) && PyTuple_GET_SIZE(rest[0]) == 2)
-    rest = items_in(rest[0]);
+    rest = items_in(rest[0], copy);
   if (rest.empty() || rest.size() > 2) return false;
-  std::optional<Counts> counts = read_counts(listed = rest[0], size);
+  listed = nb::borrow(rest[0]);
+  std::optional<Counts> counts = read_counts(rest[0], size);
   if (!counts) return false;
   Counts starts = offsets_of(*counts, 1);
   side.array = plain_elements(items[0], has_type ? items.back() : nullptr, writable, starts.back());
@@ -127,15 +104,20 @@ bool read_plain_blocks(PyObject* spec, bool writable, uint32_t size, MpiSide& si
 constexpr size_t max_parameters = 4;
 
 struct MpiMethod {
-  PyObject base;
-  vectorcallfunc call;
-  PyObject* attributes;
-  PyObject* general;
+  MethodHead head;
   PyObject* wrap;  // makes a `Request` of the communicator and plait's; null in a blocking call
   Kind kind;
   bool is_uneven;
   size_t parameter_count;
   std::array<PyObject*, max_parameters> parameters;  // their interned names, the buffers' first
+
+  [[nodiscard]] nb::object attempt(std::span<PyObject* const> positional, PyObject* keywords) const;
+  // Raises what `comm._report` makes of the error.
+  static void raise(PyObject* comm, const nb::python_error& error) {
+    const nb::object reported =
+        nb::steal(PyObject_CallMethod(comm, "_report", "O", error.value().ptr()));
+    if (reported.is_valid()) PyErr_SetObject(reported.type().ptr(), reported.ptr());
+  }
 };
 
 using MpiArguments = std::array<PyObject*, max_parameters>;
@@ -159,8 +141,9 @@ bool read_op_and_root(const MpiMethod& method, const MpiArguments& arguments,
   for (size_t i = method.kind == Kind::broadcast ? 1 : 2; i < method.parameter_count; ++i) {
     if (arguments[i] == nullptr) continue;
     PyObject* name = method.parameters[i];
-    PyObject* value = name == words.op ? mpi_classes.name_of_op.of(arguments[i]) : arguments[i];
-    if (value == nullptr || !read_option(method.kind, communicator, name, value, options))
+    const nb::object value =
+        name == words.op ? mpi_classes.name_of_op.of(arguments[i]) : nb::borrow(arguments[i]);
+    if (!value.is_valid() || !read_option(method.kind, communicator, name, value.ptr(), options))
       return false;
   }
   return true;
@@ -198,7 +181,7 @@ nb::object try_mpi_buffers(const Callee& callee, Kind kind, PyObject* sendbuf, P
                                             PyObject* recvbuf, Options& options) {
   if (sendbuf == nullptr || recvbuf == nullptr) return {};
   const uint32_t size = callee.communicator().size();
-  PyObject* listed = nullptr;
+  nb::object listed;
   MpiSide own{.counts = Counts(size)};
   MpiSide every{.counts = Counts(size)};
   if (kind == Kind::alltoall) {
@@ -214,7 +197,7 @@ nb::object try_mpi_buffers(const Callee& callee, Kind kind, PyObject* sendbuf, P
     return {};
   }
   if (kind == Kind::allgather) {
-    options.counts = listed;
+    options.counts = listed.ptr();
     options.out = every.array.ptr();
     return try_collective(callee, kind, own.array.ptr(), options);
   }
@@ -227,13 +210,13 @@ nb::object try_mpi_buffers(const Callee& callee, Kind kind, PyObject* sendbuf, P
 // Returns no object if it declines the call.
 nb::object try_mpi_call(const MpiMethod& method, std::span<PyObject* const> positional,
                         PyObject* keywords) {
-  if (positional.empty()) return {};
   // Another thread may free the communicator while this one waits.
-  const nb::object group = nb::borrow(mpi_classes.group_of_comm.of(positional[0]));
-  PyObject* handle = mpi_classes.communicator_of_group.of(group.ptr());
+  const nb::object group = mpi_classes.group_of_comm.of(positional[0]);
+  PyObject* handle = mpi_classes.communicator_of_group.borrow_from(group.ptr());
   MpiArguments arguments{};
   if (handle == nullptr || !bind_arguments(method, positional.subspan(1), keywords, arguments))
     return {};
+  const ObjectLock lock(handle);
   const Callee callee{group.ptr(), handle, *nb::inst_ptr<PythonCommunicator>(handle)};
   Options options{.timeout = callee.owner.timeout()};
   options.is_async = method.wrap != nullptr;
@@ -244,58 +227,12 @@ nb::object try_mpi_call(const MpiMethod& method, std::span<PyObject* const> posi
              : try_mpi_buffers(callee, method.kind, arguments[0], arguments[1], options);
 }
 
-// Raises what `comm._report` makes of the error.
-void report_mpi_error(PyObject* comm, const nb::python_error& error) {
-  const nb::object reported =
-      nb::steal(PyObject_CallMethod(comm, "_report", "O", error.value().ptr()));
-  if (reported.is_valid()) PyErr_SetObject(reported.type().ptr(), reported.ptr());
-}
-
-PyObject* call_mpi_method(PyObject* self, PyObject* const* arguments, size_t flagged_count,
-                          PyObject* keywords) {
-  const auto& method = *reinterpret_cast<MpiMethod*>(self);
-  try {
-    const auto count = static_cast<size_t>(PyVectorcall_NARGS(flagged_count));
-    if (const nb::object started = try_mpi_call(method, {arguments, count}, keywords)) {
-      if (method.wrap == nullptr) Py_RETURN_NONE;
-      const std::array both{arguments[0], started.ptr()};
-      return PyObject_Vectorcall(method.wrap, both.data(), both.size(), nullptr);
-    }
-  } catch (const nb::python_error& error) {
-    report_mpi_error(arguments[0], error);
-    return nullptr;
-  } catch (const std::bad_alloc&) {
-    return PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
-  }
-  return PyObject_Vectorcall(method.general, arguments, flagged_count, keywords);
-}
-
-PyObject* bind_mpi_method(PyObject* self, PyObject* instance, PyObject* /*type*/) {
-  return instance == nullptr || instance == Py_None ? Py_NewRef(self)
-                                                    : PyMethod_New(self, instance);
-}
-
-// Its instances live as long as their class, which is never freed, so it has no destructor.
-PyTypeObject* make_mpi_method_type() {
-  static std::array members{
-      PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(MpiMethod, call), READONLY, nullptr},
-      PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(MpiMethod, attributes), READONLY, nullptr},
-      PyMemberDef{}};
-  static std::array properties{
-      PyGetSetDef{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, PyGetSetDef{}};
-  std::array slots{PyType_Slot{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
-                   PyType_Slot{Py_tp_descr_get, reinterpret_cast<void*>(bind_mpi_method)},
-                   PyType_Slot{Py_tp_members, members.data()},
-                   PyType_Slot{Py_tp_getset, properties.data()}, PyType_Slot{}};
-  PyType_Spec spec{"plait._engine.MpiMethod", sizeof(MpiMethod), 0,
-                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
-                       Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                   slots.data()};
-  PyObject* type = PyType_FromSpec(&spec);
-  if (type == nullptr) throw nb::python_error();
-  return reinterpret_cast<PyTypeObject*>(type);
+nb::object MpiMethod::attempt(std::span<PyObject* const> positional, PyObject* keywords) const {
+  const nb::object started = try_mpi_call(*this, positional, keywords);
+  if (!started.is_valid()) return {};
+  if (wrap == nullptr) return nb::none();
+  const std::array both{positional[0], started.ptr()};
+  return checked(PyObject_Vectorcall(wrap, both.data(), both.size(), nullptr));
 }
 
 }  // namespace
@@ -319,22 +256,16 @@ void bind_mpi(nb::module_& module) {
         return is_shared_evenly ? array : nb::none();
       },
       nb::arg().none(), nb::arg(), nb::arg());
+  PyTypeObject* type = make_method_type("plait._engine.MpiMethod", sizeof(MpiMethod));
   module.def(
       "mpi_method",
-      [type = make_mpi_method_type()](uint8_t kind, bool is_uneven,
-                                      const std::vector<std::string>& parameters,
-                                      nb::handle general, nb::handle wrap) {
-        nb::object made = nb::steal(PyType_GenericAlloc(type, 0));
-        if (!made.is_valid()) throw nb::python_error();
-        auto& method = *reinterpret_cast<MpiMethod*>(made.ptr());
-        method.call = call_mpi_method;
-        method.general = general.inc_ref().ptr();
-        method.wrap = unless_none(wrap.inc_ref().ptr());
-        method.kind = Kind{kind};
-        method.is_uneven = is_uneven;
+      [type](uint8_t kind, bool is_uneven, const std::vector<std::string>& parameters,
+             nb::handle general, nb::handle wrap) {
+        MpiMethod method{
+            .wrap = unless_none(wrap.inc_ref().ptr()), .kind = Kind{kind}, .is_uneven = is_uneven};
         for (const std::string& name : parameters)
           method.parameters.at(method.parameter_count++) = PyUnicode_InternFromString(name.c_str());
-        return made;
+        return make_method(type, general, method);
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   bind_mpi_exchange(module);

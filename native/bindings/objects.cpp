@@ -194,6 +194,7 @@ std::span<PyObject* const> items_of(const nb::list& list) {
 nb::object run_general(nb::handle group, nb::pointer_and_handle<PythonCommunicator> communicator,
                        uint8_t kind, const Program& program, const nb::list& messages,
                        nb::handle given, uint32_t root, double timeout) {
+  const ObjectLock lock(communicator.h);
   const Callee callee{group.ptr(), communicator.h.ptr(), *communicator.p};
   const Duration limit = timeout > 0 ? to_duration(timeout) : callee.owner.timeout();
   return run(callee, {Kind{kind}, root, limit}, program, items_of(messages), given);

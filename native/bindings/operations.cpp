@@ -24,6 +24,7 @@ class PythonOperation {
   ~PythonOperation() {
     if (!call_) return;
     if (operation().is_done()) {
+      const ObjectLock lock(owner_);
       owner().requests().settle_unwaited(*call_);
       return;
     }
@@ -35,6 +36,7 @@ class PythonOperation {
   bool done() {
     if (!operation().is_done() && !owner().is_inherited_by_fork()) owner().endpoint().poll();
     if (!operation().is_done()) return false;
+    const ObjectLock lock(owner_);
     owner().requests().unpin(*call_);
     return true;
   }
@@ -49,6 +51,7 @@ class PythonOperation {
       caller.finish();
     }
     if (!operation().is_done()) return false;
+    const ObjectLock lock(owner_);
     owner().requests().settle(*call_);
     if (operation().failure() != nullptr) owner().raise(*operation().failure());
     return true;
@@ -62,7 +65,10 @@ class PythonOperation {
     return operation().is_done();
   }
 
-  void drop() { owner().requests().drop(*call_); }
+  void drop() {
+    const ObjectLock lock(owner_);
+    owner().requests().drop(*call_);
+  }
 
   void start_timeout() {
     Endpoint& endpoint = owner().endpoint();
@@ -87,17 +93,23 @@ class PythonOperation {
 
   bool cancel() {
     MessageOp* message = call_->message();
-    if (message == nullptr || message->is_done()) return is_cancelled_;
+    if (message == nullptr || message->is_done()) return is_cancelled();
     Endpoint& endpoint = owner().endpoint();
+    const Failure failure{Cause::misuse, message->describe() + " was cancelled", {}};
+    const ObjectLock lock(owner_);
+    cancellation_ = failure.message;
     PythonCaller caller;
-    const bool is_withdrawn =
-        messaging::withdraw(endpoint.loop(), *message,
-                            {Cause::misuse, message->describe() + " was cancelled", {}}, caller);
+    const bool is_withdrawn = messaging::withdraw(endpoint.loop(), *message, failure, caller);
     caller.finish();
     if (is_withdrawn) owner().requests().settle(*call_);
-    return is_cancelled_ = is_cancelled_ || is_withdrawn;
+    return is_cancelled();
   }
-  [[nodiscard]] bool is_cancelled() const { return is_cancelled_; }
+  // A thread that waits for the operation may ask before `cancel` has returned.
+  [[nodiscard]] bool is_cancelled() const {
+    const ObjectLock lock(owner_);
+    return operation().is_done() && operation().failure() != nullptr &&
+           operation().failure()->message == cancellation_;
+  }
 
   void signal_on(std::optional<int> event_fd) {
     Endpoint& endpoint = owner().endpoint();
@@ -108,9 +120,11 @@ class PythonOperation {
 
   // None unless it is a receive or a probe that has ended well.
   nb::object received() {
+    const ObjectLock lock(owner_);
     return has_message() ? call_->delivery().result(*call_->message()) : nb::none();
   }
   nb::object status() {
+    const ObjectLock lock(owner_);
     return has_message() ? call_->delivery().status(*call_->message()) : nb::none();
   }
 
@@ -124,7 +138,7 @@ class PythonOperation {
            message->failure() == nullptr;
   }
 
-  bool is_cancelled_ = false;
+  std::string cancellation_;  // the failure that `cancel` has asked for
   nb::object owner_;
   std::unique_ptr<OwnedCall> call_;
 };
@@ -164,6 +178,7 @@ using ShapeArgument = std::variant<uint32_t, std::vector<int64_t>>;
 
 Request request_for(Self self, const Call& call, const ShapeArgument& shape,
                     std::optional<double> timeout, bool is_async) {
+  const ObjectLock lock(self.h);
   const auto* hash = std::get_if<uint32_t>(&shape);
   return {call,
           hash != nullptr ? ArrayShape::from_hash(*hash)
@@ -204,6 +219,7 @@ nb::object start_collective(Self self, uint8_t kind, nb::handle program, const n
   if (chosen->keeps_scratch) request.buffers.tensor_ends = tensor_ends_of(inputs);
   UnevenBlocks uneven;
   if (offsets) request.buffers.uneven = &(uneven = {std::move(*offsets), balance});
+  const ObjectLock lock(self.h);
   return start_call(self.h, std::make_unique<OwnedCall>(self.p->communicator(), std::move(request),
                                                         nb::make_tuple(program, inputs, outputs)));
 }
@@ -247,18 +263,21 @@ nb::object start_message(const MessageArguments& message) {
   auto call =
       std::make_unique<OwnedCall>(message.owner().communicator(), message.request, message.arrays);
   call->delivery() = message.delivery;
+  const ObjectLock lock(message.communicator);
   return start_call(message.communicator, std::move(call));
 }
 
 nb::object peek(MessageArguments& probe) {
   probe.request.is_peek = true;
   MessageOp operation(probe.owner().communicator(), probe.request);
+  const ObjectLock lock(probe.communicator);
   return probe.owner().peek(operation) ? probe.delivery.result(operation) : nb::none();
 }
 
 nb::object exchange(const MessageArguments& outgoing, MessageArguments& incoming) {
   MessageOp send(outgoing.owner().communicator(), outgoing.request);
   MessageOp receive(outgoing.owner().communicator(), incoming.request);
+  const ObjectLock lock(outgoing.communicator);
   outgoing.owner().exchange(send, receive);
   return incoming.delivery.result(receive);
 }

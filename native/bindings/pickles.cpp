@@ -28,6 +28,7 @@ PyObject* set_aside(PyObject* buffers, PyObject* buffer) {
 nb::object encode_object(nb::handle object) {
   static PyMethodDef definition{"set_aside", set_aside, METH_O, nullptr};
   // It is taken out while in use, since pickling may run Python, and so come back here.
+  // Without a GIL none is kept: threads would fight over it.
   static PyObject* spare = nullptr;
   nb::object callback = spare != nullptr ? nb::steal(std::exchange(spare, nullptr))
                                          : checked(PyCFunction_New(&definition, nb::list().ptr()));
@@ -37,7 +38,7 @@ nb::object encode_object(nb::handle object) {
   const nb::handle buffers = PyCFunction_GET_SELF(callback.ptr());
   if (PyList_GET_SIZE(buffers.ptr()) > 0)
     return nb::module_::import_("plait.calls.pickles").attr("lay_out")(pickled, buffers);
-  if (spare == nullptr) spare = callback.release().ptr();
+  if (has_gil && spare == nullptr) spare = callback.release().ptr();
   return pickled;
 }
 

@@ -19,11 +19,15 @@ struct ExchangeApi {
   std::array<void (*)(), 3> owning_conversions;
   int (*view_of)(void* tensor, nb::dlpack::dltensor* view);
 };
-const ExchangeApi* exchange_api;
 
-// Python names the types and dtypes that it has met. They are never freed.
-std::vector<PyObject*> tensor_types;
-std::vector<std::pair<PyObject*, const DType*>> tensor_dtypes;
+// The types and dtypes that Python has met. A new one replaces the whole, and none is ever freed,
+// so a reader needs no lock.
+struct KnownTensors {
+  const ExchangeApi* exchange_api = nullptr;
+  std::vector<PyObject*> types;
+  std::vector<std::pair<PyObject*, const DType*>> dtypes;
+};
+std::atomic<const KnownTensors*> known_tensors = nullptr;
 
 struct TensorWords {
   PyObject* dtype;
@@ -37,25 +41,28 @@ nb::object attribute(PyObject* tensor, PyObject* name) {
   return checked(PyObject_GetAttr(tensor, name));
 }
 
-nb::object ask(PyObject* tensor, PyObject* method) {
-  return checked(PyObject_CallMethodNoArgs(tensor, method));
-}
-
 void register_tensor(nb::handle type, const nb::capsule& exchange, nb::handle torch_dtype,
                      const DType& dtype) {
-  exchange_api = static_cast<const ExchangeApi*>(exchange.data("dlpack_exchange_api"));
-  if (exchange_api->major_version != 1 || exchange_api->view_of == nullptr) return;
-  if (std::ranges::count(tensor_types, type.ptr()) == 0)
-    tensor_types.push_back(type.inc_ref().ptr());
-  tensor_dtypes.emplace_back(torch_dtype.inc_ref().ptr(), &dtype);
+  const auto* api = static_cast<const ExchangeApi*>(exchange.data("dlpack_exchange_api"));
+  if (api->major_version != 1 || api->view_of == nullptr) return;
+  static nb::ft_mutex mutex;
+  const nb::ft_lock_guard lock(mutex);
+  const KnownTensors* before = known_tensors;
+  auto known = std::make_unique<KnownTensors>(before != nullptr ? *before : KnownTensors{api});
+  if (std::ranges::count(known->types, type.ptr()) == 0)
+    known->types.push_back(type.inc_ref().ptr());
+  known->dtypes.emplace_back(torch_dtype.inc_ref().ptr(), &dtype);
+  known_tensors = known.release();
 }
 
 }  // namespace
 
 void Plain::read_tensor(bool writable) {
-  if (std::ranges::count(tensor_types, reinterpret_cast<PyObject*>(Py_TYPE(object))) == 0) return;
+  const KnownTensors* tensors = known_tensors.load(std::memory_order_acquire);
+  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  if (tensors == nullptr || std::ranges::count(tensors->types, type) == 0) return;
   nb::dlpack::dltensor view;
-  if (exchange_api->view_of(object, &view) != 0) {  // it has no strides, or no storage
+  if (tensors->exchange_api->view_of(object, &view) != 0) {  // it has no strides, or no storage
     PyErr_Clear();
     return;
   }
@@ -68,9 +75,9 @@ void Plain::read_tensor(bool writable) {
   }
   extents = std::span(tensor_extents_).first(axes);
 
-  const auto known = std::ranges::find(tensor_dtypes, attribute(object, tensor_words.dtype).ptr(),
-                                       &decltype(tensor_dtypes)::value_type::first);
-  if (known == tensor_dtypes.end()) return;
+  const auto known = std::ranges::find(tensors->dtypes, attribute(object, tensor_words.dtype).ptr(),
+                                       &decltype(KnownTensors::dtypes)::value_type::first);
+  if (known == tensors->dtypes.end()) return;
   if (count == 0) {  // as a rank's share of an uneven call may be; it has no address
     dtype = known->second;
     return;

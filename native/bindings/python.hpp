@@ -10,13 +10,15 @@
 #endif
 #include <numpy/arrayobject.h>
 
+#include "bindings/threading.hpp"
 #include "engine/endpoint.hpp"
 
 namespace plait {
 
 namespace nb = nanobind;
 
-// Releases the GIL only when the engine asks, so a small call keeps it.
+// Releases the GIL only when the engine asks, so a small call keeps it. Without a GIL it releases
+// the thread's `ObjectLock`s instead, and the garbage collector no longer waits for the thread.
 class PythonCaller final : public Caller {
  public:
   PythonCaller() = default;
@@ -58,6 +60,18 @@ inline bool read_below(PyObject* number, uint64_t limit, uint32_t& value) {
 inline nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
+}
+
+// Owns a new array that points into memory of `base`.
+inline nb::object based_on(nb::handle base, PyObject* new_array) {
+  nb::object array = checked(new_array);
+  if (PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(new_array), base.inc_ref().ptr()) != 0)
+    throw nb::python_error();
+  return array;
+}
+
+inline nb::object ask(nb::handle object, nb::handle method) {
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
 }
 
 inline PyArray_Descr* as_descr(nb::handle dtype) {

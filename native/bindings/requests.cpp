@@ -72,18 +72,27 @@ void RequestLog::unpin_all_finished() {
 }
 
 void RequestLog::settle(OwnedCall& call) {
-  if (is_dropped_.erase(&call) > 0 && call.operation().failure() != nullptr) ++failures_settled_;
+  forget(call);
   unpin(call);
 }
 
 void RequestLog::settle_unwaited(OwnedCall& call) {
+  forget_unwaited(call);
+  unpin(call);
+}
+
+void RequestLog::forget(OwnedCall& call) {
+  if (is_dropped_.erase(&call) > 0 && call.operation().failure() != nullptr) ++failures_settled_;
+}
+
+void RequestLog::forget_unwaited(OwnedCall& call) {
   const Operation& operation = call.operation();
   if (operation.failure() != nullptr && is_dropped_.contains(&call)) {
     const Failure& failure = *operation.failure();
     const bool is_unmatched = operation.call().kind >= Kind::recv && failure.cause == Cause::closed;
     unreported_.emplace(operation.id(), Unreported{failure, is_unmatched});
   }
-  settle(call);
+  forget(call);
 }
 
 bool RequestLog::is_news(const Failure& failure) const {
@@ -98,8 +107,9 @@ std::optional<Failure> RequestLog::take_failure(Occasion occasion) {
   for (auto next = is_dropped_.begin(); next != is_dropped_.end();) {
     const auto [call, is_dropped] = *next++;
     if (call->operation().is_done() && (is_dropped || occasion == Occasion::exit))
-      settle_unwaited(*call);
+      forget_unwaited(*call);
   }
+  unpin_finished();
   while (!unreported_.empty()) {
     auto [failure, is_unmatched] = std::move(unreported_.extract(unreported_.begin()).mapped());
     if (!is_news(failure) || (is_unmatched && occasion != Occasion::call)) continue;

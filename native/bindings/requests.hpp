@@ -1,4 +1,5 @@
-// Calls that outlive the Python frame that made them. The GIL guards all of this.
+// Calls that outlive the Python frame that made them. Their communicator's `ObjectLock` guards all
+// of this. Unpinning calls Python, and so may let another thread in.
 #pragma once
 
 #include <set>
@@ -25,7 +26,7 @@ class OwnedCall {
 
   // Returns whether any buffer is a tensor's.
   bool pin_storages();
-  void unpin_storages() { pins_.clear(); }
+  void unpin_storages() { std::exchange(pins_, {}); }
 
  private:
   struct Collective {
@@ -90,6 +91,8 @@ class RequestLog {
   };
 
   void unpin_all_finished();
+  void forget(OwnedCall& call);
+  void forget_unwaited(OwnedCall& call);
   [[nodiscard]] bool is_news(const Failure& failure) const;
 
   const Communicator& communicator_;

@@ -28,7 +28,8 @@ PyObject* new_array(const Plain& model, std::span<npy_intp> extents) {
 }
 
 PyObject* new_tensor(const Plain& model, std::span<npy_intp> extents) {
-  static PyObject* const new_empty = PyUnicode_InternFromString("new_empty");
+  static Lazy<PyObject> word;
+  PyObject* new_empty = word.get([] { return PyUnicode_InternFromString("new_empty"); });
   const nb::object shape =
       nb::steal(PyArray_IntTupleFromIntp(static_cast<int>(extents.size()), extents.data()));
   if (!shape.is_valid()) return nullptr;

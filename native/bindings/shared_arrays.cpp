@@ -45,26 +45,21 @@ void* heap_realloc(void* context, void* data, size_t bytes) {
   return moved;
 }
 
-nb::object set_handler(PyObject* handler) {
-  nb::object previous = nb::steal(PyDataMem_SetHandler(handler));
-  if (!previous.is_valid()) throw nb::python_error();
-  return previous;
-}
-
 // Never freed.
 template <bool IsScratch>
 PyObject* shared_handler() {
   static bool is_scratch = IsScratch;
   static PyDataMem_Handler handler{
       "plait_shared", 1, {&is_scratch, heap_malloc, heap_calloc, heap_realloc, heap_free}};
-  static PyObject* const capsule = PyCapsule_New(&handler, "mem_handler", nullptr);
-  return capsule;
+  static Lazy<PyObject> capsule;
+  return capsule.get([] { return PyCapsule_New(&handler, "mem_handler", nullptr); });
 }
 
 }  // namespace
 
 SharedAllocation::SharedAllocation(bool is_scratch)
-    : previous_(set_handler(is_scratch ? shared_handler<true>() : shared_handler<false>())) {}
+    : previous_(checked(
+          PyDataMem_SetHandler(is_scratch ? shared_handler<true>() : shared_handler<false>()))) {}
 
 SharedAllocation::~SharedAllocation() {
   const nb::error_scope pending_error;

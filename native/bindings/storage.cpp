@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "bindings/python.hpp"
 #include "memory/shared_heap.hpp"
 
 namespace plait {
@@ -14,7 +15,10 @@ struct StorageWords {
   nb::handle resizable;
   nb::handle swap;
 } storage_words;
-nb::handle pinnable_type;
+std::atomic<PyObject*> pinnable_type = nullptr;
+
+// Guards all below. No `ObjectLock`, since it must hold while torch swaps a storage's memory.
+nb::ft_mutex pins_mutex;
 nb::handle storage_at;
 nb::handle cpu_device;
 
@@ -28,40 +32,36 @@ std::unordered_map<PyObject*, Pinned>& pinned() {
   return *storages;
 }
 
-nb::object ask_storage(nb::handle storage, nb::handle method) {
-  PyObject* answer = PyObject_CallMethodNoArgs(storage.ptr(), method.ptr());
-  if (answer == nullptr) throw nb::python_error();
-  return nb::steal(answer);
-}
-
 void enable_pins(nb::handle storage_type, nb::handle constructor, nb::handle device) {
-  pinnable_type = storage_type.inc_ref();
+  const nb::ft_lock_guard lock(pins_mutex);
   storage_at = constructor.inc_ref();
   cpu_device = device.inc_ref();
+  pinnable_type = storage_type.inc_ref().ptr();
 }
 
 }  // namespace
 
 bool storage_holds(nb::handle storage, size_t end) {
-  return end <= nb::cast<size_t>(ask_storage(storage, storage_words.nbytes));
+  return end <= nb::cast<size_t>(ask(storage, storage_words.nbytes));
 }
 
 // Memory that torch can resize is its own. Only memory of unknown origin is worth a system call.
 bool storage_is_writable(nb::handle storage, void* data) {
-  return ask_storage(storage, storage_words.resizable).is(Py_True) ||
+  return ask(storage, storage_words.resizable).is(Py_True) ||
          SharedHeap::instance().offset_of(static_cast<std::byte*>(data), 1) || is_writable(data);
 }
 
 bool StoragePin::applies_to(nb::handle owner) {
-  return owner.is_valid() && owner.type().is(pinnable_type);
+  return owner.is_valid() && owner.type().is(pinnable_type.load());
 }
 
 StoragePin::StoragePin(nb::handle storage) {
+  const nb::ft_lock_guard lock(pins_mutex);
   if (const auto known = pinned().find(storage.ptr()); known != pinned().end()) {
     ++known->second.pins;
-  } else if (ask_storage(storage, storage_words.resizable).is(Py_True)) {
-    const nb::object owner = storage_at(ask_storage(storage, storage_words.data_ptr), cpu_device,
-                                        ask_storage(storage, storage_words.nbytes));
+  } else if (ask(storage, storage_words.resizable).is(Py_True)) {
+    const nb::object owner = storage_at(ask(storage, storage_words.data_ptr), cpu_device,
+                                        ask(storage, storage_words.nbytes));
     storage.attr(storage_words.swap)(owner);
     pinned().emplace(storage.ptr(), Pinned{owner, 1});
   } else {
@@ -72,15 +72,17 @@ StoragePin::StoragePin(nb::handle storage) {
 
 StoragePin::~StoragePin() {
   if (!storage_.is_valid()) return;
-  const auto entry = pinned().find(storage_.ptr());
-  if (--entry->second.pins > 0) return;
   const nb::error_scope pending_error;
-  const nb::object owner = std::move(entry->second.owner);
-  pinned().erase(entry);
+  nb::object owner;  // outlives the lock, since freeing it may run any code
   try {
+    const nb::ft_lock_guard lock(pins_mutex);
+    const auto entry = pinned().find(storage_.ptr());
+    if (--entry->second.pins > 0) return;
+    owner = std::move(entry->second.owner);
+    pinned().erase(entry);
     // `share_memory_` moves even a storage that cannot be resized.
-    const nb::object address = ask_storage(owner, storage_words.data_ptr);
-    if (address.equal(ask_storage(storage_, storage_words.data_ptr))) {
+    const nb::object address = ask(owner, storage_words.data_ptr);
+    if (address.equal(ask(storage_, storage_words.data_ptr))) {
       storage_.attr(storage_words.swap)(owner);
     }
   } catch (nb::python_error& error) {

@@ -14,7 +14,7 @@ bool storage_holds(nb::handle storage, size_t end);
 // `data` lies within the storage.
 bool storage_is_writable(nb::handle storage, void* data);
 
-// Keeps a storage's memory where it is: torch refuses to resize it meanwhile. Needs the GIL.
+// Keeps a storage's memory where it is: torch refuses to resize it meanwhile.
 class StoragePin {
  public:
   // Whether the object is a storage, and this release of torch can pin it.

@@ -8,9 +8,7 @@ void bind_subclass(nb::module_& module) {
   module.def("subclass_of_same_layout", [](nb::handle mixin, nb::handle base) {
     std::array slots{PyType_Slot{}};
     PyType_Spec spec{"plait.torch.ProcessGroup", 0, 0, Py_TPFLAGS_DEFAULT, slots.data()};
-    PyObject* type = PyType_FromSpecWithBases(&spec, nb::make_tuple(mixin, base).ptr());
-    if (type == nullptr) throw nb::python_error();
-    return nb::steal(type);
+    return checked(PyType_FromSpecWithBases(&spec, nb::make_tuple(mixin, base).ptr()));
   });
 }
 

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <list>
 
+#include "system/mutex.hpp"
+
 namespace plait {
 namespace {
 
@@ -16,6 +18,8 @@ const CpuProfile& cpu_profile() { return *current_profile.load(std::memory_order
 
 void set_cpu_profile(const CpuProfile& profile) {
   static auto& known = *new std::list<CpuProfile>;  // never freed: threads may outlive `main`
+  static Mutex mutex;
+  const MutexLock lock(mutex);
   auto found = std::ranges::find(known, profile);
   if (found == known.end()) found = known.insert(found, profile);
   current_profile.store(&*found, std::memory_order_release);

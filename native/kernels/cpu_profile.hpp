@@ -18,7 +18,7 @@ struct CpuProfile {
 // What it refers to never changes and is never freed, so an engine may keep it.
 const CpuProfile& cpu_profile();
 
-// For the engines that are made from now on. One thread at a time may call it.
+// For the engines that are made from now on.
 void set_cpu_profile(const CpuProfile& profile);
 
 }  // namespace plait

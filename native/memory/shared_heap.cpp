@@ -189,13 +189,9 @@ std::map<std::byte*, SharedHeap::Allocation>::iterator SharedHeap::find(const st
 }
 
 std::optional<uint64_t> SharedHeap::offset_of(const std::byte* data, size_t bytes) {
-  if (is_empty()) return std::nullopt;
-  const MutexLock lock(mutex_);
-  const auto found = find(data);
-  if (found == allocations_.end()) return std::nullopt;
-  const auto& [start, allocation] = *found;
-  if (!allocation.is_reachable || data + bytes > start + allocation.bytes) return std::nullopt;
-  return allocation.extent->offset + (data - allocation.extent->data);
+  const std::optional<Array> array = array_at(data, bytes);
+  if (!array) return std::nullopt;
+  return array->offset + (data - array->memory.data());
 }
 
 std::optional<SharedHeap::Array> SharedHeap::array_at(const std::byte* data, size_t bytes) {
@@ -205,7 +201,8 @@ std::optional<SharedHeap::Array> SharedHeap::array_at(const std::byte* data, siz
   if (found == allocations_.end()) return std::nullopt;
   const auto& [start, allocation] = *found;
   if (!allocation.is_reachable || data + bytes > start + allocation.bytes) return std::nullopt;
-  return Array{{start, allocation.bytes}, allocation.serial};
+  const Extent& extent = *allocation.extent;
+  return Array{{start, allocation.bytes}, allocation.serial, extent.offset + (start - extent.data)};
 }
 
 bool SharedHeap::holds(const std::byte* data, uint64_t serial) {

@@ -40,6 +40,7 @@ class SharedHeap {
   struct Array {
     std::span<const std::byte> memory;
     uint64_t serial;
+    uint64_t offset;  // in the file
   };
   // The allocation, as for `offset_of`.
   [[nodiscard]] std::optional<Array> array_at(const std::byte* data, size_t bytes)

@@ -18,6 +18,8 @@ constexpr uint32_t oldest_version = abi::version(1, 11);
 // From this one on, efa reads with the device's RDMA instead of emulating it.
 constexpr uint32_t wanted_version = abi::version(1, 18);
 
+// Held while libraries load, or one thread could keep the handlers that another is to take away.
+Mutex loading;
 abi::Library loaded_library{};
 
 // The libraries of some providers take over SIGINT and SIGSEGV as they load.
@@ -88,8 +90,7 @@ std::string ip_of(const abi::Info& info) {
 }  // namespace
 
 std::string load(const std::vector<std::string>& paths) {
-  static Mutex mutex;
-  const MutexLock lock(mutex);
+  const MutexLock lock(loading);
   std::string failures;
   for (const std::string& path : paths) {
     if (loaded_library.fi_version == nullptr) failures += try_to_load(path) + "\n";
@@ -110,6 +111,7 @@ void require(ssize_t result, const char* what) {
 }
 
 std::vector<Device> devices() {
+  const MutexLock lock(loading);
   const SignalHandlersKept kept;  // the first call loads the providers
   abi::Info* first = nullptr;
   const int result = library().fi_getinfo(std::min(library().fi_version(), wanted_version), nullptr,
