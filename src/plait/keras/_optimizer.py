@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras import ops
 from keras.optimizers import LossScaleOptimizer, Optimizer
 
@@ -127,7 +128,10 @@ class AdasumOptimizer(Optimizer):
     def apply(
         self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
     ) -> None:
-        """All ranks call it. A variable without a gradient takes a step of zero."""
+        """All ranks call it. A variable without a gradient takes a step of zero.
+
+        If this builds the optimizer, a rank whose variables were not rank 0's drops its gradients.
+        """
         backend, inner = _backends.current(), self.inner_optimizer
         self._exchange.required_group()
         if trainable_variables is not None:
@@ -135,11 +139,12 @@ class AdasumOptimizer(Optimizer):
         if not self.built:
             if not (known := inner._trainable_variables or trainable_variables):
                 raise UsageError("pass the variables with the gradients, or call `build` first")
+            # A graph has yet to compute its gradients. Others are those of the values until now.
+            before = [] if backend.is_in_graph() else list(map(backend.snapshot, known))
             self.build(known)
-        # What a gradient overwrites, such as a scale of float8, is a statistic and takes no step.
-        variables = [
-            x for x in self._trainable_variables if not getattr(x, "overwrite_with_gradient", False)
-        ]
+            if not all(map(_still_has, known, before)):
+                grads = _dropped(grads, trainable_variables or known)
+        variables = [x for x in self._trainable_variables if not _is_statistic(x)]
         old = list(map(backend.snapshot, variables))
         steps_before = [ops.add(each.iterations, 0) for each in _stepping(inner)]
         with _without_averages(inner):
@@ -238,6 +243,24 @@ def _check_inner(optimizer: object) -> None:
         )
     if any(isinstance(each, AdasumOptimizer) for each in _stepping(optimizer)):
         raise UsageError("the optimizer uses Adasum already")
+
+
+def _is_statistic(variable: Variable) -> bool:
+    """What a gradient overwrites, such as a scale of float8, takes no step."""
+    return getattr(variable, "overwrite_with_gradient", False)
+
+
+def _still_has(variable: Variable, value: Tensor) -> bool:
+    now, before = map(ops.convert_to_numpy, (_backends.current().read(variable), value))
+    return np.asarray(now).tobytes() == np.asarray(before).tobytes()
+
+
+def _dropped(grads: Sequence[Tensor], variables: Sequence[Variable]) -> list[Tensor]:
+    read = _backends.current().read
+    return [
+        grad if grad is None or _is_statistic(variable) else ops.zeros_like(read(variable))
+        for grad, variable in zip(grads, variables, strict=True)
+    ]
 
 
 def _assign(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
