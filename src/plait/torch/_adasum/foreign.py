@@ -6,7 +6,6 @@ NCCL buffers no send, so each run of sends goes in one batch with the receives t
 from __future__ import annotations
 
 from functools import lru_cache
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -19,9 +18,6 @@ from plait.torch._adasum.arithmetic import Arithmetic, PlainTorch
 from plait.utils.extras import require_extra
 
 _ALIGNMENT = 16  # elements
-
-_workspaces: WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Tensor]] = WeakKeyDictionary()
-_agreed: WeakKeyDictionary[dist.ProcessGroup, set[int]] = WeakKeyDictionary()
 
 
 @lru_cache(maxsize=64)
@@ -38,7 +34,7 @@ def run(
     if flat.is_cuda and group._get_backend(flat.device).name() == "gloo":
         raise UsageError('Gloo cannot send CUDA tensors; use the backend "nccl" or "plait"')
     if group.size() > 1:
-        _check_once(flat, sizes, group)
+        _compare(flat, sizes, group)
         _Runner(flat, sizes, group, arithmetic or _arithmetic_for(flat)).run()
 
 
@@ -51,33 +47,25 @@ def _arithmetic_for(tensor: Tensor) -> Arithmetic:
     return Triton()
 
 
-def _check_once(flat: Tensor, sizes: tuple[int, ...], group: dist.ProcessGroup) -> None:
-    """Other backends compare nothing. Doing so in every call would make the host wait for a GPU."""
+def _compare(flat: Tensor, sizes: tuple[int, ...], group: dist.ProcessGroup) -> None:
+    """Other backends compare nothing. This is the one place where the host waits for a GPU."""
     digest = hash((*sizes, flat.itemsize, flat.dtype == torch.bfloat16)) >> 1
-    if digest not in _agreed.setdefault(group, set()):
-        extremes = torch.tensor([digest, -digest], device=flat.device)
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-        if extremes.sum().item():
-            raise MismatchError("the ranks gave Adasum tensors of different lengths or dtypes")
-        _agreed[group].add(digest)
-
-
-def _workspace(flat: Tensor, group: dist.ProcessGroup) -> Tensor:
-    own = _workspaces.setdefault(group, {})
-    if flat.device not in own or len(own[flat.device]) < flat.nbytes:
-        own[flat.device] = flat.new_empty(flat.nbytes, dtype=torch.uint8)
-    return own[flat.device][: flat.nbytes].view(flat.dtype)
+    extremes = torch.tensor([digest, -digest], device=flat.device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    if extremes.sum().item():
+        raise MismatchError("the ranks gave Adasum tensors of different lengths or dtypes")
 
 
 class _Runner:
-    """A message is kept in the workspace at the place that its chunks have in `flat`."""
+    """A message is kept in a second buffer, at the place that its chunks have in `flat`."""
 
     def __init__(
         self, flat: Tensor, sizes: tuple[int, ...], group: dist.ProcessGroup, arithmetic: Arithmetic
     ) -> None:
         self._flat, self._sizes, self._group, self._arithmetic = flat, sizes, group, arithmetic
         self._program = _program(group.rank(), group.size())
-        self._kept = _workspace(flat, group)
+        # Each call has its own: the one before may still be running on another stream.
+        self._kept = torch.empty_like(flat)
         self._chunk = -(-len(flat) // (self._program.chunks * _ALIGNMENT)) * _ALIGNMENT
         self._products = self._settled = flat.new_zeros(len(sizes), 3, dtype=torch.float64)
         self._batch: list[dist.P2POp] = []

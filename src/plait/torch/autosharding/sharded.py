@@ -124,12 +124,16 @@ class Sharding:
         facts: dict[str, object] = {"training": (module.training, torch.is_grad_enabled())}
         lengths: dict[int, int] = {}
         for position, (key, leaf) in enumerate(leaves):
+            name = name_of_input(key)
             if isinstance(leaf, Tensor) and not isinstance(leaf, Proxy | DTensor):
-                name = name_of_input(key)
                 if are_shares and leaf.ndim and name not in self._plan.whole_inputs:
                     lengths[position], facts[name] = len(leaf), (leaf.dtype, leaf.shape[1:])
                 else:
                     facts[name] = leaf.dtype, leaf.shape, _checksum(leaf)
+            elif isinstance(leaf, int | float | complex | str | np.number | np.bool_):
+                facts[name] = str(leaf)  # NaN equals itself only as text
+            elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+                facts[name] = leaf.dtype, leaf.shape, zlib.crc32(leaf.tobytes())
         state, group, first = torch.get_rng_state(), self._mesh.group, self._mesh.ranks[0]
         replies = group.allgather_object((facts, list(lengths.values()), _checksum(state)))
         theirs, their_lengths, states = zip(
