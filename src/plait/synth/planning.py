@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 import time
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.cost.bounds import bottleneck
 from plait.errors import UsageError
-from plait.schedule.collectives import COLLECTIVES, Collective
+from plait.schedule.collectives import Collective
 from plait.schedule.steps import Program
-from plait.synth.fabric import Fabric
+from plait.synth.demands import Demands
 from plait.synth.forest import Route, programs_of
-from plait.synth.packing import Demand, Packing, passes
-from plait.synth.tolls import Tolls
+from plait.synth.packing import Packing, passes
 from plait.topology import Topology
 
 MAX_RANKS = 2048
@@ -80,56 +76,18 @@ class Planner:
         progress: Callable[[str], None],
     ) -> None:
         self.plans: dict[tuple[int, bool], Plan] = {}
+        self.demands = Demands(collective, topology, root)
         self._collective, self._topology, self._root = collective, topology, root
         self._size = size = topology.size
         self._blocks = size if collective.per_rank else 1
         self._block_bytes = max(nbytes / self._blocks, 1)
         self._progress = progress
         self._said = -math.inf
-        self._is_symmetric = collective.name in COLLECTIVES and not collective.rooted
         if size > MAX_RANKS:
             raise UsageError(f"{topology!r} is too large for synthesis: the limit is {MAX_RANKS}")
 
     def check_size(self, chunks: int) -> None:
-        _check_steps(chunks * self._least_steps)
-
-    @cached_property
-    def _least_steps(self) -> int:
-        """For one chunk of each block."""
-        collective, size = self._collective, self._size
-        if collective.name not in COLLECTIVES:
-            return sum(len(before | after) for before, after in collective.pieces(size, 0))
-        is_path = collective.name in ("alltoall", "gather", "scatter")
-        each = 2 if is_path else size + (size - 1) * (collective.name == "allreduce")
-        return math.prod([each, *(size for _ in collective.per_rank)])
-
-    @cached_property
-    def _plain(self) -> Fabric:
-        return Fabric.of(self._topology)
-
-    @cached_property
-    def _fabric(self) -> Fabric:
-        return Fabric.of(self._topology, symmetric=True) if self._is_symmetric else self._plain
-
-    @cached_property
-    def farthest(self) -> tuple[int, int, int]:
-        """The most hops that a chunk must make, and from which rank to which."""
-        collective, size, paths = self._collective, self._size, Tolls(self._plain).forward
-        if collective.name not in COLLECTIVES:
-            return max(
-                (int(paths.hops_from(holders)[rank]), min(holders), rank)
-                for before, after in set(collective.pieces(size, 0))
-                for holders in (
-                    [frozenset([r]) for r in before] if collective.reduces else [before]
-                )
-                for rank in after
-            )
-        sources = self._fabric.stand_ins if self._is_symmetric else {self._root}
-        if collective.name in ("reduce", "gather"):
-            hops = Tolls(self._plain).backward.hops_from(frozenset(sources))
-            return int(hops.max()), int(hops.argmax()), self._root
-        rows = ((paths.hops_from(frozenset([source]))[:size], source) for source in sources)
-        return max((int(hops.max()), source, int(hops.argmax())) for hops, source in rows)
+        _check_steps(chunks * self.demands.least_steps)
 
     def search(self, chunks: int | None, deadline: float) -> None:
         """Add plans until more trees could gain little. `chunks` fixes those of a block."""
@@ -137,7 +95,7 @@ class Planner:
         granule = self._size if self._collective.name == "allreduce" else 1
         if chunks:
             self._pack(chunks)
-        elif granule * self._least_steps <= MAX_STEPS:
+        elif granule * self.demands.least_steps <= MAX_STEPS:
             self._refine(granule)
         for trees in () if chunks else _FEW_ROOTS:  # an allreduce needs no tree for each rank
             if trees < granule and not (self.plans and self._is_done(trees, self._ideal(trees))):
@@ -149,13 +107,13 @@ class Planner:
             self._pack(best.trees, is_shallow=True)
 
     def _refine(self, granule: int) -> None:
-        most = min(_MOST_TREES, 2 * _USUAL_STEPS // (granule * self._least_steps))
+        most = min(_MOST_TREES, 2 * _USUAL_STEPS // (granule * self.demands.least_steps))
         counts = [granule * count for count in range(2, most + 1)]
         trees, idle = granule, 0
         last = self._pack(trees)
         while idle < 2 and self._gap() > self._tolerance():
             best = self._best_time()
-            if last.packing.busiest > self._goal(trees) * NEAR:
+            if last.packing.busiest > self.demands.goal(trees) * NEAR:
                 counts = [count for count in counts if count >= 2 * trees]
             counts = [
                 count
@@ -184,50 +142,21 @@ class Planner:
         plans = self.plans.values()
         chunk = self._block_bytes / trees
         message = min(chunk, _LEAST_CUT_BYTES)
-        wire = self._goal(trees) * chunk * (1 + _FRAMING_BYTES / min(chunk, _MESSAGE_BYTES))
-        wire += self._settling(self._goal(trees), min(chunk, _MESSAGE_BYTES))
+        wire = self.demands.goal(trees) * chunk * (1 + _FRAMING_BYTES / min(chunk, _MESSAGE_BYTES))
+        wire += self._settling(self.demands.goal(trees), min(chunk, _MESSAGE_BYTES))
         return wire + min(each.packing.latency + each.packing.chain * message for each in plans) / 2
 
     def _settling(self, busiest: float, message: float) -> float:
         """Where all ranks start at once, the levels take turns until the first slice is through."""
-        return busiest * message / 2 if self._is_symmetric else 0.0
+        return busiest * message / 2 if self.demands.is_symmetric else 0.0
 
     def _gap(self) -> float:
         """Of the best plan's busiest link, as a factor."""
         least = min(plan.packing.busiest / plan.trees for plan in self.plans.values())
-        return least / self._bound if self._bound else math.inf
-
-    @cached_property
-    def _bound(self) -> float:
-        """The seconds for each byte of a block."""
-        if self._collective.name not in COLLECTIVES:
-            return 0.0
-        cut = bottleneck(self._collective.name, self._topology, self._root)
-        return cut.seconds_a_byte * self._blocks if cut else 0.0
-
-    def _goal(self, trees: int) -> float:
-        """The least `busiest`, if each link of the bottleneck carries whole chunks."""
-        seconds = self._bound * trees
-        cut = seconds and bottleneck(self._collective.name, self._topology, self._root)
-        if not cut:
-            return 0.0
-        bandwidths = self._topology.network().bandwidths[list(cut.edges)]
-        carried = np.floor(bandwidths * seconds * (1 + 1e-9))
-        missing = math.ceil(bandwidths.sum() * seconds * (1 - 1e-9) - carried.sum())
-        further = ((carried + 1 + more) / bandwidths for more in range(min(missing, 64)))
-        times = heapq.nsmallest(missing, (each for row in further for each in row.tolist()))
-        return float(max([seconds, *times]))
+        return least / self.demands.bound if self.demands.bound else math.inf
 
     def _pack(self, trees: int, *, is_shallow: bool = False) -> Plan:
-        name, size = self._collective.name, self._size
-        fabric = self._plain if name == "allreduce" and trees % size else self._fabric
-        if name == "allreduce":
-            each = 1 if trees % size else trees // size
-            roots = self._central(trees) if trees % size else sorted(fabric.stand_ins)
-            others = frozenset(range(size))
-            demands = [Demand(0, frozenset([r]), others - {r}, others - {r}) for r in roots]
-        else:
-            each, demands = trees, list(self._demands(fabric))
+        fabric, demands, each = self.demands.for_trees(trees)
         chunk = self._block_bytes / trees
         finite = fabric.bandwidths[fabric.bandwidths < math.inf]
         message = min(chunk, _MESSAGE_BYTES if self._blocks > 1 else 4 * _LEAST_CUT_BYTES)
@@ -239,13 +168,13 @@ class Planner:
             fabric,
             demands,
             each,
-            goal=self._goal(trees),
+            goal=self.demands.goal(trees),
             hop=hop / chunk * (_SHALLOW if is_shallow else 1),
             deadline=self._deadline,
             progress=lambda where: self._say(f"{doing}, {where}"),
         ):
             self.plans[key] = plan = Plan(packing, shifts, trees)
-            is_near = packing.busiest <= self._bound * trees * _NEAR_ENOUGH
+            is_near = packing.busiest <= self.demands.bound * trees * _NEAR_ENOUGH
             fills_soon = packing.depth * hop < (NEAR - 1) * packing.busiest * chunk
             if is_near and fills_soon and self._tolerance() > NEAR:
                 break
@@ -254,28 +183,8 @@ class Planner:
     def _say(self, doing: str, *, at_once: bool = False) -> None:
         if at_once or time.monotonic() > self._said + 1:
             self._said = time.monotonic()
-            so_far = self.plans and self._bound
+            so_far = self.plans and self.demands.bound
             self._progress(doing + (f"; {1 / self._gap():.1%} of the bound" if so_far else ""))
-
-    def _central(self, count: int) -> list[int]:
-        """Roots for an allreduce: first those that are nearest to all others."""
-        paths, size = Tolls(self._plain).forward, self._size
-        ranks = sorted(range(size), key=lambda rank: paths.hops_from(frozenset([rank])).max())
-        return [ranks[number % size] for number in range(count)]
-
-    def _demands(self, fabric: Fabric) -> Iterator[Demand]:
-        collective, size, stand_ins = self._collective, self._size, fabric.stand_ins
-        if collective.name == "alltoall":  # in turns, so that no rank is everyone's first
-            pairs = ((s, (s + offset) % size) for offset in range(size) for s in sorted(stand_ins))
-            for source, target in pairs:
-                own = frozenset([source])
-                yield Demand(target * size + source, own, frozenset(), frozenset([target]) - own)
-            return
-        for number, (before, after) in enumerate(collective.pieces(size, self._root)):
-            owners = sorted(after & before or after)
-            roots = frozenset([owners[number % len(owners)]]) if collective.reduces else before
-            if roots <= stand_ins:
-                yield Demand(number, roots, before - roots, after - roots)
 
     @property
     def _overhead(self) -> float:

@@ -20,6 +20,11 @@ Steps = tuple[Beat, ...]
 MAX_SENDS = 1 << 19
 
 
+def paper_factor(collective: Collective, size: int) -> int:
+    """The paper's C for each chunk of a block."""
+    return size if collective.name == "alltoall" else 1
+
+
 class Leg:
     """With c chunks, chunk i of piece p has the address p * c + i."""
 
@@ -75,8 +80,7 @@ class Problem:
         self.collective, self.widths, self.root = collective, widths, root * collective.rooted
         self.granule = widths.size if collective.name == "allreduce" else 1
         """A block's chunks for each chunk of a leg's piece."""
-        self.paper_factor = widths.size if collective.name == "alltoall" else 1
-        """The paper's C for each chunk of a block."""
+        self.paper_factor = paper_factor(collective, widths.size)
         pieces = collective.pieces(widths.size, root) * self.granule
         if collective.reduces:
             owners = [

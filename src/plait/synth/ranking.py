@@ -21,9 +21,10 @@ from plait.schedule.collectives import COLLECTIVES, Collective
 from plait.schedule.effort import without_collector
 from plait.synth import timing
 from plait.synth.bounds import Bounds, as_fraction, is_faithful, name_distance, slowest_intake
+from plait.synth.few_steps import Clock, quicker
 from plait.synth.planning import MOST_CUT, NEAR, Plan, Planner, handicap
-from plait.synth.problem import Problem
-from plait.synth.search import Clock, Found, Search
+from plait.synth.problem import Problem, paper_factor
+from plait.synth.search import Found, Search
 from plait.topology import Topology
 from plait.topology.widths import Pair, Widths
 
@@ -123,7 +124,7 @@ class Ranking:
             cause = cut.cause
         else:
             seconds, cause = 0.0, ""
-        steps, source, target = self.planner.farthest
+        steps, source, target = self.planner.demands.farthest
         return Bounds(
             steps, as_fraction(seconds * unit), name_distance(steps, source, target), cause
         )
@@ -170,7 +171,7 @@ class Ranking:
         links = (topology.link(*pair) for pair in problem.widths.links)
         latency = max(link.latency for link in links if link)
         clock = Clock(latency + 2 * topology.processor.tcp_overhead, block_bytes / self._unit)
-        for found in search.quicker(clock, lambda: self.best.seconds, chunks):
+        for found in quicker(search, clock, lambda: self.best.seconds, chunks):
             self._offer_found(found)
 
     def compare(self, *, may_adopt: bool) -> None:
@@ -231,7 +232,7 @@ class Ranking:
             self._offer(schedule, found.steps, Fraction(timetable.rounds))
 
     def _announce(self, chunks: int, steps: int, rounds: int) -> str:
-        factor = self._topology.size if self._collective.name == "alltoall" else 1
+        factor = paper_factor(self._collective, self._topology.size)
         counts = [str(each) for each in (chunks * factor, steps, rounds)]
         self._progress(f"verifying and pricing (C,S,R) = ({','.join(counts)})")
         return "_".join([self._collective.name, *counts])

@@ -8,20 +8,19 @@ import time
 from collections.abc import Callable
 from fractions import Fraction
 from functools import cached_property
-from typing import Literal, NamedTuple
 
 from plait.cost import units
-from plait.cost.bounds import Bound
 from plait.cost.pricing import check_size
 from plait.errors import UsageError
 from plait.schedule import Schedule
 from plait.schedule.collectives import COLLECTIVES, Collective, collective_named
-from plait.synth import exact
+from plait.synth import exact, frontier
 from plait.synth.bounds import Bounds, is_faithful
 from plait.synth.packing import OutOfTime
-from plait.synth.problem import Problem
-from plait.synth.ranking import AS_GOOD, Ranking, Rival
-from plait.synth.search import Found, Search, undominated
+from plait.synth.problem import Problem, paper_factor
+from plait.synth.ranking import Ranking
+from plait.synth.result import Result, Status
+from plait.synth.search import Found, Search
 from plait.topology import Topology
 from plait.topology.widths import Widths
 
@@ -30,46 +29,7 @@ NBYTES = 64 << 20
 
 _MAX_COUNT = 1 << 20
 
-Status = Literal["found", "infeasible", "out of time"]
 Progress = Callable[[str], None]
-
-
-class Result(NamedTuple):
-    """The outcome of a search."""
-
-    status: Status
-    schedule: Schedule | None
-    """Verified, and if it has a timetable, link capacities included."""
-    bounds: Bounds | None
-    """With chunks counted for a block. None only if Ctrl-C came before they were known."""
-    reason: str = ""
-    """Why there is no schedule."""
-    chunks: int = 0
-    steps: int = 0
-    rounds: int = 0
-    is_optimal: bool = False
-    """Proved, for what was left open. On a frontier: for the chunks that were tried."""
-    was_interrupted: bool = False
-    """Whether Ctrl-C ended the search."""
-    rounds_per_chunk: Fraction = Fraction(0)
-    """Of a block. Of pipelined trees, what the busiest link takes, which `rounds` rounds up."""
-    seconds: float | None = None
-    """Its price for `nbytes`. This and the next two are given if neither S nor R was."""
-    bound: Bound | None = None
-    """The seconds that no schedule can beat there, as `explain` gives them."""
-    built_in: Rival | None = None
-    """The name and the seconds of the quickest built-in algorithm there."""
-
-    @property
-    def built_in_is_as_good(self) -> bool:
-        """Whether the schedule gains less than 2% on it."""
-        return bool(self.built_in and self.built_in.seconds < (self.seconds or 0) * AS_GOOD)
-
-    @property
-    def gap(self) -> float:
-        """How much longer than the bound it takes, as a share of that, where latency is nothing."""
-        least = self.bounds.rounds_per_chunk if self.bounds else 0
-        return max(float(self.rounds_per_chunk / least - 1), 0.0) if least else 0.0
 
 
 def synthesize(
@@ -122,8 +82,9 @@ def pareto(
         return [request.nothing_to_send(1)]
     search = request.search
     search.problem.check_size(count or search.problem.granule)
-    request.run(lambda: search.frontier(count))
-    return [request.result(each, not search.undecided) for each in undominated(search.found)]
+    request.run(lambda: frontier.explore(search, count))
+    points = frontier.undominated(search.found)
+    return [request.result(each, not search.undecided) for each in points]
 
 
 class _Request:
@@ -147,7 +108,7 @@ class _Request:
             raise UsageError(f"plait does not synthesize {collective.name}")
         collective.check_group(topology.size, root)
         self._topology, self._root = topology, root * collective.rooted
-        self._factor = topology.size if collective.name == "alltoall" else 1
+        self._factor = paper_factor(collective, topology.size)
         self._progress = progress or (lambda _: None)
         self._was_interrupted = False
 

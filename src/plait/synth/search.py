@@ -1,4 +1,4 @@
-"""Which chunks, steps and rounds the exact search tries, and in what order.
+"""The exact search for given chunks, steps and rounds, and all that it has found.
 
 Chunks are those of a block, and steps and rounds those of all legs together.
 """
@@ -6,11 +6,9 @@ Chunks are those of a block, and steps and rounds those of all legs together.
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
@@ -23,13 +21,9 @@ from plait.synth.packing import OutOfTime
 from plait.synth.problem import Leg, Problem, Steps
 from plait.synth.symmetry import Permutation, group_of
 
-_CHUNKS = (1, 2, 3, 4, 6, 8, 12)
-_WORTHWHILE = 1.02
-# What a search that has a schedule already will spend on a better one.
-_ATTEMPT_SECONDS = 1.5
-_ATTEMPT_VARIABLES = 30_000
-_ALL_ATTEMPTS_SECONDS = 4.0
-_FRONTIER_SECONDS = 10.0
+ATTEMPT_SECONDS = 1.5
+"""What a search that has a schedule already will spend on a better one."""
+
 _BOUND_SECONDS = 5.0
 
 
@@ -49,16 +43,6 @@ class Found(NamedTuple):
         return Fraction(self.timetable.rounds, self.chunks)
 
 
-class Clock(NamedTuple):
-    """The paper's price: a time for each step, and for each round of a whole block."""
-
-    step: float
-    round: float
-
-    def time(self, steps: int, ratio: Fraction) -> float:
-        return steps * self.step + float(ratio) * self.round
-
-
 class Search:
     """`found` holds every schedule so far, so that an interruption loses none."""
 
@@ -67,13 +51,13 @@ class Search:
         self.found: list[Found] = []
         self.undecided = 0
         """Attempts that ended without a proof."""
-        self._deadline, self._progress = deadline, progress
+        self.deadline, self._progress = deadline, progress
         self._answers: dict[tuple[object, int, int, range], exact.Answer] = {}
-        self._is_allreduce = problem.collective.name == "allreduce"
+        self.is_allreduce = problem.collective.name == "allreduce"
 
     def _share_of_time(self) -> float:
         """The seconds that symmetries may take, and bounds too. The search needs the rest."""
-        return max((self._deadline - time.monotonic()) / 4, 1)
+        return max((self.deadline - time.monotonic()) / 4, 1)
 
     @cached_property
     def _legs(self) -> dict[object, Leg]:
@@ -92,7 +76,7 @@ class Search:
         return bounds_of(self.problem, group, min(self._share_of_time(), _BOUND_SECONDS))
 
     @cached_property
-    def _ratios(self) -> dict[object, Fraction]:
+    def ratios(self) -> dict[object, Fraction]:
         """Each leg's fewest rounds for a chunk of a block."""
         if len(self.problem.legs) == 1:
             return dict.fromkeys(self._legs, self.bounds.rounds_per_chunk)
@@ -131,16 +115,16 @@ class Search:
         With `same_bits`, an allreduce must give them to all ranks. With `or_whole`, one that is not
         made of legs has a single chunk.
         """
-        deadline, undecided = min(self._deadline, time.monotonic() + seconds), self.undecided
-        best = self._solve_by_legs(chunks, steps, rounds, seconds, tidy=tidy)
-        if not self._is_allreduce or not rounds:
+        deadline, undecided = min(self.deadline, time.monotonic() + seconds), self.undecided
+        best = self.solve_by_legs(chunks, steps, rounds, seconds, tidy=tidy)
+        if not self.is_allreduce or not rounds:
             return best
         if best and (or_whole or same_bits or best.timetable.rounds <= rounds[0]):
             self.undecided += best.timetable.rounds > rounds[0]
             return best
         if best:
             rounds = range(rounds.start, best.timetable.rounds)
-            deadline = min(deadline, time.monotonic() + _ATTEMPT_SECONDS)
+            deadline = min(deadline, time.monotonic() + ATTEMPT_SECONDS)
         if or_whole:
             chunks = 1
             rounds = range(steps, rounds.stop) if len(rounds) > 1 else rounds
@@ -159,24 +143,24 @@ class Search:
             return
         tries = range(self.bounds.steps, rounds + 1)
         for each in tries:
-            if self._solve_by_legs(chunks, each, own, math.inf, tidy=False):
+            if self.solve_by_legs(chunks, each, own, math.inf, tidy=False):
                 tries = range(tries.start, each)
                 break
             if self.undecided:
                 break
-        seconds = _ATTEMPT_SECONDS if self.found else math.inf
-        if self._is_allreduce and or_whole and self.found:
+        seconds = ATTEMPT_SECONDS if self.found else math.inf
+        if self.is_allreduce and or_whole and self.found:
             self.undecided += bool(tries)  # one of a single chunk may take fewer
-        elif self._is_allreduce:
+        elif self.is_allreduce:
             any(self.solve(chunks, s, own, seconds, tidy=False, or_whole=or_whole) for s in tries)
 
-    def _solve_by_legs(
+    def solve_by_legs(
         self, chunks: int, steps: int, rounds: range, seconds: float, *, tidy: bool = True
     ) -> Found | None:
         if not rounds or chunks % self.problem.granule:
             return None
         self._report_solving(chunks, steps, rounds)
-        deadline = min(self._deadline, time.monotonic() + seconds)
+        deadline = min(self.deadline, time.monotonic() + seconds)
         solution, is_proved = self._by_legs(chunks, steps, rounds, deadline)
         self.undecided += not is_proved
         return self._keep(chunks, solution, tidy=tidy) if solution else None
@@ -192,7 +176,7 @@ class Search:
         legs = self.problem.legs
 
         def solve(leg: Leg, steps: int, least: int, most: int) -> exact.Answer:
-            own = range(max(least, steps, math.ceil(self._ratios[leg.key] * chunks)), most + 1)
+            own = range(max(least, steps, math.ceil(self.ratios[leg.key] * chunks)), most + 1)
             key = leg.key, chunks // self.problem.granule, steps, own
             if not own or steps < leg.least_steps:
                 return exact.Answer(None, True)
@@ -211,7 +195,7 @@ class Search:
             if first and (second := solve(legs[1], steps // 2, most // 2, most // 2).steps):
                 return exact.Answer(self.problem.joined([first, second]), True)
         for early in sorted(range(1, steps), key=lambda early: abs(2 * early - steps)):
-            spare = max(steps - early, math.ceil(self._ratios[legs[1].key] * chunks))
+            spare = max(steps - early, math.ceil(self.ratios[legs[1].key] * chunks))
             first, is_least = solve(legs[0], early, 0, most - spare)
             is_proved &= is_least
             if first and least <= most:
@@ -232,7 +216,7 @@ class Search:
             return
         self._report(f"packing C={chunks * self.problem.paper_factor}")
         timings = [
-            timing.timings(leg, each, float(self._ratios[key] * chunks), self._deadline)
+            timing.timings(leg, each, float(self.ratios[key] * chunks), self.deadline)
             for key, leg in self._legs.items()
         ]
         with contextlib.suppress(OutOfTime):
@@ -257,85 +241,3 @@ class Search:
             chunks = best.chunks * self.problem.paper_factor
             doing += f"; most bandwidth so far ({chunks},{best.steps},{best.timetable.rounds})"
         self._progress(doing)
-
-    def quicker(
-        self, clock: Clock, to_beat: Callable[[], float], chunks: int | None
-    ) -> Iterator[Found]:
-        """Schedules of few steps that could take fewer seconds, as far as a short search goes."""
-        problem = self.problem
-        self._deadline = min(self._deadline, time.monotonic() + _ALL_ATTEMPTS_SECONDS)
-        counts = [chunks] if chunks else [problem.granule * count for count in _CHUNKS]
-        fewest = sum(leg.least_steps for leg in problem.legs)
-        tries = [(c, fewest + more * len(problem.legs)) for c in counts for more in range(3)]
-        tries = [each for each in tries if self.variables(*each) <= _ATTEMPT_VARIABLES]
-        if self._is_allreduce and chunks in (None, 1):
-            tries.append((1, (problem.widths.size - 1).bit_length()))
-
-        def ideal(count: int, steps: int) -> float:
-            return clock.time(steps, Fraction(self.least_rounds(count, steps), count))
-
-        for count, steps in sorted(tries, key=lambda each: ideal(*each)):
-            spare = (to_beat() / _WORTHWHILE - steps * clock.step) / clock.round * count
-            least = self.least_rounds(count, steps)
-            rounds = range(least, math.floor(min(spare, 4 * least)) + 1)
-            if time.monotonic() < self._deadline and (
-                found := self.solve(count, steps, rounds, _ATTEMPT_SECONDS, same_bits=True)
-            ):
-                yield found
-                to_beat = functools.partial(min, to_beat(), clock.time(found.steps, found.ratio))
-
-    def frontier(self, most_chunks: int | None) -> None:
-        """For each number of steps, the fewest rounds a chunk, until no more steps can gain.
-
-        Legs have as many steps each. An allreduce of one chunk may have fewer than they need.
-        """
-        problem, granule, repeats = self.problem, self.problem.granule, len(self.problem.legs)
-        ratios = [self._ratios[leg.key] for leg in problem.legs]
-        denominator = (max(ratios) * granule).denominator
-        most_chunks = most_chunks or granule * max(8, denominator * (denominator <= 24))
-        counts = range(granule, min(most_chunks, problem.most_chunks()) + 1, granule)
-        fewest = repeats * max(leg.least_steps for leg in problem.legs)
-
-        def least_rounds(count: int, steps: int) -> int:
-            return sum(max(math.ceil(ratio * count), steps // repeats) for ratio in ratios)
-
-        self.pack(granule if counts else 1)
-        for steps in range(self.bounds.steps, fewest) if self._is_allreduce else ():
-            self.solve(1, steps, range(steps, steps + 1), _ATTEMPT_SECONDS, same_bits=True)
-        floor = min((Fraction(least_rounds(count, 1), count) for count in counts), default=0)
-        for steps in itertools.count(fewest, repeats) if counts else ():
-            # The counts that could reach the fewest rounds go first, and spare the others' proofs.
-            for count in sorted(counts, key=lambda c: Fraction(least_rounds(c, steps), c)):
-                ratio = self._best_within(steps)
-                most = math.ceil(ratio * count) - 1 if ratio else self.most_rounds(count, steps)
-                rounds = range(least_rounds(count, steps), most + 1)
-                self._solve_by_legs(count, steps, rounds, _FRONTIER_SECONDS)
-            self._cut_coarser(steps)
-            ratio = self._best_within(steps)
-            is_over = ratio and ratio <= max(floor, Fraction(steps + repeats, counts[-1]))
-            is_beyond = self.variables(granule, steps) > exact.MAX_VARIABLES
-            if is_over or is_beyond or time.monotonic() > self._deadline:
-                self.undecided += not is_over or self._is_allreduce
-                return
-
-    def _cut_coarser(self, steps: int) -> None:
-        """Try for the same point with fewer chunks."""
-        if (ratio := self._best_within(steps)) and ratio != self._best_within(steps - 1):
-            known = min(f.chunks for f in self.found if f.ratio == ratio)
-            least = math.lcm(ratio.denominator, self.problem.granule)
-            for count in range(least, known, least):
-                rounds = range(max(steps, int(ratio * count)), int(ratio * count) + 1)
-                if self._solve_by_legs(count, steps, rounds, _ATTEMPT_SECONDS):
-                    return
-
-    def _best_within(self, steps: int) -> Fraction | None:
-        return min((f.ratio for f in self.found if f.steps <= steps), default=None)
-
-
-def undominated(found: Sequence[Found]) -> list[Found]:
-    """From the fewest steps to the fewest rounds a chunk."""
-    frontier: list[Found] = []
-    for each in sorted(found, key=lambda each: (each.steps, each.ratio, each.chunks)):
-        if not frontier or each.ratio < frontier[-1].ratio:
-            frontier.append(each)
-    return frontier
