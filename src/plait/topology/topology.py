@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from plait.errors import UsageError
+from plait.topology import checks, routes
 from plait.topology.graphs import links_of_graph
 from plait.topology.named import cluster_fields, fields_of
 from plait.topology.network import Network, network_of
@@ -18,11 +18,9 @@ from plait.topology.parts import (
     ETHERNET,
     NO_PROCESSOR_LIMITS,
     SHARED_MEMORY,
-    TIMES,
     Link,
     Node,
     Processor,
-    Rate,
     Shared,
     without_dead_ends,
 )
@@ -32,7 +30,6 @@ if TYPE_CHECKING:
 
 MAX_RANKS = 1 << 16
 
-_LARGEST = 1e100  # sums and products of such numbers stay finite
 _PROCESSOR = Processor()
 _FIELDS = (
     *("hosts", "name", "machines", "cores", "local", "remote"),
@@ -87,7 +84,7 @@ class Topology:
         self.size = len(self.hosts)
         given = self.hosts if machines is None else tuple(machines)
         self.machines = renumbered(given)
-        self.cores = _cores_of_each(given, cores)
+        self.cores = checks.cores_of_each(given, cores)
         self.local = local
         listed = (((_node(a), _node(b)), link) for (a, b), link in (links or {}).items())
         self.links: dict[tuple[Node, Node], Link] = dict(
@@ -223,9 +220,9 @@ class Topology:
             fastest = max((reach.bandwidths[rank] for rank in outside), default=math.inf)
             latency = math.fsum(reach.latencies[rank] for rank in outside) / (len(outside) or 1)
             return self.replace(remote=Link(latency), links={}, card=fastest)
-        routes = [self.route(0, rank) for rank in outside]
+        lengths = [len(self.route(0, rank)) - 1 for rank in outside]
         direct = [link for rank in outside if (link := self.link(0, rank))] or [ETHERNET]
-        hops = sum(len(route) - 1 for route in routes) / len(routes) if routes else 1
+        hops = sum(lengths) / len(lengths) if lengths else 1
         limits = [self.card, max(1.0, math.fsum(link.bandwidth for link in direct) / hops)]
         for each in self.shared:
             limits.append(max(1.0, each.bandwidth / len({self.hosts[r] for r in each.sources})))
@@ -270,7 +267,7 @@ class Topology:
             before = enumerate(self.ways.reach(source).previous)
             self._previous[source] = {node: other for node, other in before if other >= 0}
         elif source not in self._previous:
-            self._previous[source] = self._previous_hops(source)
+            self._previous[source] = self._router.previous_hops(source)
         previous, way = self._previous[source], [target]
         if target not in previous:
             raise UsageError(f"{self!r} has no way from rank {source} to rank {target}")
@@ -279,22 +276,8 @@ class Topology:
         return tuple(node for node in reversed(way) if node < self.size)
 
     def check_connected(self) -> None:
-        hosts: dict[Node, Node] = dict(enumerate(self.hosts))
-        hosts |= {name: name for name in self.switches}
-        for is_outward in (True, False) if self.remote is None else ():
-            following: dict[Node, list[Node]] = {}
-            for pair in self.links:
-                near, far = pair if is_outward else pair[::-1]
-                following.setdefault(hosts[near], []).append(hosts[far])
-            reached: set[Node] = {0}
-            waiting: list[Node] = [0]
-            while waiting:
-                fresh = set(following.get(waiting.pop(), ())) - reached
-                reached |= fresh
-                waiting += fresh
-            for rank in (rank for rank, host in enumerate(self.hosts) if host not in reached):
-                source, target = (0, rank) if is_outward else (rank, 0)
-                raise UsageError(f"no links lead from rank {source} to rank {target}")
+        if self.remote is None:
+            routes.check_connected(self.hosts, self.links)
 
     @cached_property
     def members(self) -> list[list[int]]:
@@ -314,34 +297,8 @@ class Topology:
         }
 
     @cached_property
-    def _onward(self) -> dict[int, list[tuple[int, float]]]:
-        """The target and the bandwidth of each rank's `links`."""
-        onward: dict[int, list[tuple[int, float]]] = {}
-        for (source, target), link in self._direct.items():
-            onward.setdefault(source, []).append((target, link.bandwidth))
-        return onward
-
-    def _previous_hops(self, source: int) -> dict[int, int]:
-        """For each rank that `source` can reach, the one before it on the way."""
-        previous, widths = {source: source}, {source: math.inf}
-        entered: set[int] = set()
-        while widths:
-            # Only the widest of the first ways into a host goes on to the host's other ranks.
-            gates: dict[int, int] = {}
-            for rank in sorted(widths, key=lambda rank: -min(widths[rank], self.local.bandwidth)):
-                if self.hosts[rank] not in entered:
-                    entered.add(self.hosts[rank])
-                    gates[rank] = self.hosts[rank]
-            reached: dict[int, float] = {}
-            for rank, width in widths.items():
-                mates = self.members[gates[rank]] if rank in gates else ()
-                inside = ((mate, self.local.bandwidth) for mate in mates)
-                for peer, bandwidth in (*inside, *self._onward.get(rank, ())):
-                    if peer not in previous or min(width, bandwidth) > reached.get(peer, math.inf):
-                        reached[peer] = min(width, bandwidth)
-                        previous[peer] = rank
-            widths = reached
-        return previous
+    def _router(self) -> routes.Router:
+        return routes.Router(self.hosts, self.members, self.local, self._direct)
 
     def _relays(
         self, ranks: Sequence[int], links: Mapping[tuple[int, int], Link]
@@ -394,40 +351,25 @@ class Topology:
             raise UsageError(f"machines has {len(self.machines)} entries for {self.size} ranks")
         if len(set(zip(self.hosts, self.machines, strict=True))) != self.host_count:
             raise UsageError("the ranks of a host must all be on one machine")
-        _check_number("card", self.card, is_rate=True)
+        checks.check_number("card", self.card, is_rate=True)
         if self.unit is not None:
-            _check_number("unit", self.unit, is_rate=True)
-        _check_number("card_burst", self.card_burst, is_rate=False)
+            checks.check_number("unit", self.unit, is_rate=True)
+        checks.check_number("card_burst", self.card_burst, is_rate=False)
         if not 0 <= self.card_contention <= 0.9:
             raise UsageError(f"card_contention must be from 0 to 0.9, not {self.card_contention}")
-        _check_numbers("processor", self.processor)
-        _check_numbers("local", self.local)
+        checks.check_numbers("processor", self.processor)
+        checks.check_numbers("local", self.local)
         if self.remote:
-            _check_numbers("remote", self.remote)
+            checks.check_numbers("remote", self.remote)
         has_cards = self.card < math.inf or self.card_contention
         if self.switches and (self.remote or has_cards or self.shared):
             raise UsageError("with switches, describe remote, card and shared as links instead")
         for name in self.switches:
-            if not name.strip() or name.isdecimal():
-                raise UsageError(f"a switch needs a name that is not a number, unlike {name!r}")
+            checks.check_switch(name)
         for (source, target), link in self.links.items():
-            ranks = (end for end in (source, target) if not isinstance(end, str))
-            self._check_ranks(f"link {source}→{target}", ranks)
-            if source == target:
-                kind = "switch" if isinstance(source, str) else "rank"
-                raise UsageError(f"link {source}→{target} joins a {kind} to itself")
-            _check_numbers(f"link {source}→{target}", link)
+            checks.check_link(source, target, link, self.size)
         for each in self.shared:
-            if not each.sources or not each.targets:
-                raise UsageError(f"shared {each.name!r} needs ranks on both sides")
-            self._check_ranks(f"shared {each.name!r}", each.sources | each.targets)
-            _check_number(f"shared {each.name!r}: bandwidth", each.bandwidth, is_rate=True)
-            _check_number(f"shared {each.name!r}: burst", each.burst, is_rate=False)
-
-    def _check_ranks(self, what: str, ranks: Iterable[int]) -> None:
-        for rank in ranks:
-            if not 0 <= rank < self.size:
-                raise UsageError(f"{what}: {rank} is not one of the ranks 0 to {self.size - 1}")
+            checks.check_shared(each, self.size)
 
 
 def _node(end: Any) -> Node:
@@ -445,43 +387,3 @@ def renumbered(labels: Iterable[object]) -> tuple[int, ...]:
     """Equal labels get equal numbers, from 0 in the order of their first places."""
     numbers: dict[object, int] = {}
     return tuple(numbers.setdefault(label, len(numbers)) for label in labels)
-
-
-def _cores_of_each(machines: Sequence[int], cores: int | Sequence[int] | None) -> tuple[int, ...]:
-    ranks = Counter(machines)
-    if cores is None:
-        return tuple(ranks.values())
-    if isinstance(cores, int):
-        counts = (cores,) * len(ranks)
-    elif all(0 <= machine < len(cores) for machine in ranks):
-        counts = tuple(cores[machine] for machine in ranks)
-    else:
-        raise UsageError(f"cores has {len(cores)} entries, but there is a machine {max(ranks)}")
-    if min(counts, default=1) < 1:
-        raise UsageError(f"a machine has at least one core, not {min(counts)}")
-    if max(counts, default=1) > _LARGEST:
-        raise UsageError(f"cores must be at most {_LARGEST:g}")
-    return counts
-
-
-def _check_numbers(what: str, part: Link | Processor) -> None:
-    for field, value in part._asdict().items():
-        is_rate = field not in (*TIMES, "burst")
-        _check_number(f"{what}: {field}", value, is_rate=is_rate)
-
-
-def _check_number(what: str, value: Rate, *, is_rate: bool) -> None:
-    if isinstance(value, tuple) and is_rate:
-        sizes = [size for size, _ in value]
-        if not sizes or sizes != sorted(set(sizes)) or not 0 <= sizes[0] <= sizes[-1] < math.inf:
-            raise UsageError(f"{what} needs points [bytes, rate] in rising order of bytes")
-        for _, rate in value:
-            _check_number(what, rate, is_rate=True)
-    elif not isinstance(value, int | float):
-        raise UsageError(f"{what} must be a number, not {value!r}")
-    elif is_rate and not value >= 1:
-        raise UsageError(f"{what} must be at least 1 byte a second, not {value}")
-    elif not is_rate and not 0 <= value < math.inf:
-        raise UsageError(f"{what} must be zero or more, not {value}")
-    elif _LARGEST < value < math.inf:
-        raise UsageError(f"{what} must be at most {_LARGEST:g}")
