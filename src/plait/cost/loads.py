@@ -10,10 +10,7 @@ from typing import NamedTuple
 from plait.algorithms.samples import Sample
 from plait.cost import work
 from plait.cost.rounds import AHEAD, Act, Round, rounds_of
-from plait.cost.wiring import Load as Load
-from plait.cost.wiring import SwitchedWiring, add_load, card_of, total_loads
-from plait.cost.wiring import Wire as Wire
-from plait.cost.wiring import Wiring as Wiring
+from plait.cost.wiring import Load, SwitchedWiring, Wire, Wiring, add_load, card_of, total_loads
 from plait.cost.work import NONE, Work
 from plait.schedule.collectives import Collective
 from plait.schedule.steps import Program

@@ -16,9 +16,10 @@ import numpy as np
 
 from plait.cost import loads
 from plait.cost.candidate import BuiltIn, Candidate, multicasts, pipeline_of, traits_of
-from plait.cost.loads import Load, Phase, Stage, Wire
+from plait.cost.loads import Phase, Stage
 from plait.cost.rates import Vector, seconds_a_byte
 from plait.cost.tuning import ANY_SIZE, BULK_FROM_BYTES, Platform, Tuning, tune
+from plait.cost.wiring import Load, Wire
 from plait.cost.work import NONE, Work
 from plait.errors import UsageError
 from plait.schedule.pipeline import has_lanes

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait.cost import loads, tally
-from plait.cost.loads import Load, Phase, Wire, Wiring
+from plait.cost.loads import Phase
+from plait.cost.wiring import Load, Wire, Wiring
 from plait.schedule.collectives import Collective
 from plait.schedule.graph import Flags, Graph, Numbers, grouped
 from plait.schedule.steps import Program

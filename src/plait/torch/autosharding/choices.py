@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from plait.sharding.layout import Shape
-from plait.torch.autosharding.rules import ROW, Labels, Signature
+from plait.torch.autosharding.signatures import ROW, Labels, Signature
 from plait.torch.autosharding.splits import TERM, Cut, Grid, Need, Split, dims_cutting
 
 REPLICATED, BATCH = "replicated", "axis 0"

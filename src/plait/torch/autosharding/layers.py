@@ -10,7 +10,7 @@ from typing import NamedTuple
 from plait.errors import UsageError
 from plait.torch.autosharding.choices import REPLICATED, Choice
 from plait.torch.autosharding.options import Graph, Variable
-from plait.torch.autosharding.rules import COLUMN, ROW
+from plait.torch.autosharding.signatures import COLUMN, ROW
 from plait.torch.autosharding.splits import Grid
 from plait.torch.autosharding.tracing import Node, Trace
 

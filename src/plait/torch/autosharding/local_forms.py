@@ -18,7 +18,7 @@ from plait.sharding.layout import Shape
 from plait.torch.autosharding.calls import Call
 from plait.torch.autosharding.choices import Choice
 from plait.torch.autosharding.moves import Mover, refuse_second_derivative
-from plait.torch.autosharding.rules import Signature
+from plait.torch.autosharding.signatures import Signature
 from plait.torch.autosharding.splits import TERM, dims_cutting
 
 MAY_COPY = ("reshape", "flatten")

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from plait.torch.autosharding import choices
 from plait.torch.autosharding.choices import BATCH, REPLICATED, SCATTERED, Choice
 from plait.torch.autosharding.lifetimes import Lifetimes
-from plait.torch.autosharding.rules import COLUMN, ROW
+from plait.torch.autosharding.signatures import COLUMN, ROW
 from plait.torch.autosharding.splits import Grid, Need, Split
 from plait.torch.autosharding.tracing import Node, Trace
 

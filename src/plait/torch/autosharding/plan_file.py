@@ -14,7 +14,8 @@ from plait.sharding import Replicate, Shard
 from plait.sharding.layout import Shape
 from plait.sharding.placements import placement_of
 from plait.torch.autosharding.choices import BATCH, REPLICATED, Strategy
-from plait.torch.autosharding.rules import COLUMN, PLANNED, ROW
+from plait.torch.autosharding.rules import PLANNED
+from plait.torch.autosharding.signatures import COLUMN, ROW
 
 FORMAT, VERSION = "plait-sharding", 2
 

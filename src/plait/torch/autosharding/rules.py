@@ -1,15 +1,11 @@
-"""How each operator can be split. A rule labels axes as `einsum` does.
-
-Splitting a label shards every tensor that has it. An input that lacks it is needed whole, and an
-output that lacks it is a sum of terms.
-"""
+"""The rule of each operator, which gives the `Signature` of a call."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,27 +13,7 @@ from torch import Tensor
 from plait.sharding.layout import Shape
 from plait.torch.autosharding.calls import Call, name_of
 from plait.torch.autosharding.rewrites import token_losses
-
-Labels = tuple[str | None, ...]
-"""One for each axis. None is an axis that must stay whole."""
-
-COLUMN, ROW = "column", "row"
-
-
-class Signature(NamedTuple):
-    inputs: tuple[Labels, ...]
-    output: Labels
-    """Of each output, if there are several."""
-    depth: int = 0
-    """The products that are summed for each element of the output."""
-    is_view: bool = False
-    shape: Shape | None = None
-    """The output's, if the call names it."""
-    form: str = ""
-    """The function of `local_forms` that runs it on parts, unless its own does."""
-    draws: bool = False
-    """Whether it draws random numbers."""
-
+from plait.torch.autosharding.signatures import COLUMN, ROW, Labels, Signature
 
 Shapes = list[Shape]
 Rule = Callable[[Call, Shapes], Signature | None]

@@ -22,7 +22,8 @@ from plait.torch.autosharding.moves import Mesh
 from plait.torch.autosharding.parts import Copy, Memory, Part, overwrite
 from plait.torch.autosharding.plan_file import ParameterPlan
 from plait.torch.autosharding.proxies import leader_of, weight_of
-from plait.torch.autosharding.rules import PLANNED, Signature, signature_of
+from plait.torch.autosharding.rules import PLANNED, signature_of
+from plait.torch.autosharding.signatures import Signature
 from plait.torch.autosharding.splits import Need, Split
 from plait.torch.autosharding.weights import Use, Weight, Weights
 

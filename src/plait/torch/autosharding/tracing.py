@@ -29,8 +29,9 @@ from plait.torch.autosharding.proxies import (
     replaced_parameters,
     weight_of,
 )
-from plait.torch.autosharding.rules import PLANNED, Signature, signature_of
+from plait.torch.autosharding.rules import PLANNED, signature_of
 from plait.torch.autosharding.sharded import Inputs, by_batch, name_of_input, output_split
+from plait.torch.autosharding.signatures import Signature
 from plait.torch.autosharding.splits import Grid, Split
 
 _READ_VALUES = ("tolist", "numpy", "__array__", "__repr__", "__format__")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,14 @@ from torch._C import _distributed_c10d as c10d
 from _plait_torch import patches
 from plait.errors import Error, UsageError
 from plait.runtime.group import Group
-from plait.torch.backend import buffers, calls, monitored_barrier, pieces, profiling, staging
+from plait.torch.backend import (
+    any_device,
+    buffers,
+    calls,
+    monitored_barrier,
+    profiling,
+    staging,
+)
 from plait.torch.backend.batch import Batch, Pending
 from plait.torch.backend.compiler import never_compiled
 from plait.torch.backend.devices import HostCopies
@@ -22,7 +29,7 @@ from plait.torch.backend.errors import for_torch
 from plait.torch.backend.futures import Futures
 from plait.torch.backend.short_forms import long_form
 from plait.torch.backend.threads import Line
-from plait.torch.backend.work import FINISHED, Work, tensors_in
+from plait.torch.backend.work import FINISHED, Work
 
 if TYPE_CHECKING:
     _Base = object
@@ -71,7 +78,7 @@ def _collective(start: Callable[..., Any], event: str, options_type: type, *dept
             limit = timeout.total_seconds() if timeout > _ZERO else None
             detach = options.asyncOp
             if self.has_accelerator:
-                pending = _start_on_any_device(group, start, args, limit, detach)
+                pending = any_device.start_collective(group, start, args, limit, detach)
             else:
                 pending = start(group, *args, limit, detach)
             if not detach and _unwritten:
@@ -86,25 +93,6 @@ def _collective(start: Callable[..., Any], event: str, options_type: type, *dept
         return self._handed_over(work)
 
     return method
-
-
-def _start_on_any_device(
-    group: Group, start: Callable[..., Any], args: Sequence[Any], limit: float | None, detach: bool
-) -> Any:
-    if (batch := pieces.start(group, start, args, limit)) is not None:
-        return batch if detach else batch.wait()
-    data, options = args[:-1], args[-1]
-    if all(tensor.is_cpu or tensor.is_sparse for tensor in tensors_in(data)):
-        return start(group, *args, limit, detach)
-    outputs, inputs = data[0], data[min(len(data), 2) - 1]
-    is_root = getattr(options, "rootRank", None) == group.rank
-    if start is calls.broadcast:
-        inputs, outputs = (inputs, []) if is_root else ([], outputs)
-    elif start is calls.reduce and not is_root:
-        outputs = []
-    return HostCopies(inputs, outputs).run(
-        lambda *copies: start(group, *copies, options, limit, detach), data, detach
-    )
 
 
 @never_compiled
