@@ -68,7 +68,7 @@ def draw_by_size(figure: Any, lines: dict[str, list[dict[str, float]]]) -> None:
         panel.fill_between(sizes, least, most, color=color, alpha=0.15, linewidth=0)
     panel.axhline(1, color=INK, linestyle="--", linewidth=1.2, label="the fastest MPI")
     panel.set_xscale("log", base=2)
-    ticks = [size for size in (8 << 4 * step for step in range(8)) if size <= sizes[-1]]
+    ticks = [1 << power for power in (3, 7, 10, 15, 20, 23, 26) if 1 << power <= sizes[-1]]
     panel.set_xticks(ticks, map(size_name, ticks))
     panel.minorticks_off()
     panel.yaxis.set_major_formatter("{x:g}\N{MULTIPLICATION SIGN}")

@@ -148,8 +148,8 @@ def start_up(records: Records) -> str:
     r = max(records, key=lambda record: record["ranks"])
     return (
         f"Over TCP, {r['ranks']} ranks start in {duration(r['init_s'])}, with "
-        f"{r['store']['writes']:,} writes to the store. A small allreduce then connects "
-        f"{r['connections']['after_allreduce']:,} of their "
+        f"{r['store']['writes']:,} writes to the store. After a small allreduce they hold "
+        f"{r['connections']['after_allreduce']:,} connections, for "
         f"{r['ranks'] * (r['ranks'] - 1) // 2:,} pairs."
     )
 
@@ -183,7 +183,7 @@ def cost_model(records: Records) -> str:
         [
             *(r["job"], r["sizes"], f"{r['error']:.0%}"),
             f"{r['within']}/{r['cells']} within {r['tolerance']:.0%}",
-            f"{r['worst']['loss']:+.0%}",
+            f"{r['worst']['loss']:+.0%}" + f", {place(r['worst'])}" * (r["worst"]["loss"] > 0),
         ]
         for r in having(records, "sizes")
         if r["sizes"] in ("all", "from 1 MiB", "below 1 MiB")
