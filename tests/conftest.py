@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import corpus
+from support.cases import EVERY_CASE
 from support.job import ON_TWO_HOSTS, Job
 from support.network import Network, NotPermitted
 
@@ -41,30 +42,40 @@ def _covering(cases):
             runs[value] += 1
 
 
+def _parameter(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
 def _other_transports(items):
-    """Beyond conformance, a test of groups runs in shared memory, and on another way by turns."""
-
-    def transport(item):
-        return item.callspec.params.get("transport") if hasattr(item, "callspec") else None
-
-    tests = [item for item in items if item.path.parent.name == "group" and transport(item)]
-    tests = [item for item in tests if item.path.name != "test_conformance.py"]
+    """A test of groups or faults runs in shared memory, and on another way by turns."""
+    tests = [item for item in items if item.path.parent.name in ("group", "faults")]
+    tests = [item for item in tests if _parameter(item, "transport")]
     for turn, own in enumerate(_cases_by_test(tests)):
-        if others := sorted({*map(transport, own)} - {"shm"}):
+        if others := sorted({_parameter(item, "transport") for item in own} - {"shm"}):
             kept = "shm", others[turn % len(others)]
-            yield from (item for item in own if transport(item) not in kept)
+            yield from (item for item in own if _parameter(item, "transport") not in kept)
+
+
+def _other_shapes(items):
+    """A test of groups runs on every second shape of job, and the next test on the others."""
+    for fixture in ("job", "sliced_job", "every_job"):
+        tests = [item for item in items if _parameter(item, fixture)]
+        for turn, own in enumerate(_cases_by_test(tests)):
+            yield from (item for item in own if item.callspec.indices[fixture] % 2 == turn % 2)
 
 
 def _thinned(items):
     marked = [item for item in items if item.get_closest_marker("thinned")]
-    kept = {case for own in _cases_by_test(marked) for case in _covering(own)}
-    left_out = set(marked) - kept | set(_other_transports([i for i in items if i not in marked]))
+    left_out = set(marked) - {case for own in _cases_by_test(marked) for case in _covering(own)}
+    others = [i for i in items if not any(map(i.get_closest_marker, ("thinned", "unthinned")))]
+    left_out.update(_other_transports(others), _other_shapes(others))
     return [item for item in items if item not in left_out]
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m deselects
 def pytest_collection_modifyitems(items):
-    if not os.environ.get("PLAIT_TEST_EVERY_CASE"):
+    if not EVERY_CASE:
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
         items[:] = (_one_case_each if os.environ.get("PLAIT_TEST_SANITIZER") else _thinned)(items)
     for item in items:
         if {"launch", "ranks"} & set(getattr(item, "fixturenames", ())):
@@ -75,7 +86,12 @@ def pytest_collection_modifyitems(items):
 
 def pytest_configure(config):
     """Keeps tests out of the user's cache folder, and all on the default ways of copying."""
-    config.addinivalue_line("markers", "thinned: runs each value of its parameters, not each pair")
+    for marker in (
+        "thinned: runs each value of its parameters, not each pair",
+        "unthinned: runs on every transport and shape of job, where others take turns",
+        "exhaustive: runs only under PLAIT_TEST_EVERY_CASE=1, as a cheaper test has its subject",
+    ):
+        config.addinivalue_line("markers", marker)
     usual = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
     os.environ.setdefault("HF_HOME", f"{usual}/huggingface")  # or each run downloads the models
     folder = tempfile.mkdtemp(prefix="plait-cache-")
@@ -84,9 +100,15 @@ def pytest_configure(config):
     os.environ["XDG_CACHE_HOME"] = folder
 
 
-def pytest_collection_finish():
-    # A full collection would walk all of torch, and in a forked rank copy its pages too.
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each full collection of garbage would walk all of torch, during the imports and after."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(optionalhook=True)

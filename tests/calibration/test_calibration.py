@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from plait.calibration import calibrate, memory, wires
+from plait.calibration import calibrate, memory, survey, wires
 from plait.calibration.fitting import Timing, fit
 from plait.calibration.wiring import evened, wired
 from plait.cost import price
@@ -70,7 +70,7 @@ def test_the_bus_is_a_limit_only_where_cores_slow_each_other():
 @pytest.mark.parametrize(("size", "transport"), [(1, "shm"), (2, "shm"), (2, "tcp"), (4, "mixed")])
 def test_all_ranks_get_one_measured_topology(launch, size, transport):
     def work(g):
-        ticks = []
+        ticks, survey._MAX_PASSES = [], 2  # more passes only lower the noise
         topology = calibrate(g, lambda _, done, total: ticks.append((done, total)))
         assert g.rank or ticks == [(done + 1, len(ticks)) for done in range(len(ticks))]
         assert topology.hosts == g.topology.hosts and topology.processor != g.topology.processor

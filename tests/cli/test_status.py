@@ -1,5 +1,6 @@
 """`plait status`"""
 
+import ctypes
 import json
 import os
 import re
@@ -38,7 +39,7 @@ def sum_up(g):
 
 
 def hold_the_gil(_):
-    re.match("(a+)+b", "a" * 99)
+    ctypes.PyDLL(None).pause()
 
 
 def test_the_command_names_a_straggler_that_holds_the_gil(launch):

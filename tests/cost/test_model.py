@@ -188,7 +188,16 @@ def test_bounds_that_are_known_to_be_attained(collective, name, links_crossed):
     assert bound.seconds == pytest.approx(links_crossed * (1 << 30) / single)
 
 
-@pytest.mark.parametrize("name", ["switch:32", "switch:24", "full:16", "cluster:8x4", "host:32"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("switch:32", marks=pytest.mark.exhaustive),
+        "switch:24",
+        "full:16",
+        "cluster:8x4",
+        "host:32",
+    ],
+)
 def test_a_few_ranks_stand_for_all(name):
     topology, blocks = Topology.named(name), np.array([8.0, 1 << 15, 1 << 26])
     for collective, definition in COLLECTIVES.items():

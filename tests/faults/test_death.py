@@ -21,6 +21,7 @@ def blames(rank):
 
 @pytest.mark.parametrize("count", [1, 2**20])
 @pytest.mark.parametrize(("size", "victim"), [(2, 0), (3, 1), (5, 4)])
+@pytest.mark.unthinned
 def test_a_rank_killed_amid_collectives_is_named_by_all(launch, transport, size, victim, count):
     def work(g):
         x = np.ones(count, "float32")
@@ -39,6 +40,7 @@ def test_a_rank_killed_amid_collectives_is_named_by_all(launch, transport, size,
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp", "mixed", "fabric-rails"])
+@pytest.mark.unthinned
 def test_a_death_before_the_first_collective(launch, transport):
     def work(g):
         with raises(plait.PeerError, "exited", ranks=[3]):
@@ -50,6 +52,7 @@ def test_a_death_before_the_first_collective(launch, transport):
 
 
 @pytest.mark.parametrize("leave", [sys.exit, os._exit])
+@pytest.mark.thinned
 def test_a_rank_that_exits_early_is_named(launch, transport, leave):
     def work(g):
         g.barrier()
@@ -65,6 +68,7 @@ def test_a_rank_that_exits_early_is_named(launch, transport, leave):
     assert job.exit_status(1) == 0
 
 
+@pytest.mark.unthinned
 def test_a_rank_that_closes_early_is_named(launch, transport):
     def work(g):
         if g.rank == 1:
@@ -76,6 +80,7 @@ def test_a_rank_that_closes_early_is_named(launch, transport):
     launch(3, transport).run(work)
 
 
+@pytest.mark.unthinned
 def test_a_death_fails_every_pending_request(launch, transport):
     def work(g):
         requests = [g.allreduce(np.ones(count), async_op=True) for count in (1, 10**6, 1)]
@@ -133,6 +138,7 @@ def test_a_receive_from_anyone_fails_when_nobody_is_left(launch, transport):
 
 
 @pytest.mark.parametrize("ending", ["close", "exit"])
+@pytest.mark.unthinned
 def test_what_a_finished_rank_sent_is_delivered(launch, transport, ending):
     counts = [16, 2_000_001, 16]
 

@@ -1,5 +1,6 @@
 """The example that trains through a kill."""
 
+import functools
 import re
 import runpy
 from pathlib import Path
@@ -17,12 +18,17 @@ def endings(finished):
     return re.findall(r"finished on (\d+) ranks, ([\d.]+) from", finished.stdout)
 
 
+@functools.cache
+def undisturbed():
+    return endings(run_python(EXAMPLE))
+
+
 @pytest.mark.processes
 @pytest.mark.parametrize(
     ("options", "survivors"), [("--kill 0", 3), ("--kill 2 --kill-in-recovery 0", 2)]
 )
 def test_the_model_is_as_if_nobody_had_died(options, survivors):
-    [(_, distance)] = endings(run_python(EXAMPLE))
+    [(_, distance)] = undisturbed()
     assert float(distance) < 0.01
     finished = run_python(
         "-m", "plait", "run", "-n", "4", "--keep-going", EXAMPLE, *options.split()

@@ -68,6 +68,7 @@ def differences(g, n):
 
 @pytest.mark.parametrize("count", [1024, LARGE])
 @pytest.mark.parametrize(("size", "odd"), [(2, 1), (3, 1), (5, 0)])
+@pytest.mark.thinned
 def test_every_kind_of_difference(launch, transport, size, odd, count):
     def work(g):
         for name, (usual, unusual, *words) in differences(g, count).items():
@@ -83,6 +84,7 @@ def test_every_kind_of_difference(launch, transport, size, odd, count):
 @pytest.mark.parametrize(
     ("transport", "size"), [("shm", 3), ("tcp", 5), ("mixed", 4), ("fabric", 3)]
 )
+@pytest.mark.unthinned
 def test_no_algorithm_lets_a_rank_return_from_a_mismatch(launch, transport, size):
     def work(g):
         for turn, (name, rows) in enumerate(product(COLLECTIVES, [0, 4, 50_000])):
@@ -100,6 +102,7 @@ def test_no_algorithm_lets_a_rank_return_from_a_mismatch(launch, transport, size
 
 
 @pytest.mark.parametrize("rows", [2, 300_000])
+@pytest.mark.thinned
 def test_a_third_rank_sees_two_that_disagree_on_alltoall_counts(launch, transport, rows):
     def work(g):
         for extra in ([0, 1, 0], [0, -rows, 0], [1, -1, 0]):
@@ -113,6 +116,7 @@ def test_a_third_rank_sees_two_that_disagree_on_alltoall_counts(launch, transpor
 
 @pytest.mark.parametrize("count", [8, LARGE])
 @pytest.mark.parametrize("refusers", [[1], [0, 2]], ids=str)
+@pytest.mark.thinned
 def test_a_call_that_only_some_ranks_refuse(launch, transport, refusers, count):
     def work(g):
         calls = [
@@ -149,6 +153,7 @@ def test_a_refuser_does_not_wait_for_the_others_nor_they_for_it(launch, transpor
 
 
 @pytest.mark.parametrize("count", [8, LARGE])
+@pytest.mark.thinned
 def test_a_mismatch_spares_the_requests_around_it(launch, transport, count):
     def work(g):
         time.sleep(0.05 * (g.rank == 2))
@@ -164,6 +169,7 @@ def test_a_mismatch_spares_the_requests_around_it(launch, transport, count):
     launch(3, transport).run(work)
 
 
+@pytest.mark.unthinned
 def test_nothing_writes_a_buffer_once_its_call_has_raised(launch, transport):
     def work(g):
         for algorithm, _ in forms("allreduce"):

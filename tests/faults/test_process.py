@@ -38,6 +38,7 @@ def test_a_forked_child_is_refused_and_its_exit_harms_nobody(launch, transport):
     launch(2, transport, start="spawn").run(work)
 
 
+@pytest.mark.unthinned
 def test_a_forked_child_does_not_hide_its_parents_death(launch, transport, tmp_path):
     def fork(_):
         if os.fork() == 0:
@@ -62,6 +63,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(launch, transport, tmp_p
 
 
 @pytest.mark.processes
+@pytest.mark.unthinned
 def test_exiting_without_close_gives_status_zero(transport):
     with reserved_port() as port:
         script = Path(__file__).with_name("exit_without_close.py")

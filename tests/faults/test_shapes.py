@@ -22,6 +22,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("columns", [8, 40_000])
+@pytest.mark.thinned
 def test_every_call_compares_shapes_on_both_paths(launch, transport, columns):
     def work(g):
         own = np.ones((columns, 4) if g.rank == 3 else (4, columns))
@@ -83,6 +84,7 @@ def test_uneven_calls_compare_rows_and_lists_compare_each_array(launch):
 
 
 @pytest.mark.parametrize("columns", [3, 100_000])
+@pytest.mark.thinned
 def test_a_receive_compares_shapes(launch, transport, columns):
     def work(g):
         for _ in range(2):

@@ -60,6 +60,7 @@ def test_a_stopped_rank_is_left_out(launch, transport):
 
 @pytest.mark.parametrize("second", [1, 4])
 @pytest.mark.parametrize("delay", [None, 1e-4, 3e-4, 1e-3, 3e-3])
+@pytest.mark.thinned
 def test_survivors_agree_when_another_dies_meanwhile(launch, transport, second, delay):
     def work(g):
         with raises(plait.PeerError):

@@ -46,6 +46,7 @@ def test_one_ranks_timeout_ends_the_wait_of_all(launch, transport):
 
 
 @pytest.mark.parametrize("count", [1, 2**20])
+@pytest.mark.thinned
 def test_a_stopped_rank_is_named_as_unresponsive(launch, transport, count):
     def work(g):
         with raises(plait.Timeout, "unresponsive", ranks=[1]):

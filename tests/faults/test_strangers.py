@@ -40,6 +40,7 @@ def tcp_hosts(listeners):
     return {address[0] for family, _, address in listeners if family != socket.AF_UNIX}
 
 
+@pytest.mark.unthinned
 def test_a_job_on_one_machine_listens_only_on_loopback(launch, transport):
     for listeners in launch(3, transport).run(own_listeners):
         assert listeners

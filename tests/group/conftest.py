@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from support.cases import EVERY_CASE
 from support.job import PATIENCE
 
 LOCAL = ["shm", "staged", "tcp"]
@@ -19,7 +20,7 @@ SLICED = [
     ("mixed", 4, 64),
     ("fabric", 3, 64),
 ]
-if not os.environ.get("PLAIT_TEST_EVERY_CASE"):  # each transport, size and slice still runs
+if not EVERY_CASE:  # each transport, size and slice still runs
     SHAPES = [each for each in SHAPES if each not in [("staged", 5), ("tcp", 2), ("tcp", 5)]]
     SLICED = [each for each in SLICED if each[:2] not in [("shm", 5), ("staged", 2), ("tcp", 2)]]
 if os.environ.get("PLAIT_TEST_SANITIZER"):  # it is slow, so each transport gets one shape

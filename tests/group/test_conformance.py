@@ -36,6 +36,7 @@ def every_form(shapes_of, two_level=False, **fields):
     ]
 
 
+@pytest.mark.unthinned
 def test_every_algorithm_at_awkward_sizes(every_job):
     lengths = sorted({0, 1, every_job.size - 1, every_job.size, every_job.size + 1, 67, 4099})
 
@@ -45,10 +46,12 @@ def test_every_algorithm_at_awkward_sizes(every_job):
     every_job.run(check, every_form(shapes))
 
 
+@pytest.mark.unthinned
 def test_every_algorithm_on_a_few_mebibytes(every_job):
     every_job.run(check, every_form(lambda name: [block_for(5 << 19, name, every_job.size)]))
 
 
+@pytest.mark.unthinned
 def test_blocks_that_are_bound_by_memory(job):
     """They are tuned apart: zero-copy, and with non-temporal stores."""
     names = ["allgather", "alltoall", "broadcast", "gather", "scatter", "reduce_scatter"]
@@ -78,11 +81,16 @@ def test_long_exchanges_as_each_measurement_tunes_it(launch, processor):
     job.run(check, cases)
 
 
+@pytest.mark.unthinned
 def test_every_algorithm_with_shrunken_slices(sliced_job):
     sliced_job.run(check, every_form(lambda _: [(1,), (4,), (16,), (17,), (37, 3)], dtype="int32"))
 
 
-@pytest.mark.parametrize(("transport", "slice_bytes"), [("mixed", 0), ("mixed", 16), ("tcp", 0)])
+@pytest.mark.parametrize(
+    ("transport", "slice_bytes"),
+    [("mixed", 0), ("mixed", 16), pytest.param("tcp", 0, marks=pytest.mark.exhaustive)],
+)
+@pytest.mark.unthinned
 def test_two_levels_on_unequal_hosts_in_any_order(launch, transport, slice_bytes):
     def work(g, cases):
         for ranks in ([0, 1, 2, 3, 4], [3, 0, 1, 4, 2], [0, 4, 1, 2], [1, 0, 4, 3]):
@@ -106,6 +114,7 @@ def test_every_root(job):
     job.run(check, cases)
 
 
+@pytest.mark.unthinned
 def test_sizes_around_each_power_of_two(job):
     """Choices of algorithm, slice and protocol change at such sizes."""
     lengths = [2**power + step for power in range(3, 21) for step in (-1, 0, 1)]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.cases import by_turns
 
 from plait import algorithms
 from plait.sharding import Layout, reshard
@@ -16,17 +17,15 @@ TERMS = {
 @pytest.mark.parametrize(("transport", "slice_bytes"), [("mixed", 0), ("shm", 64)])
 def test_every_collective_and_algorithm(launch, transport, slice_bytes):
     def work(g):
-        for op, (terms, prefixes) in TERMS.items():
+        for turn, (op, (terms, prefixes)) in enumerate(TERMS.items()):
             for name in ("allreduce", "reduce", "scan", "reduce_scatter"):
                 expected = prefixes[g.rank if name == "scan" else -1]
-                names = [*algorithms.names(name), *algorithms.names(name, by_host=True)]
-                for algorithm in (None, *names):
-                    for count, step in (
-                        (4, 1),
-                        (4, 1),
-                        (1004, 3),
-                        (3000 if slice_bytes else 10**6, 1),
-                    ):
+                names = [None, *algorithms.names(name), *algorithms.names(name, by_host=True)]
+                for algorithm in names:
+                    sizes = [(4, 1), (4, 1), (1004, 3)]
+                    if algorithm in by_turns(names, turn, among=len(TERMS)):
+                        sizes.append((3000 if slice_bytes else 10**6, 1))
+                    for count, step in sizes:
                         x = np.full(count * step, terms[g.rank], np.float16)[::step]
                         result = getattr(g, name)(x, op=op, algorithm=algorithm)
                         assert result is None or (result == expected).all(), (op, name, algorithm)

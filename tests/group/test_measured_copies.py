@@ -54,7 +54,7 @@ def bits_and_algorithms(g):
     return found, g._calls.config.cpu
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
 def test_no_bit_and_no_algorithm_depends_on_the_measurement(launch, tmp_path, size):
     def run(name, profiles):
         folders = [tmp_path / f"{name}{rank}" for rank in range(size)]

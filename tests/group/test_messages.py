@@ -30,6 +30,7 @@ def pass_round_the_ring(g, shapes):
             assert y.surroundings_are_intact()
 
 
+@pytest.mark.unthinned
 def test_messages_of_any_size_and_strides(every_job):
     shapes = [(), (0,), (3, 5), (EAGER // 2,), (EAGER // 2 + 1,), (701, 1003)]
     every_job.run(pass_round_the_ring, shapes)

@@ -58,6 +58,7 @@ def test_all_ranks_and_runs_get_the_same_bits(launch, transport, size):
 
 @pytest.mark.parametrize("transport", ["shm", "staged", "tcp"])
 @pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.thinned
 def test_half_precision_rounds_once_on_one_host(launch, transport, size):
     def work(g):
         for dtype, op, rows in product(HALVES, ["sum", "avg"], [1, 67, 5003, 200_003]):
@@ -82,6 +83,7 @@ def test_half_precision_rounds_once_on_one_host(launch, transport, size):
 
 
 @pytest.mark.parametrize("count", [3, 500_001])
+@pytest.mark.thinned
 def test_an_average_of_halves_does_not_overflow(launch, transport, count):
     def work(g):
         assert_array_equal(g.allreduce(np.full(count, 40000, "float16"), op="avg"), 40000)

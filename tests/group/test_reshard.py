@@ -2,7 +2,7 @@
 
 import numpy as np
 from support import corpus
-from support.cases import assert_usable, naming
+from support.cases import assert_usable, by_turns, naming
 from support.errors import raises
 from support.layouts import parts, random_cases
 
@@ -44,9 +44,9 @@ def test_random_layouts(sliced_job):
 
 def test_the_corpus(launch):
     def work(g, cases):
-        for case in cases:
+        for turn, case in enumerate(cases):
             src, dst = (Layout(case["mesh"], case[side]) for side in ("src", "dst"))
-            for method in ("direct", "relayed", "spread"):
+            for method in by_turns(["direct", "relayed", "spread"], turn, among=3):
                 check(g, tuple(case["shape"]), src, dst, method)
 
     cases = corpus.reshard_cases()

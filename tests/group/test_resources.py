@@ -14,6 +14,10 @@ MIB = 2**20
 
 
 @pytest.mark.resources
+@pytest.mark.parametrize(
+    "transport",
+    ["shm", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("tcp", "fabric"))],
+)
 def test_counts_beyond_32_bits(launch, transport):
     def work(g):
         x = np.full(2**31 + 8, g.rank + 1, "uint8")
@@ -58,7 +62,9 @@ def start_progress_thread(g):
         request.wait()
 
 
-def assert_no_growth(action, times, memory_allowed):
+def assert_no_growth(action, times, memory_allowed, g=None):
+    """The ranks of `g` spare the later rounds once each has had one without growth."""
+
     def held():
         return process.threads(), len(process.descriptors()), process.shared_mappings()
 
@@ -68,6 +74,8 @@ def assert_no_growth(action, times, memory_allowed):
         memory = process.memory("RssAnon")
         action(times)
         growths.append(process.memory("RssAnon") - memory)
+        if g and g.allreduce(np.array([min(growths)]), op="max")[0] < memory_allowed:
+            break
     assert min(growths) < memory_allowed
     # A slow moment may make each rank open its control connection.
     assert held() in [(before[0], before[1] + extra, before[2]) for extra in range(3)]
@@ -88,7 +96,7 @@ def test_many_calls_leak_nothing(launch, transport):
                 g.recv(x, 1 - g.rank, tag=turn)
 
         start_progress_thread(g)
-        assert_no_growth(calls, 3000, MIB // 16)
+        assert_no_growth(calls, 3000, MIB // 16, g)
 
     launch(2, transport).run(work, patience=110)
 
@@ -105,7 +113,7 @@ def test_mismatches_and_refusals_leak_nothing(launch, transport):
             g.barrier()
 
         start_progress_thread(g)
-        assert_no_growth(mistakes, 100, MIB)
+        assert_no_growth(mistakes, 100, MIB, g)
 
     launch(2, transport).run(work)
 
@@ -119,7 +127,7 @@ def test_a_thousand_groups_leak_nothing(launch, transport):
                     assert sub.allreduce(np.ones(3)).tolist() == [2, 2, 2]
 
         start_progress_thread(g)
-        assert_no_growth(groups, 1000, MIB // 2)
+        assert_no_growth(groups, 1000, MIB // 2, g)
 
     launch(2, transport).run(work)
 

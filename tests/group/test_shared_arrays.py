@@ -44,6 +44,7 @@ def staged_share(g, call):
 
 @pytest.mark.parametrize("layouts", [SHARED, MIXED], ids=["shared", "mixed"])
 @pytest.mark.parametrize("shape", [("shm", 2), ("staged", 3), ("shm", 5), ("mixed", 4)], ids=str)
+@pytest.mark.thinned
 def test_every_algorithm(launch, shape, layouts):
     transport, size = shape
     launch(size, transport).run(check, every_form(size, 3 * MIB // 2, layouts))

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pytest
 from support.cases import COLLECTIVES, Case, check
 from support.job import ON_TWO_HOSTS
 
@@ -20,6 +21,7 @@ def test_stats_count_calls_and_name_the_last_algorithm(job):
     job.run(work)
 
 
+@pytest.mark.unthinned
 def test_bytes_are_counted_under_the_transport_that_carried_them(every_job):
     def work(g, carriers):
         for peer, count in [(peer, count) for peer in carriers for count in (50_000, 3_000_000)]:

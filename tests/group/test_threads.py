@@ -38,7 +38,10 @@ def digests(g):
     return [hashlib.sha256(each.tobytes()).hexdigest()[:8] for each in (*results, x)], helpers()
 
 
-@pytest.mark.parametrize(("transport", "size"), [("shm", 2), ("staged", 3), ("tcp", 2)])
+@pytest.mark.parametrize(
+    ("transport", "size"),
+    [("shm", 2), pytest.param("staged", 3, marks=pytest.mark.exhaustive), ("tcp", 2)],
+)
 def test_threads_change_no_bit(launch, transport, size):
     alone, shared = (launch(size, transport, threads=n).run(digests) for n in (1, 3))
     assert [bits for bits, _ in shared] == [bits for bits, _ in alone]

@@ -3,6 +3,7 @@
 Keras imports whatever it finds. Hiding the rest saves time, and shows that plait needs none of it.
 """
 
+import gc
 import os
 import runpy
 import sys
@@ -19,5 +20,6 @@ class Hiding(PathFinder):
 
 
 sys.meta_path[sys.meta_path.index(PathFinder)] = Hiding
+gc.set_threshold(100_000)  # or collections take much of the time of the imports
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")

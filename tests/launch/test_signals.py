@@ -154,6 +154,7 @@ def test_ranks_that_stay_are_killed(start, launcher, cause):
 
 @both_launchers
 @pytest.mark.parametrize("number", [SIGTERM, SIGUSR1])
+@pytest.mark.thinned
 def test_a_rank_that_fails_does_not_cut_short_the_others(start, launcher, number):
     job = start(launcher)
     Path("fail1").touch()

@@ -292,7 +292,7 @@ def test_closed_groups_leave_no_sockets(launch):
 
 
 @pytest.mark.resources
-@pytest.mark.parametrize("loss", [0, 10, 100])
+@pytest.mark.parametrize("loss", [0, 10, pytest.param(100, marks=pytest.mark.exhaustive)])
 def test_on_a_switch_with_shaped_and_lossy_links(tmp_path, network, loss):
     """The benchmark checks every result. `network` skips this where namespaces are forbidden."""
     lab = f"--hosts 4 --mbit 1000 --loss {loss} --counters {tmp_path / 'counters'} --timeout 80"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 from typing import NamedTuple
 
 import ml_dtypes
@@ -17,6 +18,7 @@ COLLECTIVES = IN_PLACE + WITH_COUNTS
 REDUCING = ["allreduce", "reduce", "scan", "reduce_scatter"]
 MOVING = [name for name in COLLECTIVES if name not in REDUCING]
 ROOTED = ["reduce", "broadcast", "gather", "scatter"]
+EVERY_CASE = bool(os.environ.get("PLAIT_TEST_EVERY_CASE"))
 
 _OPERATORS = {
     "sum": np.add,
@@ -154,6 +156,11 @@ def assert_same(actual, expected, op=None):
         f"{where.size} of {actual.size} elements are wrong, from {where[0]} to {where[-1]}: "
         f"got {actual.ravel()[where[:4]]}, expected {expected.ravel()[where[:4]]}"
     )
+
+
+def by_turns(cases, turn=0, among=2):
+    """One turn's share of a loop's cases, or all of them under PLAIT_TEST_EVERY_CASE."""
+    return list(cases)[slice(None) if EVERY_CASE else slice(turn % among, None, among)]
 
 
 @contextlib.contextmanager

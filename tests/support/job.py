@@ -5,6 +5,7 @@ stays alive after it has answered, so that a peer's error is never a side effect
 """
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -77,6 +78,7 @@ def reserved_port():
 
 
 def _serve(connection, environment, host):
+    gc.freeze()  # or its collections would copy the pages of all that its parent has imported
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
     for setting in plait.runtime.settings.TABLE:
         os.environ.pop(setting.variable, None)

@@ -7,10 +7,13 @@ import itertools
 import os
 import sys
 
+import plait.cost.overlap
+import plait.cost.tally
 import plait.launch.growing
 import plait.launch.newcomer
 import plait.runtime.keyfile
 import plait.runtime.recovery
+import plait.schedule.verifier
 import support.cases  # noqa: F401
 from plait.cost import choice
 from plait.runtime import hosts

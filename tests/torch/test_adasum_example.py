@@ -9,17 +9,18 @@ import string
 import sys
 from pathlib import Path
 
-import matplotlib.figure  # noqa: F401  (once, for all forked ranks)
 import pytest
 import torch
 from support.job import Job
-from transformers import BertConfig, BertModel, BertTokenizer
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "adasum_fine_tuning.py"
 
 
 @pytest.mark.processes
 def test_fine_tuning(tmp_path):
+    import matplotlib.figure  # noqa: F401  (once, for all forked ranks)
+    from transformers import BertConfig, BertModel, BertTokenizer
+
     pieces = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]
     BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(tmp_path)

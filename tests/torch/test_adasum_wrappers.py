@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from support.cases import by_turns
 from support.errors import raises
 from torch import nn
 from torch.distributed._composable import replicate
@@ -70,8 +71,10 @@ AVERAGING = [
 
 @pytest.mark.parametrize("backend", ["plait", "gloo"])
 def test_averaged_gradients_are_refused(ranks, backend):
+    ways = by_turns([(False, False), (False, True), (True, True), (True, False)], backend == "gloo")
+
     def work(_):
-        for wrap, wraps_first, in_closure in itertools.product(AVERAGING, *[[False, True]] * 2):
+        for wrap, (wraps_first, in_closure) in itertools.product(AVERAGING, ways):
             model = zeros()
             wrapped = wrap(model) if wraps_first else None
             optimizer = adasum_sgd(model)

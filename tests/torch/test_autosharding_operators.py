@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from support.cases import naming
+from support.cases import by_turns, naming
 from support.errors import raises
 from support.sharded import SLOW, assert_matches, randomly_sharded, whole
 from torch import nn
@@ -103,12 +103,14 @@ class Around(nn.Module):
 def test_each_kind_of_operator(ranks, tmp_path, name):
     def work(_):
         torch.manual_seed(0)
-        mesh, seeds = DeviceMesh("cpu", MESHES[name]), itertools.count()
-        for (case, function), batch in itertools.product(CASES.items(), (1, 2, 5, 6)):
-            module, seed = Around(function).double(), next(seeds)
-            with naming(f"{case}, a batch of {batch}, seed {seed}"):
-                sharded = randomly_sharded(module, mesh, seed, tmp_path)
-                assert_matches(module, sharded, torch.randint(5, (batch, 4)))
+        mesh, batches = DeviceMesh("cpu", MESHES[name]), (1, 2, 5, 6)
+        for number, (case, function) in enumerate(CASES.items()):
+            # The other mesh gets the other pair. Each has a plan that overlaps, by its odd seed.
+            for place in itertools.chain(*by_turns([(0, 3), (1, 2)], number + mesh.ndim)):
+                module, seed = Around(function).double(), len(batches) * number + place
+                with naming(f"{case}, a batch of {batches[place]}, seed {seed}"):
+                    sharded = randomly_sharded(module, mesh, seed, tmp_path)
+                    assert_matches(module, sharded, torch.randint(5, (batches[place], 4)))
 
     ranks(torch.tensor(MESHES[name]).numel()).run(work, patience=100)
 

@@ -51,12 +51,12 @@ class Block(nn.Module):
 def test_every_strategy_matches_the_plain_module(ranks):
     def work(_):
         mesh, x = DeviceMesh("cpu", [1, 0]), torch.linspace(-2, 2, 48).view(6, 8).double()
-        for first, second in [
-            ("column", "row"),
-            ("row", "column"),
-            ("data-parallel", "gather-on-use"),
+        for first, second, rates in [
+            ("column", "row", None),  # measuring them takes most of the time
+            ("row", "column", SLOW),
+            ("data-parallel", "gather-on-use", SLOW),
         ]:
-            plan = autoshard(module := mlp(), x, mesh, pins={"0": first, "2": second})
+            plan = autoshard(module := mlp(), x, mesh, rates=rates, pins={"0": first, "2": second})
             assert plan.layers == {"0": first, "2": second} and first in str(plan)
             assert_matches(module, plan.apply(module), x)
 

@@ -1,21 +1,23 @@
 """Whole programs: PyTorch's own suite, the workloads of the benchmarks, and the example."""
 
 import contextlib
+import functools
 import io
 import json
-import os
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from support.cases import EVERY_CASE
 from support.commands import run_python
 from support.job import Job
 
 from _plait_torch.patches import has_python_backends
 
 ROOT = Path(__file__).parents[2]
+WORKLOADS = ROOT / "benchmarks" / "torch_workloads.py"
 PATIENCE = 400
 
 pytestmark = [pytest.mark.processes, pytest.mark.timeout(PATIENCE + 10)]
@@ -29,11 +31,7 @@ def torchrun(ranks, *program):
 
 
 # It is long, so each release of torch gets one way, unless PLAIT_TEST_EVERY_CASE is set.
-WAYS = (
-    ["plait", "gloo"]
-    if os.environ.get("PLAIT_TEST_EVERY_CASE")
-    else ["gloo" if has_python_backends() else "plait"]
-)
+WAYS = ["plait", "gloo"] if EVERY_CASE else ["gloo" if has_python_backends() else "plait"]
 
 
 @pytest.mark.parametrize("name", WAYS)
@@ -55,7 +53,7 @@ def test_torchs_own_suite(name):
     assert "\n123 passed, 0 failed" in finished.stdout, finished.stdout + finished.stderr
 
 
-def forked(ranks, script, *arguments):
+def forked(ranks, script, *arguments, returns=0):
     """Much quicker than torchrun, under which every rank imports torch anew."""
     runpy.run_path(str(script))  # for its imports
 
@@ -63,21 +61,33 @@ def forked(ranks, script, *arguments):
         torch.set_num_threads(1)
         sys.argv = [str(script), *arguments]
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            assert runpy.run_path(str(script))["main"]() == 0
+            assert runpy.run_path(str(script))["main"]() == returns
         return output.getvalue()
 
     with Job(ranks, start="fork", join=False) as job:
         return "".join(job.run(work, patience=PATIENCE))
 
 
-@pytest.mark.parametrize(("size", "start"), [(2, torchrun), (4, forked)])
+@pytest.mark.parametrize(
+    ("size", "start"), [(2, torchrun), pytest.param(4, forked, marks=pytest.mark.exhaustive)]
+)
 def test_workloads_match_one_process(size, start):
-    workloads = ROOT / "benchmarks" / "torch_workloads.py"
-    output = start(size, workloads, "--backend", "plait", "--steps", "1")
+    output = start(size, WORKLOADS, "--backend", "plait", "--steps", "1")
     assert [json.loads(line)["ok"] for line in output.splitlines()] == [True] * 12
 
 
-def test_a_split_model_gives_the_tokens_of_one_process():
+def test_the_workloads_that_two_ranks_make_trivial():
+    names = "pipeline,moe_all_to_all,subgroup,p2p_ring,object_collectives"
+    output = forked(4, WORKLOADS, "--backend", "plait", "--steps", "1", "--only", names)
+    assert [json.loads(line)["ok"] for line in output.splitlines()] == [True] * 5
+
+
+@pytest.mark.parametrize(
+    "start",
+    [functools.partial(forked, returns=None), pytest.param(torchrun, marks=pytest.mark.exhaustive)],
+    ids=["forked", "torchrun"],
+)
+def test_a_split_model_gives_the_tokens_of_one_process(start):
     example = ROOT / "examples" / "generate_on_two_ranks.py"
-    output = torchrun(2, example, "--tokens", "12", "--repeats", "1")
+    output = start(2, example, "--tokens", "12", "--repeats", "1")
     assert "tokens a second" in output and "one process gives the same tokens" in output

@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from support.cases import by_turns
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry, TensorMeta
@@ -15,7 +16,8 @@ def test_redistribute_matches_dtensors_forward_and_backward(ranks):
         mesh = DeviceMesh("cpu", [[0, 1], [2, 3]])
         whole = torch.arange(35.0).view(5, 7)
         plain = list(itertools.product([Replicate(), Shard(0), Shard(1)], repeat=2))
-        for source, target in itertools.product([*plain[1::2], (Partial(), Shard(1))], plain[::2]):
+        sources = [*plain[1::2], (Partial(), Shard(1))]
+        for source, target in by_turns(itertools.product(sources, plain[::2])):
             results = []
             for move in (redistribute, lambda x, to: x.redistribute(mesh, to)):
                 cuts = [Replicate() if each.is_partial() else each for each in source]
@@ -65,7 +67,7 @@ def test_what_torchs_operators_make(ranks):
             "gather": lambda x: x.gather(0, spread(torch.tensor([[5, 0, 2, 3] * 2]), x)),
             "flattened": lambda x: x.reshape(-1),
         }
-        for (name, operator), source in itertools.product(operators.items(), plain):
+        for (name, operator), source in by_turns(itertools.product(operators.items(), plain)):
             if name in ("embedding", "gather", "flattened") and source == (Shard(0), Shard(0)):
                 continue  # torch's operator itself fails where two dimensions cut the rows
             given = distribute_tensor(x, mesh, source).requires_grad_()

@@ -102,12 +102,13 @@ def work(rank, meeting):
         rank or print(int(batch))
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(work, [sys.argv[1]], 2)
+    torch.multiprocessing.start_processes(work, [sys.argv[1]], 2, start_method=sys.argv[2])
 """
 
 
 @pytest.mark.processes
-def test_spawned_ranks_with_forked_loaders(tmp_path):
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)])
+def test_spawned_ranks_with_forked_loaders(tmp_path, method):
     (script := tmp_path / "spawns.py").write_text(SPAWNS)
-    finished = run_python(script, (tmp_path / "meeting").as_uri(), patience=90)
+    finished = run_python(script, (tmp_path / "meeting").as_uri(), method, patience=90)
     assert (finished.stdout.split(), finished.returncode) == (["2", "4"], 0), finished.stderr

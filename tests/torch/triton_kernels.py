@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import sys
 from pathlib import Path
@@ -105,7 +106,7 @@ def compile_all():
     with patch.object(torch.cuda, "is_available", lambda: False):
         status, output = command()
     assert status == 2 and "no CUDA GPU" in output, output
-    for architecture in (80, 90):
+    for architecture in (80, 90) if os.environ.get("PLAIT_TEST_EVERY_CASE") else (90,):
         compile_for(architecture)
 
 

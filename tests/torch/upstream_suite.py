@@ -41,6 +41,7 @@ def load_suite(backend: str, world_size: int, modules: list[str], profiler: bool
     """Import the suite with Gloo's set of tests enabled, then aim it at `backend`."""
     os.environ.update(BACKEND="gloo", WORLD_SIZE=str(world_size), MASTER_ADDR="127.0.0.1")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    gc.disable()  # the imports leave little garbage
     # DDP and the optimisers import dynamo lazily; pay for that once, before forking.
     for module in ["torch", "torch._dynamo", *modules]:
         importlib.import_module(module)
@@ -63,6 +64,7 @@ def load_suite(backend: str, world_size: int, modules: list[str], profiler: bool
     clock = types.SimpleNamespace(time=time.time, sleep=lambda _: time.sleep(0.005))
     suite.Barrier.sync = classmethod(with_globals(suite.Barrier.sync.__func__, time=clock))
     gc.freeze()  # or each rank's collections would copy the pages of all this
+    gc.enable()
     return suite
 
 
