@@ -12,16 +12,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers as hf
-from support.cases import naming
+from support.cases import by_turns, naming
 from support.sharded import SLOW, assert_matches, randomly_sharded, whole
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import (
-    BertForMaskedLM,
-    GPT2LMHeadModel,
-    LlamaForCausalLM,
-    ViTForImageClassification,
-)
 
 from plait.torch import autoshard
 
@@ -31,19 +25,25 @@ SIZES |= {"num_hidden_layers": 3, "initializer_range": 0.3}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 GPT2_NO_DROPOUT = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
 MODELS = {
-    "gpt2": lambda: GPT2LMHeadModel(
+    "gpt2": lambda: hf.GPT2LMHeadModel(
         hf.GPT2Config(n_layer=3, n_embd=24, n_head=6, n_positions=32, **WORDS, **GPT2_NO_DROPOUT)
     ),
-    "llama": lambda: LlamaForCausalLM(
+    "llama": lambda: hf.LlamaForCausalLM(
         hf.LlamaConfig(num_key_value_heads=3, tie_word_embeddings=True, **SIZES, **WORDS)
     ),
-    "bert": lambda: BertForMaskedLM(hf.BertConfig(**SIZES, **WORDS, **NO_DROPOUT)),
-    "vit": lambda: ViTForImageClassification(
+    "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**SIZES, **WORDS, **NO_DROPOUT)),
+    "vit": lambda: hf.ViTForImageClassification(
         hf.ViTConfig(image_size=8, patch_size=4, num_labels=5, **SIZES, **NO_DROPOUT)
     ),
 }
 # Llama's norms and the causal loss compute in float32.
 TOLERANCE = 2e-4
+
+
+@pytest.fixture(autouse=True)
+def imported_models():
+    """Once for all forked ranks, and only in a worker that runs these tests."""
+    return hf.GPT2LMHeadModel, hf.LlamaForCausalLM, hf.BertForMaskedLM, hf.ViTForImageClassification
 
 
 def build(name):
@@ -63,29 +63,39 @@ def batch_for(name, rows, length=6):
     return {"input_ids": tokens, "attention_mask": mask, "labels": labels}
 
 
-def test_any_batch_in_either_mode_on_two_dimensions(ranks, tmp_path):
+@pytest.mark.parametrize(
+    ("places", "names"),
+    [
+        ([[0, 1], [2, 3]], ["llama", "vit"]),
+        ([0, 1], ["gpt2", "bert"]),
+        pytest.param([[0, 1], [2, 3]], ["gpt2", "bert"], marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_any_batch_in_either_mode(ranks, tmp_path, places, names):
     def work(_):
-        mesh = DeviceMesh("cpu", [[0, 1], [2, 3]])
-        for seed, name in enumerate(MODELS):
-            model = build(name)
+        mesh = DeviceMesh("cpu", places)
+        for name in names:
+            model, seed = build(name), list(MODELS).index(name)
             plan = autoshard(model, batch_for(name, 4), mesh, rates=SLOW)
             assert not plan.unknown, name
-            for sharded in (plan.apply(model), randomly_sharded(model, mesh, seed, tmp_path)):
+            both = plan.apply(model), randomly_sharded(model, mesh, seed, tmp_path)
+            for turn, sharded in enumerate(both, names.index(name)):
                 assert type(sharded) is type(model) and sharded.config.hidden_size == 24
-                for rows, length, mode in [(3, 7, True), (1, 4, False)]:
+                for rows, length, mode in by_turns([(3, 7, True), (1, 4, False)], turn):
                     with naming(f"{name}, {rows} by {length}"):
                         batch = batch_for(name, rows, length)
                         assert_matches(
                             model.train(mode), sharded.train(mode), **batch, tolerance=TOLERANCE
                         )
 
-    ranks(4).run(work, patience=110)
+    ranks(torch.tensor(places).numel()).run(work, patience=110)
 
 
 def test_generating_gives_the_tokens_of_one_process(ranks, tmp_path):
     def work(_):
         mesh = DeviceMesh("cpu", [0, 1])
-        for seed, name in enumerate(["gpt2", "llama"] * 2):
+        for seed, name in by_turns(enumerate(["gpt2", "llama"] * 2), among=3):
             model, prompts = build(name).eval(), batch_for(name, 1 + seed)
             del prompts["labels"]
             sharded = randomly_sharded(model, mesh, seed, tmp_path)
@@ -134,7 +144,7 @@ def test_training_saving_and_resuming_from_the_meta_device(ranks, tmp_path):
             step(each, optimizer, batch)
         assert_same_values(copy.deepcopy(sharded), model)
         resumed.save_pretrained(tmp_path / "model")
-        assert_same_values(resumed, LlamaForCausalLM.from_pretrained(tmp_path / "model"))
+        assert_same_values(resumed, hf.LlamaForCausalLM.from_pretrained(tmp_path / "model"))
         assert_same_values(resumed, model)
 
     ranks(2).run(work, patience=110)
