@@ -1,5 +1,6 @@
 """`allreduce` with Adasum's operators."""
 
+import runpy
 from pathlib import Path
 
 import ml_dtypes
@@ -15,6 +16,7 @@ from plait.formats import save_topology
 from plait.topology import Topology
 
 DTYPES = ["float16", ml_dtypes.bfloat16, "float32", "float64"]
+DIGITS = str(Path(__file__).parents[2] / "examples" / "adasum_digits.py")
 
 
 def tensors(rank, dtype, long=1500):
@@ -135,13 +137,27 @@ def test_bad_values_and_bad_calls(launch):
     launch(3).run(work)
 
 
+def assert_adasum_learns_best(printed, picture):
+    accuracy = {line.split(":")[0]: float(line.split()[1]) for line in printed.splitlines()}
+    assert accuracy["adasum"] > 92 > accuracy["avg"] and picture.stat().st_size, printed
+
+
+@pytest.mark.resources
+def test_the_digits_example_on_forked_ranks(launch, tmp_path, monkeypatch, capsys):
+    picture = tmp_path / "d.png"
+    monkeypatch.setattr("sys.argv", ["", "--seeds", "1", "--plot", str(picture)])
+    monkeypatch.setattr(
+        plait, "spawn", lambda work, n, *args: launch(n).run(work, *args, patience=100)
+    )
+    runpy.run_path(DIGITS)["main"]()
+    assert_adasum_learns_best(capsys.readouterr().out, picture)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.resources
 @pytest.mark.processes
 def test_the_digits_example(tmp_path):
-    example, picture = (
-        Path(__file__).parents[2] / "examples" / "adasum_digits.py",
-        tmp_path / "d.png",
-    )
-    finished = run_python(example, "--seeds", "1", "--plot", picture, patience=100)
-    accuracy = {line.split(":")[0]: float(line.split()[1]) for line in finished.stdout.splitlines()}
-    assert accuracy["adasum"] > 92 > accuracy["avg"] and picture.stat().st_size, finished.stderr
+    picture = tmp_path / "d.png"
+    finished = run_python(DIGITS, "--seeds", "1", "--plot", picture, patience=100)
+    assert finished.returncode == 0, finished.stderr
+    assert_adasum_learns_best(finished.stdout, picture)

@@ -67,8 +67,9 @@ print(dist.group.WORLD.name())"""
 
 
 ENDS_ABRUPTLY = """
-import os, sys, torch, torch.distributed as dist
+import gc, os, sys, torch, torch.distributed as dist
 import plait.torch.backend.creation  # once, for all children
+gc.freeze()  # or each child's exit would copy all the pages of torch
 for turn, count in enumerate([1, 10, 10**6, 10**5]):
     children = []
     for rank in range(2):
