@@ -52,7 +52,12 @@ def definition(op: str, hosts: Sequence[int]) -> Adasum:
 
 
 def schedule(size: int, op: str = "adasum", *, hosts: Sequence[int] = ()) -> Schedule:
-    """What `allreduce(op=op)` runs. `hosts` numbers each rank's host as a `Topology` does."""
+    """What `allreduce(op=op)` runs. `hosts` numbers each rank's host as a `Topology` does.
+
+    Each level of the tree rounds to the dtype. Over hosts, the two-level forms take the same tree,
+    in the order of the hosts' first ranks. On 2, 4, 8, ... ranks the working buffer is half the
+    data's size; for "ring_adasum" it is the whole.
+    """
     operator = definition(op, hosts or range(size))
     return Schedule(op, operator, (program(operator, rank) for rank in range(size)))
 

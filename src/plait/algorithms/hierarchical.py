@@ -6,6 +6,9 @@ the wire once a host. The flat algorithm must read a chunk of input once, and wr
 
 To spread the work, the data is dealt out to rails, each of which runs the flat algorithm by itself,
 in a lane of its own and with its own rank of each host.
+
+One step adds a host's inputs to what came from other hosts, so a bfloat16 sum rounds once at each
+host that it passes, where a flat ring rounds at every rank.
 """
 
 from __future__ import annotations

@@ -88,20 +88,25 @@ class Row(msgspec.Struct):
 
     op: str
     bytes: int
+    """Of the whole vector. `count` is its elements."""
     count: int
     dtype: str
     operator: str | None
     ranks: int
     algorithm: str
     wrong: int
+    """Wrong elements over all calls and ranks."""
     time_us: float | None = None
+    """The median over batches of the slowest rank's time a call."""
     p99_us: float | None = None
+    """The 99th percentile over single calls, each on its slowest rank."""
     algbw: float | None = None
     busbw: float | None = None
     bound_us: float | None = None
     bound_share: float | None = None
     arrays: str = "ordinary"
     limit_us: float | None = None
+    """The time of a plain copy of what must be moved."""
     network: str = ""
     against: dict[str, PeerRow] = {}
 

@@ -2,6 +2,8 @@
 
 A sample is a batch of calls, each on its own freshly written buffer, so that no library profits
 from data left in a peer's cache. Writing and checking happen outside the clock.
+
+A rooted collective takes another root at each call, unless the plan fixes one.
 """
 
 from __future__ import annotations

@@ -95,7 +95,23 @@ def bench(
         bool, typer.Option("--markdown", help="Print Markdown tables, a column a size.")
     ] = False,
 ) -> None:
-    """Time collectives, checking every result."""
+    """Time collectives, checking every result.
+
+    K, M and G are powers of 1,024. busbw is algbw times 2(P-1)/P for allreduce, times (P-1)/P for
+    allgather, reduce_scatter, alltoall, gather and scatter, and otherwise algbw. Large sizes get
+    few calls, so raise --iters for their p99.
+
+    Peers always get ordinary arrays, and their results are checked too. A peer's cell is "-" where
+    it lacks the collective, type or operator. For folders of MPIs, mpi4py must be the wheel from
+    PyPI, which can load any of them. A cell of --markdown has the fastest peer's time over plait's,
+    then plait's time and the limit.
+
+    --json prints a list of rows with op, bytes, count, dtype, operator, ranks, arrays, network,
+    algorithm, wrong, time_us, p99_us, algbw, busbw, bound_us, bound_share, limit_us and against.
+    That has library, wrong, time_us, p99_us, busbw and ratio for each peer.
+
+    The exit status is 1 if a result is wrong or a rank fails, and 2 for bad usage.
+    """
     sizes = parse_sizes(listed, smallest, largest, factor, step)
     plan = make_plan(
         ops or [],

@@ -103,7 +103,14 @@ def explain(
     picture: Picture = None,
     as_json: Json = False,
 ) -> None:
-    """Price the algorithms for a call, and say which wins and why."""
+    """Price the algorithms for a call, and say which wins and why.
+
+    The topology is by default PLAIT_TOPOLOGY, or else the launcher's job, or else this machine.
+    --measure runs on float32, and --plot draws the prices over sizes.
+
+    --json prints chosen, bound_us, bound_cause, and candidates with name, predicted_us,
+    measured_us, latency_us, wire_us, copy_us, reduce_us, bottleneck, why and notes.
+    """
     if more_files and not files:
         raise UsageError(f"unexpected argument {more_files[0]!r}; a file follows --schedule")
     if picture is not None:

@@ -52,7 +52,14 @@ def show(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Print a schedule step by step, or a topology."""
+    """Print a schedule step by step, or a topology.
+
+    In a topology's picture, the links of the bottleneck have a pink outline, and its smaller side
+    is shaded. Each half of a cable shows the direction that leaves its end.
+
+    In a schedule's, colours are the time that each link is busy in a call of --bytes. Below stand
+    one chunk's way through the first slice, that slice's rounds, and the busiest links.
+    """
     if picture is not None:
         plot.check_target(picture)
     is_file = (names_a_file(what) and not is_name(what)) or Path(what).is_file()

@@ -70,7 +70,15 @@ def synth(
     same_root: SameRoot = False,
     as_json: Json = False,
 ) -> None:
-    """Find a schedule for a topology, and prove it."""
+    """Find a schedule for a topology, and prove it.
+
+    With --pareto, the last point goes to -o, and the others beside it with their counts in their
+    names; -o may then be a folder. For XML, without --steps and --rounds, it takes the quickest
+    schedule that is within the runtime's limits.
+
+    The exit status is 1 if there is no schedule, and 3 if --time-limit came first. Verifying comes
+    on top of that limit.
+    """
     if frontier and (steps, rounds) != (None, None):
         raise UsageError("--pareto finds the steps and rounds, so it takes neither")
     saving.check_target(to)

@@ -17,7 +17,10 @@ def verify(
     topology: TopologyName = None,
     as_json: Json = False,
 ) -> None:
-    """Prove a schedule right, and that it fits a topology's links."""
+    """Prove a schedule right, and that it fits a topology's links.
+
+    The exit status is 1 if it is wrong or does not fit, and 2 if it cannot be read.
+    """
     place = load_topology(topology) if topology else None
     try:
         schedule = load_schedule(file)

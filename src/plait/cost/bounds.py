@@ -3,6 +3,10 @@
 The cut is the slowest of all for every collective but alltoall, for which likely ones are tried.
 Trees can be packed to that of allgather, reduce_scatter, broadcast and reduce (Edmonds, and Zhao
 et al., "ForestColl"), and flows to that of gather and scatter.
+
+That needs each switch to take in as much bandwidth as it sends out, since a switch does not copy.
+Where `shared` limits overlap, the bound may be loose too. Allreduce's is the narrowest cut, or,
+between P groups of ranks, the 2 (P - 1) sends of each element over all their links.
 """
 
 from __future__ import annotations

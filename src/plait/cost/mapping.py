@@ -22,7 +22,11 @@ _JUDGED_AT = np.array([float(64 << 20)])
 
 @lru_cache(maxsize=256)
 def mapped(schedule: Schedule, topology: Topology) -> Schedule:
-    """The schedule itself, unless it has wiring of its own and another numbering is faster."""
+    """The schedule itself, unless it has wiring of its own and another numbering is faster.
+
+    The root keeps its number, and a reduction may add in another order. Scans and custom
+    collectives are not mapped.
+    """
     places = placement(schedule, topology)
     if places is None:
         return schedule

@@ -4,6 +4,9 @@ The first slice takes the sum of its rounds. A round takes its latency, the long
 wire and its cores' moving of messages, and their copies and reductions. Each further slice takes
 what cannot be pipelined: the rounds that recur, or the busiest wire or core if that is longer.
 Where lanes run ahead, a window of slices also takes at least as long as the first does.
+
+On shared arrays, allreduce, reduce, scan and broadcast are taken to be in place. Staging to a peer
+that sends nothing back, as in a broadcast, is slower than its price, most of all between dies.
 """
 
 from __future__ import annotations

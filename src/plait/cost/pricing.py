@@ -67,6 +67,11 @@ def price(
 
     With `strided` the arrays are not contiguous, and with `fresh` the output is new memory.
     With `shared`, every rank's arrays are those of `plait.empty`.
+
+    A built-in on more than 8 ranks is priced from a few that stand for the rest. The tests hold
+    that within 5% where all ranks are alike, and within a factor of 2.2 elsewhere. With unequal
+    links it is priced in full up to 64 ranks, and above that as on an even network of about the
+    same capacity.
     """
     candidate: Candidate
     if not isinstance(schedule, str):

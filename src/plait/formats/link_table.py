@@ -1,4 +1,9 @@
-"""A table with a row for each link, as spreadsheets save it. docs/files.md describes it."""
+"""A table with a row for each link, as spreadsheets save it. docs/files.md describes it.
+
+Cells are parted by commas, semicolons, tabs or bars. A title, empty rows, a total, `#` comments,
+further columns, any order of columns and decimal commas are all read. A missing latency is 0, and
+nothing is taken off a bandwidth for packets' headers.
+"""
 
 from __future__ import annotations
 

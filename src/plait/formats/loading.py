@@ -20,6 +20,9 @@ def load_schedule(path: files.FilePath) -> Schedule:
     """Read and verify a schedule, which takes the file's stem as its name.
 
     Raises `UsageError` if the file cannot be read, and `ScheduleError` if the schedule is wrong.
+
+    XML has no root, so the data is followed to it. With coll="custom", its name must begin as
+    msccl-tools writes it, like "Gather(n=4,root=1)".
     """
     with files.blaming(path):
         kind = registry.format_of(text := files.read(path))
@@ -56,7 +59,20 @@ def holds_schedule(path: files.FilePath) -> bool:
 
 
 def load_topology(source: files.FilePath) -> Topology:
-    """A named topology, such as "dgx1", or the one in a file. Raises `UsageError` if it is bad."""
+    """A named topology, such as "dgx1", or the one in a file. Raises `UsageError` if it is bad.
+
+    Files may be in UTF-8, UTF-16 or UTF-32. Some take `:key=value` endings:
+
+    - NCCL's XML: `:boxes=` joins copies of the box, the nth network port of each on the nth rail.
+      `:link=` is a port's bandwidth, and `:nvlink=` that of one NVLink or xGMI link. The short
+      files that clouds give for NCCL_TOPO_FILE have no NVLinks, and only their PCIe tree is read.
+    - Slurm's: `:nodes=` lists the job's in the order of their ranks, by default all by name.
+      `:ranks_per_host=` share a node's link, and nothing limits them within it. `:link=` is from a
+      node to its switch, by default 100 Gbit/s. `:uplink=` is from a switch to each one above it,
+      by default not oversubscribed. If every switch has a LinkSpeed, links are in that proportion,
+      and `:link=` is that of the slowest nodes.
+    - Both: `:latency=` is each link's, by default 1 µs.
+    """
     if isinstance(source, str) and named.is_name(source):
         return Topology.named(source)
     with files.blaming(source):

@@ -1,4 +1,8 @@
-"""The table that `nvidia-smi topo -m` prints, as people paste it."""
+"""The table that `nvidia-smi topo -m` prints, as people paste it.
+
+GPUs without an NVLink between them relay through others. If NVLinks do not join them all, each also
+has a PCIe port of width 1.
+"""
 
 from __future__ import annotations
 

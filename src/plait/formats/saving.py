@@ -40,6 +40,11 @@ def save_schedule(
     XML runs as `instances` copies side by side, and serves calls that are `in_place` or not.
     `same_root` promises that the job's calls all have the schedule's root: no runtime checks it.
     Raises `UsageError`, naming the limit, if the format or its runtime cannot hold the schedule.
+
+    By default msccl-xml serves calls in place for allreduce, reduce, broadcast and scan, and
+    otherwise not. Scan and the rooted collectives are "custom" there, which only
+    `ncclCustomCollective` runs, with the whole vector as its count. With `same_root`, broadcast and
+    reduce take MSCCL's own calls.
     """
     check_target(to, instances, in_place)
     if isinstance(schedule.definition, Adasum):

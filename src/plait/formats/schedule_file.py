@@ -1,4 +1,7 @@
-"""plait's schedule file: the programs of all ranks, step by step. docs/files.md describes it."""
+"""plait's schedule file: the programs of all ranks, step by step. docs/files.md describes it.
+
+In version 2, a program may be a string: its JSON, deflated by zlib and in base64.
+"""
 
 from __future__ import annotations
 

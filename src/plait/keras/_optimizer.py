@@ -31,6 +31,15 @@ class AdasumOptimizer(Optimizer):
 
     Variables start as rank 0's and stay equal on all ranks, but each rank has its own optimizer
     state. Settings such as `learning_rate` are the inner optimizer's. `group` can be set later.
+
+    Schedules, clipping and weight decay act on the inner optimizer, and constraints and `use_ema`
+    on the combined step. With its `gradient_accumulation_steps=k`, only every k-th step is
+    exchanged. The exchange runs on the host, and the step of a sparse gradient travels dense.
+
+    Variables that are not trained stay each rank's own. Each step compares a few entries of the
+    others, and if they differ, all ranks take rank 0's, with a warning. A failed step leaves the
+    variables as they were, but the inner optimizer's state has advanced. From inside a graph,
+    plait's errors arrive as the backend's, with plait's message.
     """
 
     def __init__(
@@ -205,6 +214,9 @@ def load_model(path: str | os.PathLike[str], group: Group, **options: Any) -> ke
     """`keras.saving.load_model`, for a model that goes on training by Adasum in `group`.
 
     A plain optimizer in the file gets wrapped, and keeps its state.
+
+    Any number of ranks can load one file, and then share its state. Without plait, the file opens
+    with `compile=False`.
     """
     checked_group(group)
     model = keras.saving.load_model(path, **options)

@@ -16,7 +16,13 @@ Ranks = Rank | Iterable[Rank]
 
 
 class Builder:
-    """The ``p`` that an algorithm is given: its rank, its buffers and the steps it can take."""
+    """The ``p`` that an algorithm is given: its rank, its buffers and the steps it can take.
+
+    A buffer has a block for each rank in the output of allgather and gather, the input of
+    reduce_scatter and scatter, and both of alltoall. In place, the other buffer is the rank's own
+    block of that one; alltoall is never in place. In an uneven call, a chunk fits only one of a
+    block with the same count. `like` may name a buffer that only the root holds.
+    """
 
     def __init__(
         self,

@@ -16,6 +16,8 @@ class Custom(Collective):
     A rank's input is the pieces that it holds before, in order, and its output those that it holds
     after. All pieces have one length. The ranks that hold a piece before must hold equal copies,
     unless the collective `reduces`: then the piece is their reduction.
+
+    In `Group.custom`, a rank that holds no piece before passes None and `out`.
     """
 
     def __init__(

@@ -43,7 +43,11 @@ class StridedShard:
 
 @dataclass(frozen=True)
 class Partial:
-    """Each rank holds a term, and the array is their reduction."""
+    """Each rank holds a term, and the array is their reduction.
+
+    The ops are sum, avg, min, max, product, band, bor and bxor. Only sum and avg mix in one layout.
+    A resharding can keep a Partial only on the same mesh, with the same op.
+    """
 
     op: str = "sum"
 

@@ -139,7 +139,11 @@ class Plan:
         return next((m for m in methods[1:] if self._steps(m) <= _MAX_RELAYED_STEPS), "direct")
 
     def price(self, topology: Topology, method: str | None = None, *, fresh: bool = False) -> Price:
-        """The cost model's, by default for the method that runs. `fresh` is for a new output."""
+        """The cost model's, by default for the method that runs. `fresh` is for a new output.
+
+        It takes the local arrays to be contiguous and in no cache, so a small array that is moved
+        again and again takes less.
+        """
         if topology.size < self.size:
             raise UsageError(f"{topology!r} has no rank {self.size - 1}")
         schedule = self.schedule(method or self.method(topology), topology.size)

@@ -54,6 +54,9 @@ def reshard(
 
     All ranks of the group call it. One outside `src` passes None and `out` or `dtype`, and one
     outside `dst` gets None. `method` is "direct", "relayed" or "spread", by default the cheapest.
+
+    `x` is an array or a CPU tensor, with any strides. An `out` that overlaps it costs a copy of it.
+    Ranks that disagree on the shape or the layouts get `MismatchError`.
     """
     before = g._communicator.collectives
     try:

@@ -78,7 +78,10 @@ def solve(
     memory_limit: int | None = None,
     time_limit: float = 60,
 ) -> Solution:
-    """The cheapest assignment, or the best found in time. `pins` gives operators' options."""
+    """The cheapest assignment, or the best found in time. `pins` gives operators' options.
+
+    "Cheapest" is to within 0.01%.
+    """
     operators, pricer = _pinned(operators, pins or {}), Pricer(topology, rates)
     program = _Program(operators, pricer, time_limit)
     if memory_limit is not None:

@@ -50,6 +50,11 @@ def synthesize(
     With only one of S and R, the other is as small as it can be. With neither, the schedule is the
     quickest found for a whole vector of `nbytes`, and of those that pass the test `fits` if any
     does. Ctrl-C ends the search, and keeps what it found.
+
+    Given S or R, C is by default the least, and "infeasible" speaks of timetables on the links'
+    rounded widths. Given neither, the best built-in is the result if it is over 2% quicker and
+    keeps to the links. For pipelined trees, S is their depth. Verifying comes on top of
+    `time_limit`, and 512 ranks or more without symmetry may need a longer one.
     """
     request = _Request(collective, topology, root, time_limit, progress)
     check_size(nbytes)
@@ -74,7 +79,8 @@ def pareto(
 ) -> list[Result]:
     """The schedules that no other beats in both steps and rounds a chunk, fewest steps first.
 
-    `most_chunks` is the largest C to try. The list is empty if time ran out before the first.
+    `most_chunks` is the largest C to try: by default 8 a block, or what the bound needs. The list
+    is empty if time ran out before the first.
     """
     request = _Request(collective, topology, root, time_limit, progress)
     count = request.count(most_chunks)

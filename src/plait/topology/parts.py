@@ -41,23 +41,34 @@ class Shared(NamedTuple):
 
 
 class Processor(NamedTuple):
-    """What a core's work costs. A message's overhead and rate count at each of its ends."""
+    """What a core's work costs. A message's overhead and rate count at each of its ends.
+
+    Times are in seconds. A rate is bytes a second: one number, or points (bytes, rate), where the
+    bytes are those of a rank's input and output together.
+    """
 
     call: float = 0.2e-6
+    """The fixed time of a call."""
     context_switch: float = 1.5e-6
     """The time to hand a core to the next rank, where ranks outnumber cores."""
     shm_overhead: float = 0.05e-6
+    """A core's time for a message in shared memory."""
     tcp_overhead: float = 4e-6
+    """A core's time for a message over TCP."""
     copy: Rate = ((_MiB, 35e9), (32 * _MiB, 14e9))
+    """Of a core's copy between contiguous arrays."""
     strided_copy: Rate = ((_MiB, 3e9), (32 * _MiB, 2e9))
+    """Of its copy from or to an array that is not contiguous."""
     reduce: Rate = ((_MiB, 30e9), (32 * _MiB, 14e9))
     """Bytes of each operand after the first."""
     fresh_memory: Rate = 3e9
     """What the first write to new pages costs, on top of the write."""
     shm_rate: Rate = ((_MiB, 20e9), (24 * _MiB, 14e9), (80 * _MiB, 12.5e9))
+    """How fast a core moves a message's bytes in shared memory."""
     peer_read_rate: Rate = 6e9
     """Of reading a peer's buffer in place, which costs that peer nothing."""
     tcp_rate: Rate = ((_MiB, 6e9), (32 * _MiB, 4e9))
+    """How fast it moves them over TCP."""
     memory_bus: Rate = math.inf
     """Bytes that all cores of a machine copy or reduce together."""
     setup: float = 0.0

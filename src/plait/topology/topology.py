@@ -112,7 +112,13 @@ class Topology:
 
     @classmethod
     def named(cls, name: str) -> Topology:
-        """One of `dgx1`, `dgx2`, `ring:8`, `torus:4x4`, and so on: see docs/files.md."""
+        """One of `dgx1`, `dgx2`, `ring:8`, `torus:4x4`, and so on: see docs/files.md.
+
+        In a mesh or a torus, the last dimension counts fastest. `fattree:4x8` has 8 spines, and
+        `:uplink=` is by default the same as `:link=`. Links have 20 µs of latency, and each rank a
+        usual core. With `:link=`, and for rails, fat trees and dragonflies, they have 1 µs, and
+        there are no processor limits.
+        """
         return cls(**fields_of(name))
 
     @classmethod
@@ -170,7 +176,10 @@ class Topology:
         return Topology(**self._fields() | changes)
 
     def restricted(self, ranks: Sequence[int]) -> Topology:
-        """The topology of a group of these ranks, numbered in this order."""
+        """The topology of a group of these ranks, numbered in this order.
+
+        It keeps the switches, and the other ranks that it needs as relays.
+        """
         if list(ranks) == list(range(self.size)):
             return self
         place = {rank: number for number, rank in enumerate(ranks)}

@@ -2,6 +2,9 @@
 
 A message passes as few other ranks as it can, so none where switches alone lead to its target.
 Among those ways it is split evenly over the shortest ones.
+
+This is for prices only: plait sends each message straight to its target, and leaves the way to the
+network.
 """
 
 from __future__ import annotations

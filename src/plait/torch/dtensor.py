@@ -42,7 +42,10 @@ def group_of(mesh: DeviceMesh) -> tuple[Group, list[int]]:
 
 
 def redistribute(dtensor: DTensor, placements: Sequence[Placement]) -> DTensor:
-    """As `DTensor.redistribute` on the same mesh, in one exchange. It is differentiable."""
+    """As `DTensor.redistribute` on the same mesh, in one exchange. It is differentiable.
+
+    It also takes the terms that torch's norms and embeddings give, and any shard order.
+    """
     if not isinstance(dtensor, DTensor):
         raise UsageError(f"expected a DTensor, not {type(dtensor).__name__}")
     wanted = tuple(

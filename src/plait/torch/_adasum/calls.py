@@ -78,7 +78,11 @@ def adasum(
     *,
     op: str = "adasum",
 ) -> None:
-    """Combine each tensor with the other ranks' in place, on a process group of any backend."""
+    """Combine each tensor with the other ranks' in place, on a process group of any backend.
+
+    On another backend than plait's, it needs a buffer of the data's size, and compares the ranks'
+    lengths only the first time that it sees them.
+    """
     state = AdasumState(process_group, op)
     kinds: dict[object, list[Tensor]] = {}
     for tensor in [tensors] if isinstance(tensors, Tensor) else tensors:
@@ -97,7 +101,10 @@ def adasum(
 def adasum_hook(
     state: AdasumState | dist.ProcessGroup | None, bucket: dist.GradBucket
 ) -> torch.futures.Future[Tensor]:
-    """For `register_comm_hook`: Adasum of the gradients, with weights for each parameter."""
+    """For `register_comm_hook`: Adasum of the gradients, with weights for each parameter.
+
+    `state` is an `AdasumState`, a process group, or None for the default group.
+    """
     state = state if isinstance(state, AdasumState) else AdasumState(state)
     buffer = bucket.buffer()
     if buffer.is_sparse:

@@ -27,6 +27,15 @@ def use_adasum(
 
     Call it before `train`, `fit` or `prepare`. Each optimizer becomes an `AdasumOptimizer`, DDP
     stops averaging, and checkpoints hold every rank's state. On one process nothing changes.
+
+    Each rank accumulates and clips its own gradients, and DDP still broadcasts rank 0's buffers.
+    After an overflow on any rank, all skip the step and lower their scale. An optimizer that skips
+    `prepare` gets averaged gradients. FSDP, DeepSpeed, and optimizers that move parameters outside
+    `step`, such as LOMO and the schedule-free ones, are refused.
+
+    Checkpoints still open without plait. Under transformers and accelerate, ranks from 1 each add a
+    file such as adasum_0_rank_3.pt, and one that finds none takes rank 0's state, with a warning.
+    Under Lightning all go into the one file, so each rank needs memory for all when it loads.
     """
     state = AdasumState(None, op, transfer_dtype)
     if isinstance(trainer, if_loaded("accelerate", "Accelerator")):

@@ -1,4 +1,8 @@
-"""The AdasumOptimizer that a framework drives, with the DDP models whose averaging it replaces."""
+"""The AdasumOptimizer that a framework drives, with the DDP models whose averaging it replaces.
+
+Under "plait_adasum", its state also has `steps`, and under Lightning `others`: the states of ranks
+1 and up.
+"""
 
 from __future__ import annotations
 

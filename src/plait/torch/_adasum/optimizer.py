@@ -28,6 +28,17 @@ class AdasumOptimizer(Optimizer):
 
     Parameters start as rank 0's and stay equal on all ranks, but each rank has its own optimizer
     state. A model whose gradients DDP or FSDP averages is refused.
+
+    A parameter without a gradient takes a step of zero, and an entry that is infinite or NaN stays
+    as it is. With a `transfer_dtype` of float16, steps under about 3e-8 become zero. The two-level
+    forms of `op` need plait's backend. With a `GradScaler`, only the ranks that overflow lower
+    their scale, and `unscale_` takes this optimizer or the inner one.
+
+    DDP is fine under `no_sync()`, with torch's `noop_hook`, or within smaller groups that Adasum
+    then combines. An average that the program takes itself after backward is not noticed.
+
+    On the CPU, one bucket is exchanged while the next is stepped, if `optimizer` is of one of
+    `torch.optim`'s own classes other than LBFGS, and has no step hooks.
     """
 
     # GradScaler then calls `step` even after an overflow, so that the ranks can skip together.
@@ -178,7 +189,11 @@ class AdasumOptimizer(Optimizer):
             self._layout = layout
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's. Except on rank 0, the names of its entries end with the rank."""
+        """This rank's. Except on rank 0, the names of its entries end with the rank.
+
+        It is the inner optimizer's, with the format's version under "plait_adasum". A distributed
+        checkpoint stores `param_groups` once, so those must be equal on all ranks.
+        """
         group, inner = self._adasum.group, self.optimizer.state_dict()
         # A distributed checkpoint loads into what this returns.
         patches.wrap_checkpoint_loads(

@@ -1,1 +1,1 @@
-"""Chooses and applies a sharding for a module on a mesh of one dimension."""
+"""Chooses and applies a sharding for a module on a mesh."""

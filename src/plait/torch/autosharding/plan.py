@@ -42,6 +42,7 @@ class ShardingPlan:
         """How often each operator without a rule occurs. Those run whole on every rank."""
         self.seconds: float = file.compute_seconds + file.move_seconds
         self.parameter_bytes: int = file.parameter_bytes
+        """What a rank stores of the parameters."""
         self.peak_bytes: int | None = file.peak_bytes
         """The most that a rank holds in a step on the example. A file of version 1 has none."""
 
@@ -61,6 +62,7 @@ class ShardingPlan:
         return "\n".join(map(printable, lines))
 
     def save(self, path: files.FilePath) -> None:
+        """Write it as JSON, for any module whose parameters have these names and shapes."""
         files.write(path, files.encode(self._file))
 
     @classmethod
@@ -74,6 +76,10 @@ class ShardingPlan:
 
         All ranks call it. A plan from a file needs the mesh again. With `inputs="S0"`,
         `example_inputs` tell anew which inputs have no batch.
+
+        In the copy, random numbers come from rank 0's generator. Attention is split by heads only
+        if the ranks divide those of the keys. A custom `autograd.Function` must be called as
+        `Name.apply`.
         """
         if (given := self._mesh if mesh is None else mesh) is None:
             raise UsageError("a plan from a file needs the mesh")
@@ -122,6 +128,21 @@ def autoshard(
     gives layers a strategy. `memory_limit` bounds the bytes of a rank's tensors, given an optimizer
     that has `optimizer_states` for each parameter, and gradients that last through the next
     forward pass only if the loop `accumulates` them.
+
+    With `outputs="S0"`, the gradients are those of the sum of the ranks' losses. An impossible
+    `memory_limit` is an error that gives the smallest. Activation checkpointing is not foreseen,
+    and saves more than predicted. With `rates`, nothing is measured, and moves have the prices of
+    the group's topology. A mesh of three or more dimensions may miss the best plan.
+
+    A layer has one of these strategies along each dimension:
+
+    - data-parallel: the weight is whole on each rank, and the batch is split.
+    - gather-on-use: the weight is sharded, and gathered in each step; under a memory limit perhaps
+      again in backward.
+    - column, row: the weight is split by its outputs, or by its inputs. An embedding's rows are its
+      vocabulary.
+    - replicated: the weight and the work are whole on each rank.
+    - split: the weight is split along with an operand, as a scale may be.
     """
     on = mesh_of(mesh)
     if {inputs, outputs} - {"R", "S0"}:

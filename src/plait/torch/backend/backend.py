@@ -1,4 +1,14 @@
-"""The backend that torch calls. It is pure Python, so no build is tied to a torch release."""
+"""The backend that torch calls. It is pure Python, so no build is tied to a torch release.
+
+Beyond what docs/torch.md lists, these limits hold:
+
+- A tensor has no read-only flag, so one that `torch.from_numpy` made of a read-only array is
+  overwritten, as by Gloo.
+- A receive's timeout counts from `wait` or `get_future`.
+- `Future.wait` is torch's, and is deaf to Ctrl-C. `Work.wait` hears it.
+- If a dropped `Work` fails, the group's next call, its destruction or the exit raises the error,
+  unless a future has it.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,8 @@
 The copies run on two streams of plait's, one each way. A call starts once its input has left the
 device, and so keeps its place among the group's calls. It is done once its result is there, and so
 whatever any stream does afterwards sees it.
+
+It is tested on a stand-in device, whose streams are slow threads.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """The shapes that ranks compare in torch's calls. To a group, a list of tensors is one flat array.
 
 As everywhere in plait, axes of length 1 do not count, and a flat tensor matches any shape.
+
+Rows are compared in `all_to_all_single` with split sizes only if a rank's input and output have
+rows of one length. Lengths always are.
 """
 
 from __future__ import annotations
