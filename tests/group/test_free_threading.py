@@ -28,6 +28,7 @@ THREADS = 4
 
 def together(work, count=THREADS):
     """What `work(index)` returns on each of several threads that start at one moment."""
+    assert HAS_GIL or not sys._is_gil_enabled()
     sys.setswitchinterval(1e-5)
     start = threading.Barrier(count)
 
