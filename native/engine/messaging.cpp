@@ -50,11 +50,15 @@ bool peek(ProgressLoop& loop, Group& group, MessageOp& probe, Caller& caller) {
 }
 
 bool withdraw(ProgressLoop& loop, MessageOp& operation, const Failure& failure, Caller& caller) {
-  return loop.access(&caller, [&](Engine& engine) {
+  bool has_waiter = false;
+  const bool is_withdrawn = loop.access(&caller, [&](Engine& engine) {
     if (operation.is_done() || operation.is_send() || !operation.is_unannounced()) return false;
+    has_waiter = operation.is_async() && operation.blocks_a_thread();
     engine.cancel(operation, failure);
     return true;
   });
+  if (has_waiter) loop.update(&caller, nullptr, [](Engine& /*engine*/) {});  // it may be asleep
+  return is_withdrawn;
 }
 
 void begin_signalling(ProgressLoop& loop, Operation& operation, int event_fd, Caller& caller) {
