@@ -1,10 +1,11 @@
-"""Tries an installed plait as a new user would, in an empty folder.
+"""Tries an installed plait as a new user would, in an empty folder and with no compiler.
 
 python tests/installed.py bare    # with no extra
 python tests/installed.py torch   # once torch is there
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,8 +16,11 @@ ROOT = Path(__file__).resolve().parents[1]
 PLAIT = Path(sys.executable).with_name("plait")
 
 
-def run(folder, *command, status=0):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+def run(folder, *command, status=0, **variables):
+    environment = os.environ | {"PATH": str(PLAIT.parent), "PYTHONPATH": "", **variables}
+    done = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == status, (command, done.stdout, done.stderr)
     return done
 
@@ -30,8 +34,10 @@ def output_of(folder, page, number, ranks):
 def bare(folder):
     where = run(folder, sys.executable, "-c", "import plait; print(plait.__file__)").stdout
     assert where.startswith(sys.prefix), where
-    rows = json.loads(run(folder, PLAIT, "bench", "-e", "1M", "-f", "32", "--json").stdout)
-    assert [row["wrong"] for row in rows] == [0] * 4
+    bench = PLAIT, "bench", "-e", "1M", "-f", "32", "--json"
+    for transport in "auto", "tcp":
+        rows = json.loads(run(folder, *bench, PLAIT_TRANSPORT=transport).stdout)
+        assert [row["wrong"] for row in rows] == [0] * 4
     assert output_of(folder, "README.md", 0, 4) == [f"[{rank}] [6. 6. 6.]" for rank in range(4)]
     for package, command in {
         "ortools": "synth allgather --topology ring:4",
