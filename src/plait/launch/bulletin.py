@@ -13,6 +13,7 @@ import os
 from collections.abc import Sequence
 
 from plait.launch.launchers import text
+from plait.utils import memfd
 
 PATH, RESPAWNS = "PLAIT_RUN_BULLETIN", "PLAIT_RESPAWNS"
 _ADDRESSES_A_LINE, _MOST_ADDRESSES = 16, 64
@@ -43,7 +44,7 @@ class Bulletin:
     """The launcher's side. Only its user can open the file."""
 
     def __init__(self) -> None:
-        self._file = open(os.memfd_create("plait-bulletin"))  # noqa: PTH123, SIM115
+        self._file = open(memfd.create("plait-bulletin"))  # noqa: PTH123, SIM115
         os.fchmod(self._file.fileno(), 0o600)
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         self._stranded: set[int] = set()
