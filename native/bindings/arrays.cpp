@@ -10,9 +10,6 @@
 namespace plait {
 namespace {
 
-// By NumPy's type number. Those of other packages, such as bfloat16, begin at 256.
-std::array<std::atomic<const DType*>, 512> known_dtypes{};
-
 const DType& register_dtype(nb::handle dtype, const std::string& name,
                             std::vector<std::pair<size_t, size_t>> field_ranges) {
   const PyArray_Descr* descr = as_descr(dtype);
@@ -65,12 +62,6 @@ bool lie_apart(const nb::tuple& arrays) {
 }
 
 }  // namespace
-
-const DType* known_dtype(PyArrayObject* array) {
-  const auto number = static_cast<size_t>(PyArray_TYPE(array));
-  if (number >= known_dtypes.size() || !PyArray_ISNOTSWAPPED(array)) return nullptr;
-  return known_dtypes[number].load(std::memory_order_acquire);
-}
 
 View view_of(nb::handle arrays, const DType& dtype) {
   View view(dtype.fields);

@@ -83,8 +83,16 @@ inline PyArray_Descr* as_descr(nb::handle dtype) {
 Duration to_duration(double seconds);
 
 View view_of(nb::handle arrays, const DType& dtype);
+
+// By NumPy's type number. Those of other packages, such as bfloat16, begin at 256.
+inline std::array<std::atomic<const DType*>, 512> known_dtypes{};
+
 // Null unless `register_dtype` has seen the array's dtype.
-const DType* known_dtype(PyArrayObject* array);
+[[gnu::always_inline]] inline const DType* known_dtype(PyArrayObject* array) {
+  const auto number = static_cast<size_t>(PyArray_TYPE(array));
+  if (number >= known_dtypes.size() || !PyArray_ISNOTSWAPPED(array)) return nullptr;
+  return known_dtypes[number].load(std::memory_order_acquire);
+}
 
 void bind_arrays(nb::module_& module);
 void bind_cpu_profile(nb::module_& module);
