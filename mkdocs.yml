@@ -17,8 +17,6 @@ validation:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - pymdownx.snippets:
-      check_paths: true
   - toc:
       permalink: true
 
@@ -41,38 +39,39 @@ plugins:
             show_source: false
 
 nav:
-  - Getting started: index.md
-  - Moving to plait: moving.md
-  - Guides:
+  - Tutorial: index.md
+  - Write a program:
       - collectives.md
       - messages.md
-      - objects.md
       - shared-arrays.md
-      - launching.md
+      - interop.md
+      - examples.md
+  - Port it:
       - torch.md
       - mpi.md
-      - interop.md
+      - moving.md
+  - Run it:
+      - launching.md
       - faults.md
       - clusters.md
-      - networks.md
+      - security.md
+  - Train:
       - adasum.md
       - keras.md
       - resharding.md
       - autosharding.md
-      - algorithms.md
+  - Tune:
+      - bench.md
       - cost.md
       - synthesis.md
       - msccl.md
-      - A slow alltoall: slow-alltoall.md
-      - bench.md
-      - examples.md
-  - Figures:
-      - speed.md
-      - predictions.md
-  - Look-up:
+      - algorithms.md
+  - Reference:
       - errors.md
       - settings.md
       - files.md
       - limits.md
-      - architecture.md
-      - reference.md
+      - speed.md
+      - predictions.md
+      - API: reference.md
+  - Design: architecture.md

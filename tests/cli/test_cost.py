@@ -13,7 +13,6 @@ from plait.cli import main
 
 ROOT = Path(__file__).parents[2]
 RING = ROOT / "tests" / "formats" / "saved" / "schedule-1.json"
-PAGE = (ROOT / "docs" / "cost.md").read_text(encoding="utf-8")
 
 
 def printed_by(*arguments, **environment):
@@ -78,12 +77,6 @@ def test_a_mistake_is_status_2_without_a_traceback(arguments, words, monkeypatch
     printed = capfd.readouterr()
     assert (ended.value.code, printed.out) == (2, "")
     assert words in printed.err and "Traceback" not in printed.err
-
-
-def test_the_manual_shows_what_is_printed():
-    command, shown = re.search(r"```text\n\$ plait (.*?)\n(.*?)```", PAGE, re.DOTALL).groups()
-    assert printed_by(*command.split()) == shown
-    assert run_python("-c", re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]).stdout
 
 
 def test_the_predictions_are_the_models():

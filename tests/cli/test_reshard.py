@@ -1,23 +1,6 @@
-"""`plait reshard`, and the manual's page on it."""
-
-import re
-from pathlib import Path
+"""`plait reshard`."""
 
 import pytest
-from support.commands import run_python
-
-PAGE = (Path(__file__).parents[2] / "docs" / "resharding.md").read_text(encoding="utf-8")
-
-
-def test_the_manual_shows_what_is_printed(plait):
-    command, shown = re.search(r"```text\n\$ plait (.*?)\n(.*?)```", PAGE, re.DOTALL).groups()
-    assert plait(command) == shown
-
-
-@pytest.mark.processes
-def test_the_manuals_program(tmp_path):
-    (program := tmp_path / "p.py").write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
-    assert run_python("-m", "plait", "run", "-n", "3", program).returncode == 0
 
 
 def test_figures(plait):

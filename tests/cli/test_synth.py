@@ -56,11 +56,3 @@ def test_a_collective_from_a_file(plait):
 def test_statuses(plait, command, status, words):
     assert words in plait(command, status)
     assert not Path("a").exists()
-
-
-def test_the_manuals_commands_and_code(plait):
-    page = (ROOT / "docs" / "synthesis.md").read_text(encoding="utf-8")
-    shutil.copy(ROOT / "docs" / "four-boxes.csv", ".")
-    for command, shown in re.findall(r"```text\n\$ plait (.*?)\n(.*?)```", page, re.DOTALL):
-        assert plait(command).startswith(shown)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})

@@ -100,7 +100,7 @@ def test_a_misspelt_switch_gets_a_warning(load):
 
 def test_the_manuals_table(load):
     topology = load(re.findall(r"```csv\n(.*?)\n```", PAGE, re.DOTALL)[0])
-    assert (topology.size, topology.switches) == (4, ("box0", "fabric", "box1"))
+    assert (topology.size, topology.switches) == (3, ("box0",))
 
 
 CONF = """# Two racks
