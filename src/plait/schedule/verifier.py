@@ -34,10 +34,10 @@ class Proof(NamedTuple):
     """Every reduction takes raw inputs only, and yields a final value."""
     writes_once: bool
     """No step reduces, and no chunk of output is written twice."""
-    zero_copy: bool
+    zero_copy: bool = False
     """Receivers may read a chunk in the sender's array, if input and output are apart: within a
     phase, no chunk that was sent is written again before every receiver has made its result."""
-    zero_copy_in_place: bool
+    zero_copy_in_place: bool = False
     """So they may when input and output share memory."""
     pipeline: Pipeline | None = None
     """Not None if it has lanes that can run ahead of each other across slices."""

@@ -94,16 +94,19 @@ class PlanFile1(_Common, kw_only=True):
     def for_module(self, module: nn.Module) -> PlanFile:
         names = list(module.named_parameters(remove_duplicate=False))
         parameters = {}
+        # The choices begin with the parameters, in order. A name that is taken gets a number.
+        choices = iter(self.choices.items())
         for name, parameter in module.named_parameters():
-            own = [alias for alias, each in names if each is parameter]
-            exported = ("p_" + re.sub(r"\W", "_", alias).lower() for alias in own)
-            if not (stored := [self.choices[each] for each in exported if each in self.choices]):
+            exported = "p_" + re.sub("[^a-zA-Z0-9]", "_", name.removeprefix("self_")).lower()
+            key, stored = next(choices, ("", ""))
+            if not re.fullmatch(rf"{exported}(_\d+)?", key):
                 raise UsageError(f"the plan is for another module: it lacks {name!r}")
+            own = [alias for alias, each in names if each is parameter]
             layers = (self.layers.get(alias.rpartition(".")[0] or alias) for alias in own)
             strategy = next(filter(None, layers), REPLICATED)
             label = strategy if strategy in (COLUMN, ROW, REPLICATED) else BATCH
             uses: dict[str, Strategy] = dict.fromkeys(PLANNED, (label,))
-            parameters[name] = ParameterPlan(tuple(parameter.shape), stored[0], uses)
+            parameters[name] = ParameterPlan(tuple(parameter.shape), stored, uses)
         common = {name: getattr(self, name) for name in _Common.__struct_fields__}
         common["version"] = VERSION
         return PlanFile(
