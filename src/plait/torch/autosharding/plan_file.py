@@ -25,9 +25,11 @@ _Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 class ParameterPlan(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, frozen=True):
     shape: Shape
+    """Of the whole parameter."""
     placements: str
+    """One for each dimension of the mesh, as in "S0,R"."""
     uses: dict[str, Strategy] = {}
-    """By the name of the operator."""
+    """What each dimension of the mesh splits, by the name of the operator."""
     regathers: bool = False
     """Whether backward gathers it again, so that it need not be kept."""
 
@@ -41,6 +43,8 @@ class ParameterPlan(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tr
 
 
 class _Common(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """What `autoshard` was asked, and what it predicts for one step on one rank."""
+
     format: str = FORMAT
     version: int = VERSION
     training: bool
@@ -50,7 +54,9 @@ class _Common(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     move_seconds: float
     parameter_bytes: int
     unknown: dict[str, int]
+    """How often each operator without a rule occurs."""
     layers: dict[str, str]
+    """Each layer's strategy."""
 
 
 class PlanFile(_Common, kw_only=True):
@@ -77,7 +83,10 @@ class PlanFile(_Common, kw_only=True):
 
 
 class PlanFile1(_Common, kw_only=True):
-    """It names parameters as `torch.export` does, so only a module tells which are meant."""
+    """It names parameters as `torch.export` does, so only a module tells which are meant.
+
+    Of its `choices` for the nodes of a graph, only the parameters' placements apply.
+    """
 
     ranks: _Positive
     trace: str
