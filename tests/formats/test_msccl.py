@@ -220,7 +220,7 @@ def test_entities_are_not_fetched(path, tmp_path):
     (gpus := tmp_path / "gpus.xml").write_text(XML[XML.index("<gpu") : XML.index("</algo>")])
     head = XML[: XML.index("<gpu")]
     path.write_text(f'<!DOCTYPE algo [<!ENTITY e SYSTEM "{gpus.as_uri()}">]>{head}&e;</algo>')
-    with raises(plait.UsageError, "must hold only"):
+    with raises(plait.UsageError, "entities", "not allowed"):
         plait.load_schedule(path)
 
 

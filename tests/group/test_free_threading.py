@@ -69,7 +69,7 @@ def pair(launch):
 USE_PLAIT = """
 import sys
 import numpy as np
-import plait, plait.mpi, plait.sharding
+import plait, plait.cli, plait.formats, plait.mpi, plait.sharding, scipy.optimize
 
 plait.mpi.COMM_WORLD.Allreduce(np.ones(3), np.ones(3))
 with plait.init() as g:

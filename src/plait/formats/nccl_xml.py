@@ -11,18 +11,16 @@ import math
 import re
 from collections import Counter, defaultdict
 
-from lxml import etree
-
 from plait.errors import UsageError
+from plait.formats import xml_tree
 from plait.formats.format import Format
+from plait.formats.xml_tree import Element
 from plait.topology import Link, Topology
 from plait.topology.options import Options
 from plait.topology.parts import MAX_LINKS, NO_PROCESSOR_LIMITS, Node, without_dead_ends
 from plait.topology.printable import printable
 from plait.topology.topology import MAX_RANKS
 from plait.utils import logs
-
-Element = etree._Element
 
 _MAX_ELEMENTS = 1 << 14
 _GPU_CLASSES = ("0x03", "0x1200")
@@ -72,13 +70,7 @@ def read_topology(text: str, stem: str, options: Options) -> Topology:
 
 
 def _parse(text: str) -> Element:
-    if len(re.findall(r"<\w", text)) > _MAX_ELEMENTS:
-        raise UsageError(f"the file has more than the limit of {_MAX_ELEMENTS:,} elements")
-    parser = etree.XMLParser(encoding="utf-8", resolve_entities=False, no_network=True)
-    try:
-        root = etree.fromstring(re.sub(r"<\?xml\s[^>]*>", "", text, count=1).encode(), parser)
-    except etree.XMLSyntaxError as error:
-        raise UsageError(f"the file is not valid XML: {error.msg}") from None
+    root = xml_tree.parse(text, _MAX_ELEMENTS)
     if root.tag != "system":
         raise _fault(root, "stands where <system> should")
     return root
@@ -117,7 +109,7 @@ class _Box:
                 (p for p in found if p.get("class", "").startswith(_GPU_CLASSES)), key=_bus
             )
         for gpu in system.iter("gpu"):
-            if (pci := gpu.getparent()) is None or pci.tag != "pci" or len(pci.findall("gpu")) > 1:
+            if (pci := gpu.parent) is None or pci.tag != "pci" or len(pci.findall("gpu")) > 1:
                 raise _fault(gpu, "must stand alone in a <pci>")
         gpus = {pci: gpu for pci in system.iterfind("cpu//pci") for gpu in pci.iterfind("gpu")}
         key = "rank" if any(gpu.get("rank") for gpu in gpus.values()) else "dev"
@@ -139,7 +131,7 @@ class _Box:
             for nic in cpu.iterfind("nic"):  # one whose place in the PCIe tree is unknown
                 ports += self._ports(nic, str(names[cpu]))
             for pci in cpu.iter("pci"):
-                if (parent := pci.getparent()) not in names or parent is None:
+                if (parent := pci.parent) not in names or parent is None:
                     continue
                 is_nic = pci.find("nic") is not None or pci.get("class", "").startswith(_NIC_CLASS)
                 # The functions of a NIC share its slot.
@@ -170,7 +162,7 @@ class _Box:
             if (other := by_bus.get(_bus(each, "target"), node)) != node:
                 self.bandwidths[node, other] = math.inf
         for gpu in pci.iterfind("gpu") if pci in self._ranks else ():
-            for each in gpu.iter("nvlink", "xgmi", "c2c"):
+            for each in (link for link in gpu.iter() if link.tag in ("nvlink", "xgmi", "c2c")):
                 if each.tag == "c2c":
                     one, kind = _number(each, "bw") * 1e6, _CPU_CLASS
                 else:

@@ -7,10 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from lxml import etree
-
 from plait.errors import ScheduleError, UsageError
-from plait.formats import limits
+from plait.formats import limits, xml_tree
 from plait.formats.msccl import threadblocks
 from plait.formats.msccl.threadblocks import (
     KINDS,
@@ -26,9 +24,9 @@ from plait.formats.msccl.threadblocks import (
     Runtime,
     Threadblock,
 )
+from plait.formats.xml_tree import Element
 from plait.schedule.steps import Buffer, Chunk, Position
 
-Element = etree._Element
 _Value = TypeVar("_Value")
 
 _BUFFERS = {"i": Buffer.INPUT, "o": Buffer.OUTPUT, "s": Buffer.SCRATCH}
@@ -47,20 +45,7 @@ _BY_SHARE = ("gather", "scatter")
 
 
 def parse(text: str) -> Document:
-    if len(re.findall(r"<\w", text)) > _MAX_ELEMENTS:
-        raise UsageError(f"the file has more than the limit of {_MAX_ELEMENTS:,} elements")
-    parser = etree.XMLParser(
-        encoding="utf-8",
-        resolve_entities=False,
-        no_network=True,
-        remove_comments=True,
-        remove_pis=True,
-    )
-    try:
-        # The text is decoded by now, and a pasted declaration may follow blank lines.
-        algo = etree.fromstring(re.sub(r"<\?xml\s[^>]*>", "", text, count=1).encode(), parser)
-    except etree.XMLSyntaxError as error:
-        raise UsageError(f"the file is not valid XML: {error.msg}") from None
+    algo = xml_tree.parse(text, _MAX_ELEMENTS)
     if algo.tag != "algo":
         raise UsageError(f"line {algo.sourceline}: expected <algo>, not <{algo.tag}>")
     size = _number(algo, "ngpus", 1, limits.MAX_RANKS)
@@ -202,7 +187,7 @@ def render(document: Document, runtime: Runtime) -> bytes:
             last = set(_last_to_fuse(operations))
             for number, operation in enumerate(operations):
                 _add_step(block, number, operation, (lane, number) in awaited or number in last)
-    return etree.tostring(algo, pretty_print=True)
+    return xml_tree.render(algo)
 
 
 def _last_to_fuse(operations: list[Operation]) -> Iterator[int]:
@@ -247,5 +232,7 @@ def _add_step(block: Element, number: int, operation: Operation, is_awaited: boo
 
 
 def _add(parent: Element | None, tag: str, /, **attributes: object) -> Element:
-    values = {key: str(value) for key, value in attributes.items()}
-    return etree.Element(tag, values) if parent is None else etree.SubElement(parent, tag, values)
+    element = Element(tag, {key: str(value) for key, value in attributes.items()})
+    if parent is not None:
+        parent.append(element)
+    return element
