@@ -3,13 +3,11 @@
 import ast
 import json
 import re
-import runpy
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-from support.commands import run_isolated, run_python
+from support.commands import run_isolated
 
 import plait
 from plait import _engine

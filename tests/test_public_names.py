@@ -93,7 +93,7 @@ def public_names():
         for line in of_value(path, named(path)):
             if not any(re.search(pattern, dotted(line).split(".")[-1]) for pattern in hidden):
                 yield line
-    for name, command in typer.main.get_command(cli._app).commands.items():
+    for name, command in typer.main.get_command(cli._app()).commands.items():
         for option in command.params:
             if option.opts[0].startswith("-"):
                 yield f"plait {name} {' '.join(option.opts + option.secondary_opts)}"

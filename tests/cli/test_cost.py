@@ -1,7 +1,6 @@
 """`plait calibrate`, `explain` and `show`."""
 
 import json
-import re
 import shlex
 import sys
 from pathlib import Path

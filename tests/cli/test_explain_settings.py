@@ -22,7 +22,7 @@ CALLS = [
 
 def explained(collective, nbytes):
     arguments = ["explain", collective, "--bytes", str(nbytes), "-n", str(RANKS), "--json"]
-    return json.loads(CliRunner().invoke(cli._app, arguments).stdout)["chosen"]
+    return json.loads(CliRunner().invoke(cli._app(), arguments).stdout)["chosen"]
 
 
 @pytest.mark.processes

@@ -11,7 +11,7 @@ import typer.main
 import plait as package
 from plait import cli
 
-COMMANDS = typer.main.get_command(cli._app).commands
+COMMANDS = typer.main.get_command(cli._app()).commands
 
 
 def test_the_version(plait):

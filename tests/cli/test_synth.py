@@ -1,7 +1,5 @@
 """`plait synth`, `verify` and `convert`."""
 
-import re
-import shutil
 from pathlib import Path
 
 import pytest

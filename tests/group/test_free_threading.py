@@ -71,6 +71,8 @@ import sys
 import numpy as np
 import plait, plait.cli, plait.formats, plait.mpi, plait.sharding, scipy.optimize
 
+plait.cli._app()
+
 plait.mpi.COMM_WORLD.Allreduce(np.ones(3), np.ones(3))
 with plait.init() as g:
     g.allreduce(plait.zeros(5000, "bfloat16"))
