@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 ALONE = "RANK=0 and WORLD_SIZE=1 to run each process alone"
-MAX_SIZE = 1 << 20
+MAX_SIZE = 1 << 16  # as in a topology
 
 
 class Launcher(NamedTuple):

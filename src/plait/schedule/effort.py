@@ -38,7 +38,8 @@ def limited(units: int, refusal: str) -> Iterator[None]:
 def without_collector() -> Iterator[None]:
     """It would go through all the objects of a large schedule again and again, and free none."""
     was_collecting = gc.isenabled()
-    gc.disable()
+    if was_collecting:  # or it could stay off, if another thread has just turned it on
+        gc.disable()
     try:
         yield
     finally:
