@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "bindings/communicator.hpp"
+#include "bindings/host_mapping.hpp"
 #include "bindings/options.hpp"
 #include "bindings/plain.hpp"
 
@@ -71,13 +72,15 @@ nb::object start_async(const Callee& callee, AnyRequest& request, const Buffers&
       result);
 }
 
-// Returns no object if the call has no route.
+// Returns no object if the call has no route, or Python must judge its output.
 inline nb::object try_program(const Callee& callee, const Call& call, const Buffers& buffers,
                               const Options& options, nb::handle result) {
   const Routes& routes = callee.owner.routes();
   const Program* program = buffers.uneven != nullptr ? routes.find_uneven(call, options.algorithm)
                                                      : routes.find(call, options.algorithm);
   if (program == nullptr) return {};
+  if (buffers.output != nullptr && is_host_memory(buffers.output->data)) [[unlikely]]
+    return {};
   CollectiveRequest request;
   request.call = call;
   request.call.algorithm = program->name;

@@ -1,7 +1,10 @@
 // The mapping behind an array of `Group.shared`.
+#include "bindings/host_mapping.hpp"
+
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <mutex>
 #include <set>
 
@@ -23,6 +26,7 @@ class HostMapping {
       // It takes no memory, and until it is writable it is not charged for any.
       for_child_ = map(fd, PROT_READ, MAP_PRIVATE | MAP_NORESERVE);
       registry().shared.insert(this);
+      has_had_host_memory = true;
     } catch (...) {
       unmap();
       throw;
@@ -37,6 +41,14 @@ class HostMapping {
   }
 
   [[nodiscard]] void* data() const { return data_; }
+
+  static bool any_holds(const void* address) {
+    const std::scoped_lock lock(registry().mutex);
+    return std::ranges::any_of(registry().shared, [&](const HostMapping* each) {
+      return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(each->data_) <
+             each->bytes_;
+    });
+  }
 
  private:
   struct Registry {
@@ -87,8 +99,22 @@ nb::object map_host_memory(int fd, npy_intp bytes) {
   return based_on(owner, PyArray_SimpleNewFromData(1, &bytes, NPY_UINT8, data));
 }
 
+bool has_host_memory(const nb::tuple& arrays) {
+  for (const nb::handle item : arrays) {
+    if (!PyArray_Check(item.ptr())) throw nb::type_error("expected NumPy arrays");
+    auto* array = reinterpret_cast<PyArrayObject*>(item.ptr());
+    if (PyArray_SIZE(array) > 0 && is_host_memory(PyArray_DATA(array))) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
-void bind_host_mapping(nb::module_& module) { module.def("map_host_memory", map_host_memory); }
+bool lies_in_a_host_mapping(const void* address) { return HostMapping::any_holds(address); }
+
+void bind_host_mapping(nb::module_& module) {
+  module.def("map_host_memory", map_host_memory);
+  module.def("has_host_memory", has_host_memory);
+}
 
 }  // namespace plait

@@ -60,8 +60,11 @@ void PointToPoint::start(MessageOp& operation) {
     if (operation.request_.claimed) {
       fail(operation,
            {Cause::misuse, "that message has been received already, or is another group's", {}});
-    } else if (operation.request_.is_peek && operation.peer_ != nullptr) {
-      peers_.link_with_room(*operation.peer_, {});  // only a connection shows the peer's death
+    } else if (operation.request_.is_peek) {
+      // Only a connection shows a peer's death.
+      const auto sources = operation.peer_ != nullptr ? std::span<Peer* const>(&operation.peer_, 1)
+                                                      : operation.communicator().members();
+      for (Peer* source : sources) peers_.link_with_room(*source, {});
     }
   } else if (operation.call().kind == Kind::probe) {
     report(operation, found->arrival);

@@ -56,10 +56,10 @@ def doubling(p: Builder) -> None:
 WRITERS = {"direct": direct, "doubling": doubling, "chain": chain}
 
 
-def usual(size: int, block_bytes: int, *, is_half: bool) -> str:
-    """Half precision prefers `direct`, which rounds once."""
+def usual(size: int, block_bytes: int, *, is_half: bool, is_one_host: bool) -> str:
+    """Half precision prefers `direct`, which rounds once. On one host it takes no other."""
     is_short = block_bytes <= MOST_SHORT_BYTES
-    if size <= _MOST_DIRECT_RANKS and (is_short or is_half):
+    if (size <= _MOST_DIRECT_RANKS and (is_short or is_half)) or (is_half and is_one_host):
         return "direct"
     return "doubling" if is_short else "chain"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ KIND = {name: number for number, name in enumerate(_engine.KINDS)}
 _FULL_PRECISION, _BFLOAT16, _FLOAT16 = range(3)
 _MAX_TAG = (1 << 32) - 1
 _FIRST_ADASUM = _engine.OPERATORS.index("adasum")
+# One rank writes the output, or all write the same values and no others.
+_WRITE_ALIKE = frozenset(["broadcast", "allgather", "gather", "reduce"])
 _MAX_TENSORS = 1 << 15  # their dot products travel in one frame
 
 
@@ -36,7 +39,9 @@ class Dispatcher:
         config: programs.RankConfig,
         topology: Topology,
         schedules: tuple[Schedule, ...],
+        has_neighbours: Callable[[], bool],
     ) -> None:
+        self._has_neighbours = has_neighbours
         self.rank = config.rank
         self.platform = config.platform
         self.topology = topology
@@ -68,6 +73,11 @@ class Dispatcher:
             runnable = self._runnable(name, blocks, dtype.precision, root, algorithm)
         inputs = source.arrays if source else ()
         outputs = target.arrays if target else ()
+        if name not in _WRITE_ALIKE and _engine.has_host_memory(outputs) and self._has_neighbours():
+            raise UsageError(
+                f"the output of {name} lies in an array of g.shared, so the ranks of a host would "
+                "overwrite each other; pass an array of this rank's own as out="
+            )
         if blocks.read_only:
             # A built-in only copies the root's input onto itself, which is skipped if it is flat.
             if not runnable.is_built_in or not blocks.data.is_flat():
@@ -189,7 +199,10 @@ class Dispatcher:
         name = algorithm
         if algorithm is None:
             name = exscan.usual(
-                self.platform.size, block_bytes, is_half=precision != _FULL_PRECISION
+                self.platform.size,
+                block_bytes,
+                is_half=precision != _FULL_PRECISION,
+                is_one_host=self.topology.host_count == 1,
             )
         if not isinstance(name, str) or name not in exscan.WRITERS:
             names = ", ".join(exscan.WRITERS)

@@ -17,24 +17,25 @@ class _Watch:
         self._futures: dict[_engine.Operation, list[asyncio.Future[None]]] = {}
         loop.add_reader(self._event, self._wake)
 
+    def __contains__(self, operation: _engine.Operation) -> bool:
+        return operation in self._futures
+
     def add(self, operation: _engine.Operation, future: asyncio.Future[None]) -> None:
         futures = self._futures.setdefault(operation, [])
         futures.append(future)
         if len(futures) == 1:
             operation.signal_on(self._event)
 
-    def remove(self, operation: _engine.Operation, future: asyncio.Future[None]) -> bool:
-        """Return whether nothing else waits for the operation."""
+    def remove(self, operation: _engine.Operation, future: asyncio.Future[None]) -> None:
         self._futures[operation].remove(future)
         if self._futures[operation]:
-            return False
+            return
         del self._futures[operation]
         operation.signal_on(None)
         if not self._futures:
             del _watches[self._loop]
             self._loop.remove_reader(self._event)
             os.close(self._event)
-        return True
 
     def _wake(self) -> None:
         os.eventfd_read(self._event)
@@ -57,6 +58,23 @@ async def until_done(operation: _engine.Operation) -> None:
         if not operation.has_ended():
             await future
     finally:
-        # A receive that nobody waits for any more would swallow the next message.
-        if watch.remove(operation, future) and future.cancelled():
-            operation.cancel()
+        watch.remove(operation, future)
+
+
+async def until_received(operation: _engine.Operation) -> None:
+    """A cancelled task withdraws its receive. If that is too late, it first gets the message."""
+    task = asyncio.current_task()
+    try:
+        await until_done(operation)
+    except asyncio.CancelledError:
+        watch = _watches.get(loop := asyncio.get_running_loop())
+        if task is None or (watch and operation in watch) or operation.cancel():
+            raise
+        await until_done(operation)
+        loop.call_soon(_cancel_again, task)
+
+
+def _cancel_again(task: asyncio.Task[object]) -> None:
+    if task.cancelling():  # a timeout whose block has ended has taken its request back
+        task.uncancel()
+        task.cancel()

@@ -89,7 +89,13 @@ class Job:
         )
         platform = platform_of(self.settings, topology, peers)._replace(multicast=multicast)
         config = RankConfig(rank, platform, self.settings.slice_bytes, agreed_cpu(self._cpu, peers))
-        return communicator, Dispatcher(communicator, config, topology, self.files.schedules)
+        settings, schedules = self.settings, self.files.schedules
+
+        def has_neighbours() -> bool:
+            hosts = assumed_topology(peers, settings).hosts
+            return hosts.count(hosts[rank]) > 1
+
+        return communicator, Dispatcher(communicator, config, topology, schedules, has_neighbours)
 
     def stats(self, communicator: _engine.Communicator, members: Sequence[int]) -> dict[str, Any]:
         calls, counters, lossy_rank = communicator.stats(self.settings.network)

@@ -79,7 +79,11 @@ class Request(Generic[Result]):
         return self._result
 
     def __await__(self) -> Generator[Any, None, Result]:
-        """As `wait`, under asyncio. Cancelling the task cancels a receive that is unmatched."""
+        """As `wait`, under asyncio. If the task is cancelled, the call goes on.
+
+        A receive is withdrawn instead. If a message has matched it already, the task gets that
+        message, and is cancelled at its next `await`.
+        """
         if not self.done():
             from plait.runtime import awaiting  # asyncio is slow to import
 
@@ -128,6 +132,13 @@ class Receipt(Request[Any]):
         else:
             super().wait(timeout)
         return self._operation.received()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if not self.done():
+            from plait.runtime import awaiting
+
+            yield from awaiting.until_received(self._operation).__await__()
+        return self.wait()
 
 
 class Deferred(Request[Any]):
