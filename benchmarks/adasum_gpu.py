@@ -26,7 +26,7 @@ try:
 
     from plait.torch._adasum import kernels
 except ModuleNotFoundError as error:
-    print(f"{error}: the kernels need `pip install 'plait[cuda]'`", file=sys.stderr)
+    print(f"{error}: the kernels need `pip install triton`", file=sys.stderr)
     sys.exit(2)
 
 INTERPRETED = triton.knobs.runtime.interpret

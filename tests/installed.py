@@ -25,10 +25,12 @@ def run(folder, *command, status=0, **variables):
     return done
 
 
-def output_of(folder, page, number, ranks):
+def run_block(folder, page, name, *options, **variables):
+    """Runs the page's program of that name. Returns its sorted output, and its log."""
     text = (ROOT / page).read_text(encoding="utf-8")
-    Path(folder, "job.py").write_text(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[number])
-    return sorted(run(folder, PLAIT, "run", "-n", str(ranks), "job.py").stdout.splitlines())
+    Path(folder, name).write_text(re.search(rf"```python\n(# {name}\n.*?)```", text, re.DOTALL)[1])
+    done = run(folder, PLAIT, "run", *options, name, **variables)
+    return sorted(done.stdout.splitlines()), done.stderr
 
 
 def bare(folder):
@@ -38,7 +40,10 @@ def bare(folder):
     for transport in "auto", "tcp":
         rows = json.loads(run(folder, *bench, PLAIT_TRANSPORT=transport).stdout)
         assert [row["wrong"] for row in rows] == [0] * 4
-    assert output_of(folder, "README.md", 0, 4) == [f"[{rank}] [6. 6. 6.]" for rank in range(4)]
+    printed, _ = run_block(folder, "README.md", "hello.py", "-n", "4")
+    assert printed == [f"[{rank}] [6. 6. 6.]" for rank in range(4)]
+    printed, _ = run_block(folder, "docs/index.md", "program.py", "--replace", "mpi4py")
+    assert printed == ["[0] [0, 1]", "[1] [0, 1]"]
     for package, command in {
         "ortools": "synth allgather --topology ring:4",
         "matplotlib": "show ring --plot ring.png",
@@ -50,8 +55,9 @@ def bare(folder):
 
 
 def torch(folder):
-    expected = [f"[{rank}] tensor([2., 2.])" for rank in range(2)]
-    assert output_of(folder, "docs/index.md", 1, 2) == expected
+    options = "--replace", "gloo"
+    printed, log = run_block(folder, "docs/index.md", "train.py", *options, PLAIT_LOG="info")
+    assert printed == [f"[{rank}] tensor([2., 2.])" for rank in range(2)] and "plait" in log
 
 
 if __name__ == "__main__":

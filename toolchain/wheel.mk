@@ -65,15 +65,12 @@ sdist: $(VENV)/builder.stamp
 		--outdir build/sdist > build/sdist.log
 	@mkdir -p dist && cp --verbose build/sdist/*.tar.gz dist
 
-# Its specs would write this folder into the module, as a place to look for libraries. Its glibc
-# lacks the numbers of two socket options, which multicast uses where the kernel has them.
+# Its specs would write this folder into the module, as a place to look for libraries.
 $(GCC)/installed.stamp:
 	micromamba create --quiet --yes --always-copy --prefix $(abspath $(GCC)) --override-channels \
 		--channel conda-forge gxx_impl_$(CONDA_PLATFORM)=$(GCC_VERSION) sysroot_$(CONDA_PLATFORM)=2.28 \
 		|| { echo "With PORTABLE=no, make uses the system's compiler."; false; }
 	rm -f $(GCC)/lib/gcc/*/*/specs
-	printf '#define UDP_SEGMENT 103\n#define UDP_GRO 104\n' \
-		>> $(GCC)/$(ARCH)-conda-linux-gnu/sysroot/usr/include/netinet/udp.h
 	@touch $@
 
 $(VENV)/builder.stamp: pyproject.toml | $(VENV)/pyvenv.cfg

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -229,16 +230,23 @@ def test_an_interface_that_peers_cannot_reach_is_shown(launch, network):
 
 @pytest.mark.resources
 def test_start_up_does_not_grow_with_the_square_of_the_ranks(launch, tmp_path):
-    def work(_):
+    def join(_):
         store, before = FolderStore(tmp_path), len(descriptors())
-        with plait.init(store=store, transport="tcp") as g:
-            unconnected = len(descriptors()) - before
-            assert total(g) == (64 * 65 // 2, 1)
-            connections = len(descriptors()) - before - unconnected
-            g.allreduce(np.zeros(1))
-        return unconnected, connections, store.writes
+        g = plait.init(store=store, transport="tcp")
+        sys.joined = g, len(descriptors())  # the rank's next work goes on from here
+        return sys.joined[1] - before, store.writes
 
-    unconnected, connections, writes = zip(*launch(64, join=False).run(work), strict=True)
+    def connect(_):
+        g, before = sys.joined
+        with g:
+            assert total(g) == (64 * 65 // 2, 1)
+            connections = len(descriptors()) - before
+            g.allreduce(np.zeros(1))
+        return connections
+
+    job = launch(64, join=False)
+    unconnected, writes = zip(*job.run(join), strict=True)  # before any rank connects to another
+    connections = job.run(connect)
     assert max(unconnected) <= 7  # a listener, the door's two, and their threads' doorbells
     assert sum(connections) <= 64 * 4 * 6  # data and control, both ways, to log2(64) peers
     assert sum(writes) <= 64 * 7

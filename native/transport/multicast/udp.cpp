@@ -8,6 +8,14 @@
 #include <cerrno>
 #include <cstring>
 
+// glibc 2.28 lacks their numbers, though the kernel may have the options.
+#ifndef UDP_SEGMENT
+#define UDP_SEGMENT 103
+#endif
+#ifndef UDP_GRO
+#define UDP_GRO 104
+#endif
+
 namespace plait {
 namespace {
 

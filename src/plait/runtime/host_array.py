@@ -7,7 +7,6 @@ No rank ever waits on a socket. All waiting is in the group's own calls, which n
 from __future__ import annotations
 
 import errno
-import fcntl
 import hashlib
 import os
 import socket
@@ -24,6 +23,7 @@ from plait.calls.operands import Array
 from plait.errors import Error, MismatchError, UsageError
 from plait.runtime.free_memory import free_bytes
 from plait.runtime.job import Job
+from plait.utils import memfd
 
 _TEXT_BYTES = 200
 _TOKEN_BYTES = 16
@@ -161,11 +161,10 @@ class _Handover:
         # The kernel would not refuse too much: it would kill a process.
         if size > (free := free_bytes()):
             raise OSError(errno.ENOMEM, f"only {free} bytes are free")
-        descriptor = os.memfd_create("plait-host-array", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memfd.create("plait-host-array")
         self._opened.callback(os.close, descriptor)
         os.posix_fallocate(descriptor, 0, size)  # now, so that no later write can fail
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+        memfd.seal_size(descriptor)
         return descriptor
 
     def _collect(self, listener: socket.socket, token: bytes) -> int:
