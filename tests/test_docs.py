@@ -85,7 +85,24 @@ def test_the_manual_lists_every_example():
 
 def test_the_manual_is_short():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 22_000
+    words = {page.name: len(page.read_text(encoding="utf-8").split()) for page in pages}
+    assert sum(words.values()) <= 22_000 and words["speed.md"] < 1_800
+
+
+def test_the_design_pages_match_the_tree():
+    sources = [*ROOT.glob("src/**/*.py"), *ROOT.glob("native/**/*.[ch]pp")]
+    code = "".join(path.read_text(encoding="utf-8") for path in sources)
+    paths = "\n".join(map(str, [*sources, *ROOT.glob("tests/**/*.*"), *ROOT.glob("benchmarks/*")]))
+    architecture, developers = (
+        (ROOT / name).read_text(encoding="utf-8")
+        for name in ("docs/architecture.md", "DEVELOPERS.md")
+    )
+    files = re.findall(r"`([\w/]+\.(?:py|[ch]pp))`", architecture + developers)
+    assert [name for name in files if f"/{name}\n" not in paths + "\n"] == []
+    classes = re.findall(r"`([A-Z][a-z]\w+)`", architecture)
+    assert [name for name in classes if not re.search(rf"(class|struct) {name}\b", code)] == []
+    folders = [*ROOT.glob("native/*/"), *ROOT.glob("src/plait/[!_]*/")]
+    assert [each.name for each in folders if f"{each.name}`" not in developers] == []
 
 
 def test_the_engines_stub_has_the_engines_names():

@@ -20,6 +20,7 @@ def printed_by(*arguments, **environment):
     return finished.stdout
 
 
+@pytest.mark.exhaustive  # the manual's commands calibrate too
 @pytest.mark.processes
 def test_from_calibrating_to_measuring(tmp_path):
     path, picture = tmp_path / "here.json", tmp_path / "prices.png"

@@ -17,6 +17,8 @@ class Need(NamedTuple):
 
 
 class Option(NamedTuple):
+    """One way to run an operator: the layouts that it needs and gives, and what it costs."""
+
     name: str
     output: Layout
     needs: tuple[Need, ...] = ()
@@ -30,6 +32,8 @@ class Option(NamedTuple):
 
 
 class Operator(NamedTuple):
+    """A node of the graph, which gives one array."""
+
     name: str
     shape: Shape
     """Of its whole output."""

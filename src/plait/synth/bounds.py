@@ -32,6 +32,7 @@ class Bounds(NamedTuple):
 
     steps: int
     rounds_per_chunk: Fraction
+    """Rounds over the chunks of one block, which is the inverse of bandwidth."""
     steps_cause: str
     """The distance that sets `steps`, in words."""
     rounds_cause: str
