@@ -11,9 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from plait.errors import UsageError
 from plait.topology import checks, routes
-from plait.topology.graphs import links_of_graph
-from plait.topology.named import cluster_fields, fields_of
-from plait.topology.network import Network, network_of
 from plait.topology.parts import (
     ETHERNET,
     NO_PROCESSOR_LIMITS,
@@ -25,7 +22,9 @@ from plait.topology.parts import (
     without_dead_ends,
 )
 
+# A job's start needs none of what the methods import.
 if TYPE_CHECKING:
+    from plait.topology.network import Network
     from plait.topology.ways import Ways
 
 MAX_RANKS = 1 << 16
@@ -119,6 +118,8 @@ class Topology:
         usual core. With `:link=`, and for rails, fat trees and dragonflies, they have 1 µs, and
         there are no processor limits.
         """
+        from plait.topology.named import fields_of
+
         return cls(**fields_of(name))
 
     @classmethod
@@ -149,6 +150,8 @@ class Topology:
         defaults. `ranks` lists the nodes that are ranks, in order, and the others are switches. By
         default the switches are the nodes that are strings, or whose `switch` attribute is true.
         """
+        from plait.topology.graphs import links_of_graph
+
         size, links = links_of_graph(graph, ranks, bandwidth, latency)
         name = str(graph.name or "custom")
         topology = cls(
@@ -160,6 +163,8 @@ class Topology:
     @classmethod
     def cluster(cls, hosts: int, ranks_per_host: int = 1, *, gigabits: float = 10) -> Topology:
         """Hosts with a core for each rank, and one Ethernet card each on a switch."""
+        from plait.topology.named import cluster_fields
+
         return cls(**cluster_fields(hosts, ranks_per_host, gigabits))
 
     def __repr__(self) -> str:
@@ -242,6 +247,8 @@ class Topology:
     def network(self, *, cores: bool = False) -> Network:
         """As a directed graph. With `cores`, a core's rate stands in where nothing else limits."""
         if cores not in self._networks:
+            from plait.topology.network import network_of
+
             self._networks[cores] = network_of(self, cores=cores)
         return self._networks[cores]
 
