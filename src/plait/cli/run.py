@@ -32,7 +32,12 @@ def run(
     ] = 2,
     nodes: Annotated[
         int | None,
-        typer.Option("--nnodes", min=1, metavar="N", help="How many hosts run this command."),
+        typer.Option(
+            "--nnodes",
+            min=1,
+            metavar="N",
+            help="How many hosts run this command; 1 means a job of its own, even within another.",
+        ),
     ] = None,
     node_rank: Annotated[
         int | None,
@@ -72,7 +77,22 @@ def run(
         bool, typer.Option("--module", "-m", help="PROGRAM is a module, as for python -m.")
     ] = False,
 ) -> None:
-    """Run a program as this host's ranks of a job."""
+    """Run a program as this host's ranks of a job.
+
+    The exit status is the first failing rank's, or 128 plus the signal that killed it. Among ranks
+    that fail together, any status wins over 1, which an uncaught PeerError gives. After a signal
+    that ends the job it is 128 plus that signal, unless a rank gives 2 to 127 and it was not
+    Ctrl-C.
+
+    For 30 s after a signal is passed on, SIGUSR1 and SIGUSR2 too, one rank's failure does not stop
+    the others. A failure stops only this host's ranks; those elsewhere get PeerError.
+
+    With --respawn, the new process's first plait.init() returns once the others call grow. If they
+    have not met yet, or have all failed too, it meets them as at the start. If they have finished,
+    it is ended, and its failure counts; otherwise one that was made good does not. A rank that
+    fails once too often ends the job, unless --keep-going is given. An init with a store, and
+    torch.distributed, do not rejoin.
+    """
     resolve({})  # report a bad setting once, not on every rank
     _ask_to_replace(replace or os.environ.get("PLAIT_REPLACE", ""))
     command = [sys.executable, "-m", program] if module else _command(program)

@@ -33,7 +33,23 @@ def status(
     ] = 2.0,
     as_json: Json = False,
 ) -> None:
-    """Show what each rank of a running job waits for, and name the straggler."""
+    """Show what each rank of a running job waits for, and name the straggler.
+
+    A rank is waiting if a thread blocks in a call, and running if none does. It is unresponsive if
+    it does not answer in time, finished if it said goodbye to a rank that still runs, and dead if
+    it ended otherwise.
+
+    A collective waits for the ranks that have not begun it, or else for its next partners. A
+    straggler is waited for and waits for nobody, and ranks that wait in a circle are a deadlock.
+    Ranks have their numbers of init, or of the last grow.
+
+    --json gives size, stragglers, deadlock and ranks. Each rank has rank, host, pid, address,
+    state, call, waits_for, waiting_seconds, waiting_since in Unix time, the calls in_flight, and
+    the errors that have broken its groups.
+
+    It needs the job's PLAIT_SECRET. If the job was given none, run it as the job's user on that
+    rank's host, or with the same key file.
+    """
     from plait.runtime.status import ask
 
     found = ask(address, resolve({}).secret, timeout)

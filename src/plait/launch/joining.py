@@ -54,6 +54,9 @@ def init(
 
     Raises `UsageError` for a bad argument or environment, `Timeout` if a rank does not join,
     `PeerError` if one leaves, and `MismatchError` if two claim one rank or their settings differ.
+
+    In a store, plait's keys start with ``plait/``, and its attribute `host`, if any, says where it
+    is. A store does not show that a rank has left: the first collective does.
     """
     arguments = locals()
     settings = resolve({name: arguments[name] for name in Settings._fields})

@@ -2,7 +2,8 @@
 
 Under a launcher that MPI does not know, such as `plait run`, each process is a world of its own,
 and every call on `COMM_WORLD` succeeds with the wrong result. Merely loading mpi4py is harmless,
-and libraries do so to see whether they run under mpiexec. So it is the use that is refused.
+and libraries do so to see whether they run under mpiexec. So it is the use that is refused. Asking
+its size only warns, for the same reason.
 """
 
 from __future__ import annotations

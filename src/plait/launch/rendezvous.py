@@ -6,7 +6,8 @@ The greeting names a Unix socket of rank 0's. A rank that can reach it is on the
 its hello there, where the kernel tells each side who the other is. Any other rank goes on under
 TLS, and needs a secret for that: the job's, or else the user's key file.
 
-Rank 0 closes its listeners before it sends the verdict, so the next `init` cannot meet this one.
+Rank 0 closes its listeners before it sends the verdict, so the next `init` cannot meet this one. A
+second claim to a rank that comes after that finds nobody, and times out.
 """
 
 from __future__ import annotations

@@ -32,6 +32,10 @@ def spawn(
     The first failure stops the other ranks and is raised here, with its rank and traceback as a
     note. With `keep_going` the others go on, and a failed rank's entry is its exception.
     `settings` are those of `init`.
+
+    Each rank has the caller's `sys.path`. A cause is preferred to the `PeerError` or
+    `MismatchError` that it brings about elsewhere, and a rank that dies gives `PeerError`. From the
+    main thread, signals that the caller does not handle are passed on as by `plait run`.
     """
     from plait.launch.workers import run_workers
 

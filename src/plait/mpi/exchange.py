@@ -1,7 +1,8 @@
 """The collectives in which only each sender and its receiver know what passes between them.
 
 Each is one uneven alltoall of bytes. So none has to wait for the counts, and a rank that sends
-nothing need not know the type. The engine checks that the ranks' balances add up to zero.
+nothing need not know the type. The engine checks that the ranks' balances add up to zero. The price
+is a frame between every pair of ranks, which shows with hundreds of them.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The collectives on objects. Every rank gets copies, also of what it gave itself."""
+"""The collectives on objects. Every rank gets copies, also of what it gave itself.
+
+A reduction gathers every rank's object first, unless they are long NumPy arrays of one shape under
+`SUM` or `PROD`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Buffer specifications, such as `[array, counts, displacements, datatype]`, as lists of views."""
+"""Buffer specifications, such as `[array, counts, displacements, datatype]`, as lists of views.
+
+Messages and the calls of `exchange` move a vector or subarray type where it lies. The other
+collectives copy it, and all calls copy a type of many short, irregular blocks.
+"""
 
 from __future__ import annotations
 

@@ -40,6 +40,12 @@ class Collectives(Member):
         `op` is sum, prod, min, max, avg, band, bor, bxor, land, lor, lxor, minloc, maxloc, a
         function of two arrays, or one of Adasum's: adasum, ring_adasum, sum_adasum or avg_adasum.
         Those weigh each array of a list by itself. A scalar gives a scalar.
+
+        - land, lor and lxor give 0 or 1.
+        - minloc and maxloc return the values and the ranks that they came from. Of equal values the
+          lowest place wins, and NaN beats any number.
+        - A function gets two NumPy arrays in the shape of `x`, or two scalars, and may overwrite
+          either. Each rank gathers all terms and folds them, so `algorithm` names an allgather's.
         """
         return self._reduce("allreduce", x, op, out, 0, None, algorithm, timeout, async_op)
 
@@ -87,7 +93,10 @@ class Collectives(Member):
         timeout: Seconds = None,
         async_op: bool = False,
     ) -> Any:
-        """Combine the `x` of the ranks below this one in place. Rank 0 gets None."""
+        """Combine the `x` of the ranks below this one in place. Rank 0 gets None.
+
+        It has no avg. Its algorithms are direct, doubling and chain, and the cost model has no say.
+        """
         return self._reduce("exscan", x, op, out, 0, None, algorithm, timeout, async_op)
 
     @_fast
@@ -129,7 +138,7 @@ class Collectives(Member):
         """Return every rank's `x`, joined along axis 0, or with `stack` along a new one.
 
         `counts` gives each rank's number of rows, if they differ. With "auto", the ranks first
-        tell each other.
+        tell each other, which blocks even with `async_op`.
         """
         if unknown_counts.is_auto(counts):
             return self.allgather(
@@ -191,7 +200,9 @@ class Collectives(Member):
     ) -> Any:
         """Combine every rank's `x`, and return this rank's part of axis 0.
 
-        The parts are equal unless `counts` gives each one's number of rows.
+        The parts are equal unless `counts` gives each one's number of rows. With a function as
+        `op`, axis 0 is cut first, so this takes the memory of one array where `allreduce` takes
+        that of all.
         """
         return self._reduce("reduce_scatter", x, op, out, 0, counts, algorithm, timeout, async_op)
 
@@ -211,7 +222,7 @@ class Collectives(Member):
         """Return this rank's part of axis 0 of the root's `x`. Other ranks pass None, and `out`.
 
         With ``counts="auto"`` the root's `x` is a list of an array a rank, or one array to share as
-        evenly as can be, and no rank needs `out`.
+        evenly as can be, and only a structured dtype needs `out`.
         """
         root = options.rank(root, "root", self.size)
         if unknown_counts.is_auto(counts):
@@ -240,7 +251,7 @@ class Collectives(Member):
         """Send each rank its part of axis 0 of `x`, and return the parts received, joined.
 
         The parts are equal unless every rank gives the rows that it sends. Without `recv_counts`,
-        the ranks first tell each other those.
+        the ranks first tell each other those, which blocks. All ranks give the same keywords.
         """
         if send_counts is not None and recv_counts is None:
             sent = options.counts(send_counts, "send_counts", self.size)

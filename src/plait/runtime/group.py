@@ -41,9 +41,12 @@ class Group(ObjectCollectives, Messages):
 
     - ``out``: where the result goes, in any shape with the right number of elements. The input
       is then left alone.
-    - ``algorithm``: a built-in's name, or a `Schedule`.
+    - ``algorithm``: a built-in's name, or a `Schedule`. It runs, or the call raises.
     - ``timeout``: seconds, instead of the group's.
     - ``async_op``: if true, the call returns a `Request` at once.
+
+    The ranks' shapes must agree, but for that of `out`. A call with uneven counts compares the
+    shape of a row.
     """
 
     __slots__ = ("__weakref__", "_identity", "_job", "_members", "_offspring", "parent_ranks")
@@ -85,6 +88,8 @@ class Group(ObjectCollectives, Messages):
         """Return a NumPy array of zeros whose memory is the same for the ranks of one host.
 
         All ranks call it, with the same shape and dtype. It lives until the last of them drops it.
+        Its memory is taken at once. A forked child's writes stay its own, but it sees later writes
+        to the pages that it has not written.
         """
         from plait.runtime import host_array
 
@@ -125,7 +130,10 @@ class Group(ObjectCollectives, Messages):
     def shrink(self, *, timeout: Seconds = None) -> Group:
         """Return the group of the survivors, renumbered in order. All of them call it.
 
-        They agree on its members. A rank that is silent for `timeout` is left out.
+        They agree on its members. A rank that is silent for `timeout` is left out. One that dies
+        late in this call may still be a member: the first call then raises `PeerError`, and the
+        survivors shrink again. A link that was tampered with makes this raise too; only a new
+        `init` helps then.
         """
         patience = options.timeout(timeout) or self._job.settings.timeout
         if departed := self._communicator.departed():
@@ -137,6 +145,13 @@ class Group(ObjectCollectives, Messages):
         """Wait for `n` processes to `plait.join` any member, and return the group with them last.
 
         All ranks call it. If too few come within `timeout`, `Timeout` leaves this group usable.
+        This group stays open in any case, until it is closed or dropped. A subgroup or a job of one
+        can grow too.
+
+        - Newcomers beyond `n` wait for a later `grow`. For one that dies or falls silent, another
+          is awaited.
+        - If a member dies, all get `PeerError`: shrink, and grow again.
+        - After a death in the last moments, all get the larger group, whose first call raises.
         """
         wanted = options.integer(n, "n", 0, MAX_RANKS - self.size)
         patience = options.timeout(timeout) or self._job.settings.timeout
@@ -165,11 +180,26 @@ class Group(ObjectCollectives, Messages):
 
     @property
     def address(self) -> str:
-        """Names this process to `plait status` and to a newcomer. It holds no secret."""
+        """Names this process to `plait status` and to a newcomer. It holds no secret.
+
+        It stays the same while the process has a group. Beyond loopback, and with no secret,
+        reading it makes the key file.
+        """
         return self._job.door.address
 
     def stats(self) -> dict[str, Any]:
-        """Count this group's calls, bytes and datagrams, and name its last algorithm."""
+        """Count this group's calls, bytes and datagrams, and name its last algorithm.
+
+        - ``calls``, ``algorithm``, and ``bytes_sent`` and ``bytes_received`` by transport.
+        - ``bytes_shared``: what peers have read in this rank's shared arrays.
+        - ``multicast``: whether it is ``active``, or the ``reason`` why not, and the datagrams
+          ``sent``, ``received`` and ``repaired`` over TCP. A dropped one is a ``duplicate``,
+          ``stale`` if its message is over or it had no room, or ``foreign`` if it is malformed,
+          altered or another group's.
+        - ``network``, for the whole process: libfabric's ``provider``, the bytes ``received`` on
+          each NIC with their headers, the ``zero_copy_bytes`` that peers have read by RMA, and the
+          ``registrations`` of memory.
+        """
         return self._job.stats(self._communicator, self._members)
 
     def abort(self) -> None:

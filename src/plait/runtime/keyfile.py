@@ -1,4 +1,7 @@
-"""The secret of a job that spans hosts and was given none: a file in the home that they share."""
+"""The secret of a job that spans hosts and was given none: a file in the home that they share.
+
+To change the key, delete the file while no job is starting.
+"""
 
 from __future__ import annotations
 

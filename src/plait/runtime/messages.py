@@ -32,7 +32,9 @@ class Messages(Member):
     ) -> Any:
         """Send `x` to a rank.
 
-        Up to 64 KiB, this returns without waiting for the receive, unless it is `synchronous`.
+        Up to 64 KiB, this returns without waiting for the receive, unless it is `synchronous`. It
+        can still wait for the peer's next call of any kind, once the link's buffers are full. A
+        rank may send to itself.
         """
         data = Operand(x, "x", writable=False)
         return self._send(data, None, destination, tag, synchronous, timeout, async_op)
@@ -68,10 +70,11 @@ class Messages(Member):
     ) -> Any:
         """Fill `x` from the next message with this source and tag, and return its source.
 
-        None takes any source, or any tag. Unless `exact`, the message may be shorter than `x`.
-        If `x` is None, this returns a new flat array of the message's length instead; `dtype` is
-        then needed only for one that is not a number. `status` is filled in, and `message` is one
-        that `probe` has claimed.
+        None takes any source, or any tag. Unless `exact`, the message may be shorter than `x` or of
+        another shape, and uint8 on either side matches any dtype. If `x` is None, this returns a
+        new flat array of the message's length instead; `dtype` is then needed only for one that is
+        not a number. `status` is filled in, and `message` is one that `probe` has claimed. A
+        receive that times out before its message begins fails alone, and does not break the group.
         """
         incoming = self._incoming(x, dtype, source, tag, exact, status, message, timeout, async_op)
         return self._receipt(incoming.start(), async_op)
@@ -139,7 +142,8 @@ class Messages(Member):
         """Return the `Status` of the message that such a receive would get, and leave it waiting.
 
         Without `block`, return None if none has come. With `claim`, the message is set aside for a
-        receive that is given this status as its `message`.
+        receive that is given this status as its `message`. It raises `PeerError` where a receive
+        would; without `block`, only for a rank that has died.
         """
         if async_op and not block:
             raise UsageError("a probe with block=False returns at once, so it has no async_op")

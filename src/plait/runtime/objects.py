@@ -38,7 +38,12 @@ class ObjectCollectives(Collectives):
     @_fast
     @_collective
     def allgather_object(self, obj: Any, *, timeout: Seconds = None) -> Any:
-        """Return a list with a copy of every rank's object."""
+        """Return a list with a copy of every rank's object.
+
+        Except in a broadcast, the arrays of 32 KiB or more that one call on objects delivers share
+        one allocation, which lives as long as any of them: copy one to keep it alone. An error in
+        unpickling is raised as it is, on its own rank, once all data has moved.
+        """
         messages = [pickles.encode(obj, "the object")]
         return self._calls.on_objects(self, "allgather", messages, 0, timeout)
 

@@ -1,4 +1,7 @@
-"""Whether multicast reaches every host of a job: the ranks try it, and vote over TCP."""
+"""Whether multicast reaches every host of a job: the ranks try it, and vote over TCP.
+
+Probes hold no data and are in the clear: a forged one can only make the job try, and fall back.
+"""
 
 from __future__ import annotations
 

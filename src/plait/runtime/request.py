@@ -49,9 +49,10 @@ class Status(_engine.Status):
 class Request(Generic[Result]):
     """What a call with ``async_op=True`` returns. The call advances whether or not it is awaited.
 
-    Leave the call's arrays alone until it is done. Dropping a request does not cancel it:
-    its arrays are then held until a later asynchronous call, or `close`, finds it done. If it
-    fails, the group's next call, `close` or the exit raises its error.
+    Leave the call's arrays alone until it is done. Dropping a request does not cancel it: its
+    arrays are then held until a later asynchronous call, or `close`, finds it done. If it fails,
+    the group's next call, `close` or the exit raises its error. At exit, a failed request that was
+    never waited for is printed, and the status is 1.
     """
 
     __slots__ = ("__weakref__", "_group", "_operation", "_result")
@@ -70,7 +71,9 @@ class Request(Generic[Result]):
     def wait(self, timeout: float | timedelta | None = None) -> Result:
         """Return what the blocking call would have, or raise its error.
 
-        If `timeout` seconds pass first, this raises `Timeout` and the call goes on.
+        If `timeout` seconds pass first, this raises `Timeout` and the call goes on. It is this
+        method that fills a receive's `status`, and that writes the result of minloc, maxloc or a
+        function.
         """
         limit = 0.0 if timeout == 0 else options.timeout(timeout)
         if not self._operation.wait(limit):
@@ -173,7 +176,7 @@ def wait_any(requests: Iterable[Request[Any]], timeout: float | timedelta | None
     """Wait until one of the requests is done, and return the index of the first that is.
 
     Its `wait` then gives its result, or raises its error. If `timeout` seconds pass first, this
-    raises `Timeout` and the calls go on.
+    raises `Timeout` and the calls go on. The requests may be of any calls and any groups.
     """
     listed = list(requests) if isinstance(requests, Iterable) else []
     if not listed or not all(isinstance(each, Request) for each in listed):

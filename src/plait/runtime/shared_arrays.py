@@ -19,7 +19,11 @@ Order = Literal["C", "F"]
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike = float, order: Order = "C") -> NDArray[Any]:
-    """As `numpy.empty`, in memory that the ranks of this host can map. It needs no group."""
+    """As `numpy.empty`, in memory that the ranks of this host can map. It needs no group.
+
+    `dtype` may be "bfloat16". The ranks of a host can map all of each other's shared arrays, so
+    they must trust each other. `fork` copies these arrays, and `subprocess` does not.
+    """
     return _allocate(np.empty, shape, dtype, order)
 
 
