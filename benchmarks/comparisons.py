@@ -23,7 +23,7 @@ NO_PEER_MEMORY = Job("No peer memory", "no_peer_memory")
 TCP = Job("2 ranks, TCP", "tcp")
 LIBFABRIC = Job("2 ranks, libfabric", "libfabric")
 TORCH = Job("2 ranks, torch.distributed", "torch_calls")
-MPI_CALLS = Job("2 ranks, plait.mpi", "mpi_calls")
+MPI_CALLS = Job("2 ranks, plait.mpi: assorted calls, objects too", "mpi_calls")
 
 AGAINST_MPI = (
     *(SHARED, ORDINARY, SHARED_BETWEEN, ORDINARY_BETWEEN, FOUR_SHARED, FOUR_ORDINARY),
