@@ -17,6 +17,7 @@ TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 LOCK := flock $(VENV)/pyvenv.cfg
 # Compiling only the modules that get imported is much quicker than compiling all of torch.
 INSTALL := $(LOCK) $(BIN)/python -m pip install --quiet --no-compile
+INSTALL_EXTRA ?= $(INSTALL)
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(PATH)
 
@@ -67,7 +68,7 @@ $(VENV)/openmpi: | $(VENV)/pyvenv.cfg
 
 $(VENV)/%.txt: pyproject.toml | $(VENV)/pyvenv.cfg
 	@$(call extra,$*) > $@.new
-	$(INSTALL) --requirement $@.new
+	$(INSTALL_EXTRA) --requirement $@.new
 	@mv $@.new $@
 
 $(VENV)/plait.stamp: $(VENV)/wheel.stamp

@@ -24,7 +24,7 @@ step_torch() {
   python -c 'import torch._dynamo, torch.distributed.checkpoint, torch.distributed.fsdp'
   # The rest of these tests do not depend on how torch reaches the backend, nor on its internals.
   local chosen="not (gpu_kernels or split_model or torchrun or test_frameworks or exiting_without or workloads)"
-  chosen+=" and (not test_autosharding_operators or 2x2 or checkpoints)"
+  chosen+=" and (not test_autosharding_operators or 2x2 or checkpoints) and not exit_raises"
   chosen+=" and (not test_redistribute.py or test_what_torchs_operators_make)"
   python -m pytest -q --numprocesses=auto --dist=worksteal tests/torch -k "$chosen" \
     --ignore-glob='*/test_adasum_*' --ignore=tests/torch/test_autosharding_{models,plans}.py

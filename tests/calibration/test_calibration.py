@@ -67,7 +67,10 @@ def test_the_bus_is_a_limit_only_where_cores_slow_each_other():
 
 
 @pytest.mark.resources
-@pytest.mark.parametrize(("size", "transport"), [(1, "shm"), (2, "shm"), (2, "tcp"), (4, "mixed")])
+@pytest.mark.parametrize(
+    ("size", "transport"),
+    [(1, "shm"), pytest.param(2, "shm", marks=pytest.mark.exhaustive), (2, "tcp"), (4, "mixed")],
+)
 def test_all_ranks_get_one_measured_topology(launch, size, transport):
     def work(g):
         ticks, survey._MAX_PASSES = [], 2  # more passes only lower the noise

@@ -45,6 +45,7 @@ def test_it_joins_a_launchers_job():
     assert lines.count(" ring ") == 2
 
 
+@pytest.mark.exhaustive  # the manual has that command
 def test_against_mpi_with_a_plot(tmp_path):
     pytest.importorskip("mpi4py")
     pytest.importorskip("matplotlib")

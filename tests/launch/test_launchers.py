@@ -246,6 +246,7 @@ def test_slurm_with_two_steps_at_once(program, tmp_path_factory):
     assert reports(output) == sorted(expected(3) + expected(2))
 
 
+@pytest.mark.exhaustive  # other tests meet in a store
 def test_the_ray_example():
     need(importlib.util.find_spec("ray"), "Ray")
     example = Path(__file__).parents[2] / "examples" / "ray_actors.py"

@@ -92,6 +92,7 @@ def test_any_batch_in_either_mode(ranks, tmp_path, places, names):
     ranks(torch.tensor(places).numel()).run(work, patience=110)
 
 
+@pytest.mark.exhaustive  # the manual's program generates too
 def test_generating_gives_the_tokens_of_one_process(ranks, tmp_path):
     def work(_):
         mesh = DeviceMesh("cpu", [0, 1])

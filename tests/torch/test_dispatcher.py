@@ -155,13 +155,15 @@ def test_split_and_shrink(ranks):
                 dist.group.WORLD.split_group([0, 1])
             with pytest.raises(TypeError, match="does not support shrinking"):
                 dist.shrink_group([1])
-            return [3, 3, 3]
+            return
         pair = dist.group.WORLD.split_group([0, 2], group_name="pair")
         assert (pair is None) == (dist.get_rank() == 1)
         if pair is not None:
             pair.allreduce(x := torch.ones(1)).wait()
             assert (int(x), pair.size(), pair.name()) == (2, 2, "plait")
         summed()
+
+    def shrink(_):  # apart, since an abort also ends a call that a slower rank is still in
         if dist.get_rank() == 1:
             return plait.torch.group().abort()
         with raises(plait.PeerError):
@@ -171,10 +173,10 @@ def test_split_and_shrink(ranks):
         assert dist.group.WORLD.name() == "plait"
         return summed(), plait.torch.group().size
 
+    job = ranks(3)
+    job.run(work)
     if IS_REAL:
-        assert ranks(3).run(work) == [(2, 2), None, (2, 2)]
-    else:
-        ranks(3).run(work)
+        assert job.run(shrink) == [(2, 2), None, (2, 2)]
 
 
 if IS_REAL:

@@ -131,6 +131,7 @@ print(dist.get_backend(), int(x))
 """
 
 
+@pytest.mark.exhaustive  # tests/installed.py runs that too
 def test_plait_run_takes_the_switch(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     command = "-m", "plait", "run", "--replace"
