@@ -82,8 +82,10 @@ ahead_newest() {
 # The tests that are left out need an extra.
 step_newest() {
   finish newest
-  uv pip install --quiet --python build/newest/python/bin/python matplotlib
-  try_on newest tests/group/test_{conformance,objects}.py tests/cli tests/formats tests/launch \
+  local python=build/newest/python/bin/python
+  try_with "$python" build/newest/wheel/*.whl
+  uv pip install --quiet --python "$python" matplotlib
+  "$python" -m pytest -q tests/group/test_{conformance,objects}.py tests/cli tests/formats tests/launch \
     --ignore=tests/{launch/test_launchers,cli/test_synth,formats/test_msccl}.py \
     -k "not (torch or synth or against or same_peer or examples_in_the_help) \
       and (shm-2 or not test_conformance)"
