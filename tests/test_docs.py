@@ -100,7 +100,7 @@ def test_the_design_pages_match_the_tree():
     files = re.findall(r"`([\w/]+\.(?:py|[ch]pp))`", architecture + developers)
     assert [name for name in files if f"/{name}\n" not in paths + "\n"] == []
     classes = re.findall(r"`([A-Z][a-z]\w+)`", architecture)
-    assert [name for name in classes if not re.search(rf"(class|struct|using) {name}\b", code)] == []
+    assert set(classes) - set(re.findall(r"(?:class|struct|using) (\w+)", code)) == set()
     folders = [*ROOT.glob("native/*/"), *ROOT.glob("src/plait/[!_]*/")]
     assert [each.name for each in folders if f"{each.name}`" not in developers] == []
 
